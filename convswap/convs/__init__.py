@@ -1,0 +1,1 @@
+"""Implementations of convolution: validity, tuning space, weight packing and kernel."""

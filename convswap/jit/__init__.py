@@ -1,0 +1,1 @@
+"""A small vector-loop builder over LLVM, with its compile cache and thread launch."""

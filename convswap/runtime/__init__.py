@@ -1,0 +1,1 @@
+"""Running a plan: buffers, shape guards and fallback."""

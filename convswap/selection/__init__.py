@@ -1,0 +1,1 @@
+"""Choosing how each convolution runs: rules, timer and planner."""
