@@ -1,1 +1,39 @@
 """Make PyTorch CNNs faster by swapping each convolution for the fastest correct one."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from convswap.errors import ConvswapError
+
+if TYPE_CHECKING:
+    from convswap import functional
+    from convswap.api import optimize
+    from convswap.ellr import ELLR
+    from convswap.pruning import prune
+    from convswap.saving import load, save
+
+__version__ = "0.1.0"
+__all__ = ["ELLR", "ConvswapError", "functional", "load", "optimize", "prune", "save"]
+
+# Imported on first use, so that the command line can answer --help without loading torch.
+_HOMES = {
+    "ELLR": "convswap.ellr",
+    "load": "convswap.saving",
+    "optimize": "convswap.api",
+    "prune": "convswap.pruning",
+    "save": "convswap.saving",
+}
+
+if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "functional":
+            return importlib.import_module("convswap.functional")
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'convswap' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

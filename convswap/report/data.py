@@ -1,0 +1,232 @@
+"""The report as plain data. Times are seconds for one call on the whole batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from convswap.errors import InputError
+from convswap.pruning.summary import PruningSummary
+from convswap.report.codec import decode, encode
+
+if TYPE_CHECKING:
+    from convswap.plan import Candidate, LayerDecision
+    from convswap.selection.timer import Spread
+
+REPORT_VERSION = 1
+Settings = dict[str, int | float | str | bool]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A median between its first and third quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, spread: Spread) -> Measurement:
+        return cls(spread.median, spread.low, spread.high)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The whole model, timed in turns with its baselines."""
+
+    batch: int
+    rounds: int
+    eager: Measurement
+    optimized: Measurement
+    speedup: Measurement  # over eager, round by round
+    folded: Measurement | None = None  # BatchNorm folded, channels_last
+    speedup_over_folded: Measurement | None = None
+
+    @classmethod
+    def of(cls, batch: int, eager: Spread, optimized: Spread, folded: Spread | None) -> Timing:
+        return cls(
+            batch=batch,
+            rounds=len(eager.samples),
+            eager=Measurement.of(eager),
+            optimized=Measurement.of(optimized),
+            speedup=Measurement.of(optimized.speedup_over(eager)),
+            folded=folded and Measurement.of(folded),
+            speedup_over_folded=folded and Measurement.of(optimized.speedup_over(folded)),
+        )
+
+    @property
+    def images_per_second(self) -> float:
+        return self.batch / self.optimized.median if self.optimized.median else 0.0
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The result against the model that was optimised (the pruned one, after pruning)."""
+
+    passed: bool
+    max_error: float  # relative to each output's own scale
+    tolerance: float
+    mean_relative_error: float | None = None  # the customary mean of |a - b| / |b + 1|
+    inputs: int = 1  # how many different inputs were compared
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class LossyError:
+    """What lossy FFT options change in the outputs. Parity is checked with them off."""
+
+    max_error: float
+    mean_relative_error: float | None = None
+
+
+@dataclass(frozen=True)
+class CandidateRow:
+    """One implementation on one layer: its best time, or the reason why it has none."""
+
+    implementation: str
+    method: str = ""
+    seconds: float | None = None
+    error: float | None = None
+    reason: str = ""
+    failed_parity: bool = False
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> CandidateRow:
+        return cls(
+            implementation=candidate.implementation,
+            method=candidate.choice.method if candidate.choice else "",
+            seconds=candidate.seconds,
+            error=candidate.error,
+            reason=candidate.reason,
+            failed_parity=candidate.failed_parity,
+        )
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One convolution call."""
+
+    name: str
+    implementation: str
+    sparsity: float
+    reason: str
+    candidates: tuple[CandidateRow, ...] = ()
+    seconds: float | None = None
+    method: str = ""
+    tiling: Settings = field(default_factory=dict)
+    lossy: Settings = field(default_factory=dict)
+    input_shape: tuple[int, int, int, int] = (0, 0, 0, 0)
+    output_shape: tuple[int, int, int, int] = (0, 0, 0, 0)
+    kernel: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+    residual: bool = False
+    activation: str = "identity"
+
+    @classmethod
+    def of(cls, decision: LayerDecision) -> LayerRow:
+        spec, choice = decision.spec, decision.choice
+        return cls(
+            name=decision.name,
+            implementation=choice.implementation,
+            sparsity=decision.sparsity,
+            reason=decision.reason,
+            candidates=tuple(map(CandidateRow.of, decision.candidates)),
+            seconds=decision.seconds,
+            method=choice.method,
+            tiling=dict(choice.tiling),
+            lossy=dict(choice.lossy),
+            input_shape=spec.in_shape,
+            output_shape=spec.out_shape,
+            kernel=spec.kernel,
+            stride=spec.stride,
+            dilation=spec.dilation,
+            groups=spec.groups,
+            residual=spec.residual,
+            activation=spec.activation.kind,
+        )
+
+    @property
+    def runner_up(self) -> CandidateRow | None:
+        others = [c for c in self.timed_candidates if c.implementation != self.implementation]
+        return others[0] if others else None
+
+    @property
+    def torch_seconds(self) -> float | None:
+        """The time of PyTorch's own convolution at its best, if it was timed."""
+        return next((c.seconds for c in self.timed_candidates if c.implementation == "torch"), None)
+
+    @property
+    def timed_candidates(self) -> list[CandidateRow]:
+        """Fastest first."""
+        timed = [c for c in self.candidates if c.seconds is not None and not c.failed_parity]
+        return sorted(timed, key=lambda candidate: candidate.seconds or 0.0)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A module or convolution that still runs as the user wrote it."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SizeResult:
+    """The outcome at one more input size."""
+
+    input_shapes: tuple[tuple[int, ...], ...]
+    layers: tuple[LayerRow, ...]
+    parity: Parity | None = None
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: str = "cpu"
+    dtype: str = "float32"
+    threads: int = 1
+    hardware: str = ""
+    tf32: bool | None = None  # on CUDA, for both sides of parity and timing; None elsewhere
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `optimize` chose and measured. It prints as a table and displays in notebooks."""
+
+    model: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    layers: tuple[LayerRow, ...]
+    parity: Parity
+    timing: Timing | None = None
+    environment: Environment = field(default_factory=Environment)
+    input_source: str = ""  # where the shape came from, if the caller gave none
+    force: str | None = None
+    kept_original: str = ""  # why the original computation was returned, if it was
+    skipped: tuple[Skipped, ...] = ()
+    other_sizes: tuple[SizeResult, ...] = ()
+    pruning: PruningSummary | None = None
+    lossy: LossyError | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    seconds: float | None = None  # spent optimising, pruning aside
+
+    @property
+    def speedup(self) -> float:
+        """Of the returned model over eager PyTorch."""
+        return 1.0 if self.kept_original or self.timing is None else self.timing.speedup.median
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON values: what `--json` writes."""
+        return {"version": REPORT_VERSION, "speedup": encode(self.speedup), **encode(self)}
+
+    @classmethod
+    def from_dict(cls, data: object) -> Report:
+        """The inverse of `to_dict`. Raises `InputError` on anything else."""
+        version = data.get("version") if isinstance(data, dict) else None
+        if version != REPORT_VERSION:
+            raise InputError(f"this convswap reads report version {REPORT_VERSION}, not {version}")
+        report: Report = decode(cls, data, "report")
+        return report
