@@ -1,0 +1,1 @@
+"""Capture of a model as torch.fx graphs, and their rewriting around regions."""

@@ -1,0 +1,96 @@
+"""Nested arguments and results, split into their tensors and the structure around them."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Values that cannot change, and so can be written into a graph.
+LITERALS = (
+    *(type(None), type(...), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+
+
+class Structure(NamedTuple):
+    """A container with its children, a slot for a leaf, or any other value, kept as it is."""
+
+    form: str  # "slot", "value", "sequence", "mapping" or "record"
+    kind: Any = None  # the type of the container or value
+    keys: tuple[Any, ...] = ()
+    children: tuple[Structure, ...] = ()
+    value: Any = None
+
+    def fill(self, leaves: Iterator[Any]) -> Any:
+        """The original object again, with `leaves` in its slots."""
+        if self.form == "slot":
+            return next(leaves)
+        if self.form == "value":
+            return self.value
+        children = [child.fill(leaves) for child in self.children]
+        if self.form == "sequence":
+            return self.kind(*children) if hasattr(self.kind, "_fields") else self.kind(children)
+        items = dict(zip(self.keys, children, strict=True))
+        if self.form == "mapping":
+            # Hugging Face's outputs are mappings and dataclasses at once.
+            return self.kind(**items) if dataclasses.is_dataclass(self.kind) else self.kind(items)
+        record = object.__new__(self.kind)  # __post_init__ has had its effect already
+        for name, child in items.items():
+            object.__setattr__(record, name, child)
+        return record
+
+    def values(self) -> Iterator[Any]:
+        """Everything that is neither a container nor a leaf."""
+        if self.form == "value":
+            yield self.value
+        for child in self.children:
+            yield from child.values()
+
+    def opaque_types(self) -> list[str]:
+        """The types of the values that could hide tensors or change."""
+        plain = (*LITERALS, enum.Enum)
+        return [type(value).__name__ for value in self.values() if not isinstance(value, plain)]
+
+
+SLOT = Structure("slot")
+
+
+def flatten(tree: Any, leaf: type | tuple[type, ...] = Tensor) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _visit(tree, leaf, leaves)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return structure.fill(map(function, leaves))
+
+
+def _visit(tree: Any, leaf: type | tuple[type, ...], leaves: list[Any]) -> Structure:
+    if isinstance(tree, leaf):
+        leaves.append(tree)
+        return SLOT
+    kind = type(tree)
+    items: dict[Any, Any]
+    if kind in (tuple, list, torch.Size) or (isinstance(tree, tuple) and _is_named(kind)):
+        return Structure("sequence", kind, (), tuple(_visit(item, leaf, leaves) for item in tree))
+    if kind in (dict, OrderedDict) or (isinstance(tree, dict) and dataclasses.is_dataclass(kind)):
+        form, items = "mapping", dict(tree.items())
+    elif dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind) if hasattr(tree, field.name)]
+        names = dict.fromkeys([*fields, *getattr(tree, "__dict__", ())])
+        form, items = "record", {name: getattr(tree, name) for name in names}
+    else:
+        return Structure("value", kind, value=tree)
+    children = tuple(_visit(item, leaf, leaves) for item in items.values())
+    return Structure(form, kind, tuple(items), children)
+
+
+def _is_named(kind: type) -> bool:
+    """Whether this is a namedtuple, or one of torch's, such as the result of `max`."""
+    return hasattr(kind, "_fields") or hasattr(kind, "n_fields")
