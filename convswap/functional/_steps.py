@@ -1,0 +1,167 @@
+"""Chooses an implementation for a functional call, and keeps its packed weights for the next.
+
+Writes through `.data` or NumPy leave no trace on a tensor, so every call compares the weights, bit
+for bit, with the copy that was packed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from convswap.convs import registry
+from convswap.convs.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.convs.fft_ops import FftOps, channel_sums, fitting_tiles
+from convswap.convs.fft_ops.geometry import WHOLE_IMAGE, Geometry
+from convswap.errors import InputError
+from convswap.spec import ConvSpec
+
+MOST_ENTRIES = 512
+MOST_ENTRIES_ALIKE = 64
+MOST_BYTES = 4 * MEMORY_BOUND
+_LARGEST_BATCH_CLASS = 64
+
+Problem = tuple[str, ConvSpec, torch.device, bool, tuple[object, ...]]
+Key = tuple[Problem, object, int]
+
+
+@dataclass(frozen=True)
+class Packed:
+    implementation: Implementation
+    step: Step
+    constants: list[Tensor]
+    size: int
+
+
+class StepCache:
+    """Least recently used first. A weight that changes in place replaces its own entry."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.entries: OrderedDict[Key, Packed] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(
+        self, problem: Problem, constants: list[Tensor], pack: Callable[[list[Tensor]], Packed]
+    ) -> Packed:
+        # Unlike an address, a dead reference is never mistaken for a later tensor's.
+        key = (problem, weakref.ref(constants[0].untyped_storage()), constants[0].data_ptr())
+        with self._lock:
+            # A weight computed for each call, as under autocast, is known only by its contents.
+            alike = [key] if key in self.entries else self._keys_of(problem)
+            candidates = [(at, self.entries[at]) for at in alike]
+        for at, candidate in candidates:
+            if all(map(_same_bits, candidate.constants, constants)):
+                with self._lock, contextlib.suppress(KeyError):
+                    self.entries.move_to_end(at)
+                return candidate
+        packed = pack([each.clone(memory_format=torch.contiguous_format) for each in constants])
+        with self._lock:
+            self.entries.pop(key, None)
+            self.entries[key] = packed
+            self._evict(problem)
+        return packed
+
+    def _keys_of(self, problem: Problem) -> list[Key]:
+        return [key for key in self.entries if key[0] == problem]
+
+    def _evict(self, problem: Problem) -> None:
+        for key in self._keys_of(problem)[:-MOST_ENTRIES_ALIKE]:
+            del self.entries[key]
+        size = sum(each.size for each in self.entries.values())
+        while len(self.entries) > MOST_ENTRIES or (size > MOST_BYTES and len(self.entries) > 1):
+            size -= self.entries.popitem(last=False)[1].size
+
+
+CACHE = StepCache()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=CACHE.clear)  # another thread may have held the lock
+
+
+def run(
+    name: str,
+    spec: ConvSpec,
+    options: Tiling,
+    x: Tensor,
+    weight_parts: Sequence[Tensor],
+    bias: Tensor | None,
+    to_dense: Callable[..., Tensor] = lambda weight: weight,
+) -> Tensor:
+    """Convolve by the implementation `name`, with the weight `to_dense(*weight_parts)`."""
+    if spec.batch == 0:
+        return x.new_empty(spec.out_shape)
+    # A step takes any batch size, which only guides the choice of tiling.
+    spec = replace(spec, batch=min(1 << (spec.batch - 1).bit_length(), _LARGEST_BATCH_CLASS))
+
+    def pack(constants: list[Tensor]) -> Packed:
+        weight = to_dense(*constants[: len(weight_parts)])
+        return _pack(
+            name, spec, options, weight, None if bias is None else constants[-1], constants
+        )
+
+    problem = (name, spec, x.device, bias is None, tuple(options.items()))
+    constants = [each.detach() for each in (*weight_parts, bias) if each is not None]
+    with torch.autocast(spec.device, enabled=False):
+        return CACHE.get(problem, constants, pack).step(x).contiguous()
+
+
+def fft_tiling(spec: ConvSpec, options: Tiling) -> Tiling | None:
+    """The tiling for `torch.fft`, or None if none is within the memory bound.
+
+    A lossy result depends on the tiles, so those are the whole image wherever it fits, and never
+    depend on the batch size.
+    """
+    lossy = any(option in options for option in FftOps.lossy_options)
+    next_power2 = bool(options.get("next_power2"))
+    tiles = fitting_tiles(replace(spec, batch=1) if lossy else spec, next_power2)
+    if not tiles:
+        return None
+    tile = WHOLE_IMAGE if lossy and WHOLE_IMAGE in tiles else tiles[0]
+    return {"tile": tile, "channel_sum": channel_sums(spec)[0], **options}
+
+
+def _pack(
+    name: str,
+    spec: ConvSpec,
+    options: Tiling,
+    weight: Tensor,
+    bias: Tensor | None,
+    constants: list[Tensor],
+) -> Packed:
+    methods, reason = registry.accepting(name, spec, options)
+    if not methods:
+        raise InputError(f"{name} cannot run this convolution: {reason}")
+    method = min(methods, key=lambda each: each.method == "ops")
+    if isinstance(method, FftOps):
+        tiling = fft_tiling(spec, options) or options
+    else:
+        density = int(weight.count_nonzero()) / weight.numel()
+        tiling = {**method.tilings(spec, density)[0], **options}
+    step = registry.build_step(method, spec, weight, bias, tiling)
+    size = sum(each.nbytes for each in constants) + _packed_bytes(method, spec, tiling)
+    return Packed(method, step, constants, size)
+
+
+def _packed_bytes(method: Implementation, spec: ConvSpec, tiling: Tiling) -> int:
+    """About what a step holds: the spectra, or each weight in float32 with an index."""
+    if method.name == "fft":
+        return Geometry.of(spec, tiling).spectra_bytes
+    return 8 * math.prod(spec.weight_shape)
+
+
+def _same_bits(copy: Tensor, current: Tensor) -> bool:
+    if copy.shape != current.shape:
+        return False
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[copy.itemsize]
+    return torch.equal(copy.view(bits), current.resolve_neg().view(bits))
