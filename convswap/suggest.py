@@ -1,9 +1,10 @@
-"""Near misses for a name that the user got wrong."""
+"""Pieces of error messages: near misses, long lists and quoted exceptions."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Sequence
 
 
 def did_you_mean(name: str, known: Iterable[str], count: int = 1) -> str:
@@ -18,3 +19,15 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     known = sorted(known)
     hint = did_you_mean(name, known) or f" Choose from: {', '.join(known)}."
     return f"unknown {kind} {name!r}.{hint}"
+
+
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    """A list for a message, cut short with a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote."""
+    line = next(iter(str(error).strip().splitlines()), "").rstrip(". ")
+    return f"{type(error).__name__}: {textwrap.shorten(line, 200, placeholder=' ...')}".rstrip(": ")

@@ -230,3 +230,27 @@ class Report:
             raise InputError(f"this convswap reads report version {REPORT_VERSION}, not {version}")
         report: Report = decode(cls, data, "report")
         return report
+
+    # The renderers import this module, so each is imported where it is used.
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--html` writes."""
+        from convswap.report.html import render_html
+
+        return render_html(self, whole_page=True)
+
+    def to_csv(self) -> str:
+        """A row per convolution and planned size: what `--csv` writes."""
+        from convswap.report.spreadsheet import render_csv
+
+        return render_csv(self)
+
+    def __repr__(self) -> str:
+        from convswap.report.terminal import render_text
+
+        return render_text(self)
+
+    def _repr_html_(self) -> str:
+        from convswap.report.html import render_html
+
+        return render_html(self, whole_page=False)

@@ -1,0 +1,57 @@
+"""Columns and hanging paragraphs for a terminal. Text moves to another line; none is cut off."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from convswap.report.text import Fact, printable
+
+Row = Sequence[str]
+_LABEL_WIDTH = 13
+
+
+def column_widths(rows: Sequence[Row]) -> list[int]:
+    columns = zip(*rows, strict=True)
+    return [max(cell_len(printable(cell)) for cell in column) for column in columns]
+
+
+def table(rows: Sequence[Row], right: Collection[int], width: int) -> Iterator[Text]:
+    """The first row is the header. A first cell that leaves no room gets a line to itself."""
+    widths = column_widths(rows)
+    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= width else 1
+    room = width - sum(widths[1:]) - gap * (len(widths) - 1)
+    widths[0] = min(widths[0], max(room, len(rows[0][0])))
+    for number, row in enumerate(rows):
+        cells = [printable(cell) for cell in row]
+        if cell_len(cells[0]) > widths[0]:
+            yield Text(cells[0])
+            cells[0] = ""
+        for index, cell in enumerate(cells):
+            filler = " " * (widths[index] - cell_len(cell))
+            cells[index] = filler + cell if index in right else cell + filler
+        yield Text((" " * gap).join(cells).rstrip(), "bold" if number == 0 else "")
+
+
+def paragraph(start: str, text: str, width: int) -> list[str]:
+    """`text` after `start`, with later lines indented as far."""
+    lines = textwrap.wrap(
+        printable(text),
+        max(width, len(start) + 20),
+        initial_indent=start,
+        subsequent_indent=" " * len(start),
+        break_on_hyphens=False,
+        break_long_words=False,  # a path or a name stays in one piece, to be copied
+    )
+    return lines or [start.rstrip()]
+
+
+def labelled(facts: Sequence[Fact], width: int) -> Iterator[Text]:
+    for fact in facts:
+        for line in paragraph(fact.label.ljust(_LABEL_WIDTH), fact.text, width):
+            text = Text(line, "yellow" if fact.alarming else "")
+            text.stylize("bold", 0, _LABEL_WIDTH)
+            yield text

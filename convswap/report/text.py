@@ -1,0 +1,77 @@
+"""Numbers as text, and users' text made safe for terminals and spreadsheets."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, NamedTuple
+
+from rich.console import Console
+
+from convswap.report.codec import encode
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+# A pipe has no width, and whoever reads from it wants each row on one line.
+_PIPE_WIDTH = 200
+
+
+class Fact(NamedTuple):
+    """One labelled statement of a report."""
+
+    label: str
+    text: str
+    alarming: bool = False
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console(file: IO[str] | None = None, width: int | None = None) -> Console:
+    """A console that prints strings as they are: no markup, emoji codes or highlighting."""
+    if width is None and not (file or sys.stdout).isatty() and "COLUMNS" not in os.environ:
+        width = _PIPE_WIDTH
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def milliseconds(seconds: float | None) -> str:
+    """Three significant digits, with no unit and no exponent."""
+    if seconds is None or not math.isfinite(seconds * 1000):
+        return "-"
+    value = seconds * 1000
+    return f"{value:.{sum(abs(value) < limit for limit in (99.95, 9.995, 0.9995))}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def json_text(value: object) -> str:
+    return json.dumps(encode(value), indent=2, allow_nan=False) + "\n"
+
+
+def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
+    """A header with every key that occurs, then the rows. No cell reads as a formula."""
+    rows = list(rows)
+    output = io.StringIO()
+    writer = csv.DictWriter(output, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in rows)
+    return output.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
