@@ -1,0 +1,65 @@
+"""Decides where a model's name points, builds the model and gives it its weights."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from convswap.errors import InputError
+from convswap.models import hubs
+from convswap.models.checkpoints import read_checkpoint
+from convswap.models.factories import from_factory
+from convswap.models.matching import load_weights
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    module: nn.Module  # on the CPU, in eval mode
+    random_weights: bool
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def load_model(
+    name: str, weights: str | os.PathLike[str] | None = None, random_weights: bool = False
+) -> LoadedModel:
+    """Named models get their pretrained weights, unless the caller supplies or waives them."""
+    if weights is not None and random_weights:
+        raise InputError("--weights and --random-weights exclude each other")
+    checkpoint = None if weights is None else read_checkpoint(Path(weights))
+    # Seeded, so that two runs on random weights see the same model.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        module, warnings = _build(name, pretrained=weights is None and not random_weights)
+    notes = ["The weights are random: speed is real, outputs mean nothing."] * random_weights
+    if checkpoint is not None:
+        try:
+            notes, unused = load_weights(module, checkpoint)
+        except InputError as error:
+            raise InputError(f"{weights} does not fit {name}: {error}") from None
+        warnings += unused
+    return LoadedModel(module.cpu().eval(), random_weights, tuple(notes), tuple(warnings))
+
+
+def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
+    source, colon, rest = name.partition(":")
+    if colon and source == "hf":
+        return hubs.from_hugging_face(rest, pretrained)
+    if colon and source in hubs.LIBRARIES:
+        return hubs.from_libraries(rest, [source], pretrained), []
+    if colon and not os.path.exists(name):
+        location, _, factory = name.rpartition(":")
+        return from_factory(location, factory), []
+    if name.endswith(".py"):
+        raise InputError(f"name the function or class that builds the model: {name}:FACTORY")
+    if name.endswith((".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")):
+        raise InputError(
+            f"{name} holds weights, not an architecture. Name the model, and add --weights {name}"
+        )
+    if "/" in name and not os.path.isfile(name):
+        raise InputError(f"unknown model {name!r}. For a Hugging Face model, write hf:{name}")
+    return hubs.from_libraries(name, list(hubs.LIBRARIES), pretrained), []
