@@ -1,0 +1,1 @@
+"""The `convswap` command. Nothing here imports torch until a command runs."""

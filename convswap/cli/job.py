@@ -1,0 +1,61 @@
+"""The model and inputs that `optimize` and `prune` start from. Imported when one of them runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from convswap.benchmarks.weights import enliven
+from convswap.cli.machine import example_input, input_shape, torch_dtype
+from convswap.cli.options import parse_input_size
+from convswap.errors import InputError
+from convswap.graph.inputs import Example, default_shape
+from convswap.models import LoadedModel, load_model
+from convswap.report.text import dimensions
+from convswap.suggest import first_line
+
+
+@dataclass(frozen=True)
+class Job:
+    loaded: LoadedModel
+    example: Example
+    further_shapes: list[tuple[int, int, int, int]]
+
+
+def prepare(
+    name: str,
+    weights: Path | None,
+    random_weights: bool,
+    input_sizes: list[str] | None,
+    batch_size: int,
+    device: str,
+    dtype: str = "float32",
+) -> Job:
+    loaded = load_model(name, weights, random_weights)
+    model = loaded.module.to(device, torch.float32)
+    sizes = [parse_input_size(text) for text in input_sizes or ()]
+    first, *further = dict.fromkeys(input_shape(model, s, batch_size) for s in sizes or [None])
+    for shape in (first, *further):
+        _check_accepted(name, model, shape, device)
+    x = example_input(model, sizes[0] if sizes else None, batch_size, device, torch.float32)
+    if random_weights:
+        enliven(model, x.clone())
+    model.to(torch_dtype(dtype))
+    example = Example((x.to(torch_dtype(dtype)),))
+    if not sizes:
+        example = replace(example, source=default_shape(model)[1])
+    return Job(loaded, example, further)
+
+
+def _check_accepted(name: str, model: nn.Module, shape: tuple[int, ...], device: str) -> None:
+    try:
+        with torch.no_grad():
+            model(torch.zeros(shape, device=device))
+    except Exception as error:
+        raise InputError(
+            f"{name} does not run on an input of {dimensions(shape)} ({first_line(error)}). "
+            "Try another --input-size or --batch-size."
+        ) from error

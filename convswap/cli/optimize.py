@@ -1,0 +1,88 @@
+"""`convswap optimize`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from convswap.cli import options, pruning_options
+from convswap.cli.machine import use_machine
+from convswap.cli.outputs import announce, check_distinct, write_reports
+from convswap.report.progress import progress_bars
+
+Output = Annotated[
+    Path | None,
+    options.output_option("-o", "--output", help="Save the result, for convswap.load."),
+]
+
+
+def optimize(
+    model: options.Model,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    input_size: options.InputSize = None,
+    batch_size: options.BatchSize = 1,
+    prune: options.Prune = None,
+    pattern: pruning_options.Pattern = None,
+    max_drop: pruning_options.MaxDrop = None,
+    keep: pruning_options.Keep = None,
+    calibration: pruning_options.Calibration = None,
+    eval_folder: pruning_options.Eval = None,
+    classes: pruning_options.Classes = None,
+    mean: pruning_options.Mean = None,
+    std: pruning_options.Std = None,
+    seed: pruning_options.Seed = 0,
+    force: options.Force = None,
+    rules: options.Rules = None,
+    compress_rate: options.CompressRate = None,
+    preserve_energy: options.PreserveEnergy = None,
+    next_power2: options.NextPower2 = False,
+    device: options.Device = "cpu",
+    dtype: options.Dtype = "float32",
+    threads: options.Threads = None,
+    output: Output = None,
+    json: options.JsonPath = None,
+    html: options.HtmlPath = None,
+    csv: options.CsvPath = None,
+) -> None:
+    """Give each convolution its fastest correct implementation, and report the speedup."""
+    pruning = pruning_options.PruningRequest(
+        prune, pattern, max_drop, keep, calibration, eval_folder, classes, mean, std, seed
+    ).arguments()
+    inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
+    check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
+    use_machine(device, threads)
+
+    import convswap
+    from convswap.cli.job import prepare
+    from convswap.report.terminal import print_report
+
+    job = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
+    with progress_bars() as progress:
+        fast = convswap.optimize(
+            job.loaded.module,
+            job.example,
+            shapes=job.further_shapes,
+            force=force,
+            rules=rules,
+            compress_rate=compress_rate,
+            preserve_energy=preserve_energy,
+            next_power2=next_power2 or None,
+            progress=progress,
+            prune=prune,
+            **pruning,
+        )
+    fast.report = replace(
+        fast.report,
+        model=model,
+        notes=job.loaded.notes + fast.report.notes,
+        warnings=job.loaded.warnings + fast.report.warnings,
+    )
+    try:
+        print_report(fast.report)
+    finally:  # a pager that was closed early must not cost the files
+        write_reports(fast.report, json, html, csv)
+        if output is not None:
+            convswap.save(fast, output)
+            announce(output)
