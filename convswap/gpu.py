@@ -1,0 +1,35 @@
+"""What precision and timings depend on when the device is a GPU."""
+
+from __future__ import annotations
+
+from importlib import metadata
+
+import torch
+
+
+def has_tensor_float(device: torch.device | str) -> bool:
+    """Whether `device` is a GPU from Ampere on, with TF32, bfloat16 and 2:4 tensor cores."""
+    device = torch.device(device)
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def uses_tf32(dtype: torch.dtype, device: torch.device | str) -> bool:
+    """Whether torch's own convolution now rounds its operands to TF32. Ours follow suit."""
+    if dtype != torch.float32 or not has_tensor_float(device):
+        return False
+    # Unlike `allow_tf32`, this can be read whichever of torch's two interfaces set it.
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def gpu_fingerprint() -> str:
+    """What a timing on the current GPU depends on, for cache keys."""
+    try:
+        triton = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        triton = "absent"
+    return (
+        f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}, "
+        f"Triton {triton}, TF32 {'on' if uses_tf32(torch.float32, 'cuda') else 'off'}"
+    )
