@@ -1,0 +1,213 @@
+"""A rewritten graph standing in for a module's `forward`, which runs whenever the graph cannot."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd import forward_ad
+
+from convswap.errors import InputError
+from convswap.graph.fusion import Fusion
+from convswap.graph.operations import Mismatch
+from convswap.graph.rewrite import rewrite
+from convswap.graph.state import has_hooks
+from convswap.graph.stretches import Stretch, schedule
+from convswap.graph.trace import Trace
+from convswap.graph.watch import GLOBAL_HOOKS, Watch
+from convswap.plan import RegionPlan
+from convswap.region import Region, shape_of
+from convswap.spec import Shape
+
+Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
+
+
+class RegionRun(NamedTuple):
+    node: RegionNode
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    device: str
+
+
+# While this holds a list, each region that runs is noted in it.
+RUNS: ContextVar[list[RegionRun] | None] = ContextVar("runs", default=None)
+
+
+class RegionNode(nn.Module):
+    """A region in a rewritten graph."""
+
+    def __init__(self, stretch: Stretch, runner: Any) -> None:
+        super().__init__()
+        self.region, self.channels_last, self.runner = stretch.region, stretch.channels_last, runner
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.runner(*inputs, channels_last=self.channels_last)
+        if outputs is None:
+            raise Mismatch("its layers' shapes do not fit the plan")
+        if (runs := RUNS.get()) is not None:
+            first = inputs[0]
+            runs.append(
+                RegionRun(self, tuple(map(shape_of, inputs)), first.dtype, first.device.type)
+            )
+        return outputs
+
+    def extra_repr(self) -> str:
+        return ", ".join(conv.name for conv in self.region.convs.values())
+
+
+@dataclass(frozen=True)
+class _Review:
+    """What was true when the module was last looked at. Replaced whole, so threads need no lock."""
+
+    watch: Watch
+    outdated: bool
+    program: fx.GraphModule | None
+
+
+class Graph:
+    """Installed as `module.forward`, so that the module's own hooks still run around it."""
+
+    def __init__(self, module: nn.Module, trace: Trace, plans: Plans, warned: set[str]) -> None:
+        self.module, self.trace, self.plans = module, trace, plans
+        self._own_forward = vars(module).get("forward")
+        self._warned = warned  # shared by a model's graphs
+        self._review: _Review | None = None
+        self._traced_settings: Any = None
+        # While no other code holds any part of the module, only its own `forward` can change it.
+        self.private = not trace.path and not has_hooks(module)
+        self._untouched = False
+
+    def install(self) -> None:
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        del vars(self.module)["forward"]
+        if self._own_forward is not None:
+            vars(self.module)["forward"] = self._own_forward
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The original `forward`. `inspect.signature` follows this name."""
+        return self._own_forward or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.plans and not self.module.training and not _transformed():
+            runs = RUNS.get()
+            already = len(runs or ())
+            try:
+                if (leaves := self._run(args, kwargs)) is not None:
+                    return self.trace.result.fill(iter(leaves))
+            except Mismatch as mismatch:
+                self._warn(str(mismatch))
+                if runs:
+                    del runs[already:]
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self._untouched = False
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any] | None:
+        """None where the original is meant to run; `Mismatch` where that may come as a surprise."""
+        signature = self.trace.signature
+        tensors = signature.tensors(args, kwargs)
+        if tensors is None:
+            raise Mismatch("its arguments differ from the example's")
+        grad = torch.is_grad_enabled()
+        for tensor, traced in zip(tensors, signature.types, strict=True):
+            if not _ordinary(tensor) or (grad and tensor.requires_grad):
+                return None
+            if (tensor.dim(), tensor.dtype, tensor.device) != traced:
+                raise Mismatch("an input's rank, dtype or device differs from the example's")
+        review = self.review()
+        if review.watch.training:
+            return None
+        if review.program is None:
+            changed = "its modules or attributes have changed since it was optimised"
+            raise Mismatch(changed if review.outdated else "hooks have been added to it")
+        if not grad:
+            return review.program.forward(*tensors)
+        with torch.no_grad():
+            return review.program.forward(*tensors)
+
+    def review(self) -> _Review:
+        """Catch up with changes to the module. New weights are packed again, on the same plans."""
+        last = self._review
+        if any(GLOBAL_HOOKS):  # they are handed every module
+            self.private = False
+        if last is not None and self._untouched and self.private:
+            return last
+        if last is not None and not last.watch.stale():
+            self._untouched = True
+            return last
+        watch = Watch(self.module)
+        if self._traced_settings is None:
+            self._traced_settings = watch.settings
+        outdated = watch.settings != self._traced_settings
+        if outdated or watch.hooked or watch.training or not self.plans:
+            program = None
+        elif last is not None and last.program is not None and watch.same_weights(last.watch):
+            program = last.program
+        else:
+            program = self._build()
+        self._review = review = _Review(watch, outdated, program)
+        return review
+
+    def forget(self) -> None:
+        """Look at the module afresh at the next call: its weights may have changed unnoticed."""
+        self._review = None
+
+    def _build(self) -> fx.GraphModule:
+        fusion = Fusion(self.trace, self.module)
+        order = schedule(fusion)
+        if sum(isinstance(item, Stretch) for item in order) != len(self.plans):
+            raise InputError(f"the plan does not fit the graph of {self.trace.path or 'the model'}")
+        return rewrite(order, fusion.flow, self.module, self._region_node)
+
+    def _region_node(self, index: int, stretch: Stretch) -> nn.Module:
+        return RegionNode(stretch, _runner(stretch.region, self.plans[index]))
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            self._warned.add(cause)
+            name = self.trace.path or "the model"
+            message = f"convswap: {name} runs in plain PyTorch for this call, because {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = "outdated" if self.review().outdated else None
+        return {**vars(self), "_review": None, "_traced_settings": settings}
+
+
+def _runner(region: Region, plans: Sequence[RegionPlan]) -> Any:
+    from convswap.runtime.runner import RegionRunner
+
+    if any(not set(plan.choices) <= set(region.convs) for plan in plans):
+        raise InputError("the plan names convolutions that its region does not have")
+    return RegionRunner(region, plans)
+
+
+def _ordinary(tensor: Tensor) -> bool:
+    """Whether kernels can take it. Others are not worth a warning."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.numel() > 0
+    )
+
+
+def _transformed() -> bool:
+    """Whether something must see, or would change, each of the original's operations."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+    )

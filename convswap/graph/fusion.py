@@ -1,0 +1,199 @@
+"""Joins graph nodes into fused operations: a convolution with its padding, norm and epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from convswap.graph.flow import Flow, operation_of, value_of, writes
+from convswap.graph.folding import folded_weights, scale_and_shift
+from convswap.graph.patterns import Affine, Patterns, arguments, is_spatial_mean, pair, shape
+from convswap.graph.trace import Step, Trace, Value
+from convswap.region import Combine, Conv, Operation, Pointwise
+from convswap.spec import IDENTITY, Activation
+
+
+@dataclass(eq=False)
+class Fused:
+    """A chain of nodes of which only the last is read elsewhere, as one operation."""
+
+    nodes: list[fx.Node]
+    sources: list[Any]
+    operation: Operation  # its `inputs` are numbered when it joins a region
+
+
+class Fusion:
+    """The fused operations of a trace, in an order in which they can run."""
+
+    def __init__(self, trace: Trace, module: nn.Module, *, epilogues: bool = True) -> None:
+        self.graph = trace.graph()
+        _simplify(self.graph)
+        self.flow = Flow(self.graph)
+        self.left: dict[str, str] = {}  # convolutions that stay as they are, with the reason
+        self._module, self._epilogues = module, epilogues
+        self._device = next((t.device for t in trace.signature.types), torch.device("cpu"))
+        self._match = Patterns(self.flow)
+        self._taken: set[fx.Node] = set()
+        by_result: dict[fx.Node, Fused] = {}
+        for node in self.graph.nodes:
+            if node not in self._taken and (fused := self._start(node)):
+                self._taken.update(fused.nodes)
+                by_result[fused.nodes[-1]] = fused
+        self.operations = [by_result[node] for node in self.graph.nodes if node in by_result]
+
+    def _start(self, node: fx.Node) -> Fused | None:
+        if operation_of(node) == "conv2d":
+            return self._conv(node)
+        if affine := self._match.affine(node):
+            return self._pointwise(node, affine)
+        if activation := self._match.activation(node):
+            return Fused([node], [node.args[0]], Pointwise((), activation))
+        if kind := self._match.binary(node):
+            nodes = [node]
+            return Fused(nodes, list(node.args), Combine((), kind, self._take_activation(nodes)))
+        if pooling := self._match.pooling(node):
+            return Fused([node], [node.args[0]], pooling)
+        if concat := self._match.concat(node):
+            parts: Any = node.args[0]
+            return Fused([node], list(parts), concat)
+        return None
+
+    def _follower(self, node: fx.Node) -> fx.Node | None:
+        """The only reader of `node`, if the two can run as one."""
+        if len(node.users) != 1:
+            return None
+        (user,) = node.users
+        free = user not in self._taken and self.flow.epoch[user] == self.flow.epoch[node]
+        return user if free else None
+
+    def _take_affines(self, nodes: list[fx.Node]) -> list[Affine]:
+        affines = []
+        while (user := self._follower(nodes[-1])) and (affine := self._match.affine(user)):
+            nodes.append(user)
+            affines.append(affine)
+        return affines
+
+    def _take_activation(self, nodes: list[fx.Node]) -> Activation:
+        if (user := self._follower(nodes[-1])) and (activation := self._match.activation(user)):
+            nodes.append(user)
+            return activation
+        return IDENTITY
+
+    def _take_residual(self, nodes: list[fx.Node]) -> list[Any]:
+        user = self._follower(nodes[-1])
+        if user is None or self._match.binary(user) != "add" or len(user.all_input_nodes) != 2:
+            return []
+        (other,) = set(user.all_input_nodes) - {nodes[-1]}
+        # On an example that has shrunk to one pixel, either side may be a gate that broadcasts.
+        if shape(other) != shape(nodes[-1]) or shape(other)[2:] == (1, 1):
+            return []
+        nodes.append(user)
+        return [other]
+
+    def _pointwise(self, node: fx.Node, first: Affine) -> Fused:
+        nodes, value = [node], node.meta["step"].value
+        affines = [first, *self._take_affines(nodes)]
+        constants = partial(
+            scale_and_shift, self._module, affines, value.shape[1], value.dtype, self._device
+        )
+        return Fused(nodes, [first.source], Pointwise((), self._take_activation(nodes), constants))
+
+    def _conv(self, node: fx.Node) -> Fused | None:
+        name = node.meta["step"].scope
+        given = arguments(node, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
+        conv = self._plain_conv(node, name, given)
+        if isinstance(conv, str) or given is None:
+            self.left.setdefault(name, str(conv))
+            return None
+        nodes = [node]
+        source: Any = node.args[0]
+        if self._epilogues and (padded := self._with_padding(conv, source, node)):
+            conv, nodes, source = padded, [source, node], source.args[0]
+        affines = self._take_affines(nodes)
+        weights = partial(folded_weights, self._module, given["weight"], given["bias"], affines)
+        residual = self._take_residual(nodes) if self._epilogues else []
+        activation = self._take_activation(nodes) if self._epilogues else IDENTITY
+        return Fused(
+            nodes, [source, *residual], replace(conv, weights=weights, activation=activation)
+        )
+
+    def _plain_conv(self, node: fx.Node, name: str, given: dict[str, Any] | None) -> Conv | str:
+        """The convolution without its weights and epilogue, or why there is none."""
+        if given is None or not self._match.is_map(node.args[0], node):
+            return "its input is not a batch of real feature maps computed from the model's input"
+        if not all(map(self._match.is_constant, (given["weight"], given["bias"]))):
+            return "its weights depend on the input"
+        out_channels, in_channels, *kernel = shape(given["weight"])
+        stride, dilation = pair(given["stride"]), pair(given["dilation"])
+        padding = given["padding"]
+        totals = pair(0 if isinstance(padding, str) else padding)
+        if stride is None or dilation is None or totals is None or type(given["groups"]) is not int:
+            return "its stride, padding or groups depend on the input"
+        if not out_channels or not in_channels:
+            return "it has no channels"
+        height, width = (
+            (kernel[axis] - 1) * dilation[axis] if padding == "same" else 2 * totals[axis]
+            for axis in range(2)
+        )
+        sides = (height // 2, height - height // 2, width // 2, width - width // 2)
+        weight_shape = (out_channels, in_channels, kernel[0], kernel[1])
+        unset: Any = None
+        return Conv((), name, weight_shape, unset, stride, sides, dilation, given["groups"])
+
+    def _with_padding(self, conv: Conv, source: fx.Node, node: fx.Node) -> Conv | None:
+        if self._follower(source) is not node:
+            return None
+        window = (conv.weight_shape[2:], conv.stride, conv.dilation)
+        if self._match.same_padding(source) == window and not any(conv.padding):
+            return replace(conv, same_padding=True)
+        padding = self._match.padding(source)
+        if padding is None or (padding[1] != "zeros" and any(conv.padding)):
+            return None
+        top, bottom, left, right = map(sum, zip(padding[0], conv.padding, strict=True))
+        return replace(conv, padding=(top, bottom, left, right), padding_mode=padding[1])
+
+
+def _simplify(graph: fx.Graph) -> None:
+    """Respell common idioms as the operations that patterns know."""
+    flow = Flow(graph)
+    for node in list(graph.nodes):
+        if operation_of(node) == "mean":
+            _keep_mean_dims(graph, node)
+        elif operation_of(node) == "mul" and len(node.args) == 2 and not writes(node):
+            for x, factor in (node.args, node.args[::-1]):
+                alone = value_of(factor) and len(factor.users) == 1 and not writes(factor)
+                if alone and flow.epoch[factor] == flow.epoch[node] and _absorb(node, x, factor):
+                    graph.erase_node(factor)
+                    break
+
+
+def _absorb(product: fx.Node, x: Any, factor: fx.Node) -> bool:
+    if operation_of(factor) == "expand_as" and factor.args[1:] == (x,):
+        product.args = (x, factor.args[0])
+        return True
+    if operation_of(factor) == "sigmoid" and factor.args == (x,):
+        product.op, product.target, product.args = "call_function", F.silu, (x,)
+        product.meta["step"] = replace(product.meta["step"], target="torch.nn.functional.silu")
+        return True
+    return False
+
+
+def _keep_mean_dims(graph: fx.Graph, node: fx.Node) -> None:
+    given = arguments(node, dim=None, keepdim=False)
+    if given is None or given["keepdim"] or not is_spatial_mean(given["dim"]):
+        return
+    source = value_of(node.args[0])
+    if source is None or len(source.shape) != 4:
+        return
+    with graph.inserting_before(node):
+        mean = graph.call_method("mean", (node.args[0], (2, 3), True))
+    value = Value((*source.shape[:2], 1, 1), source.dtype)
+    mean.meta["step"] = Step("call_method", "mean", value=value)
+    node.op, node.target, node.args, node.kwargs = "call_method", "flatten", (mean, 1), {}
+    flat = replace(node.meta["step"].value, shares=True)
+    node.meta["step"] = Step("call_method", "flatten", value=flat)
