@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 def did_you_mean(name: str, known: Iterable[str], count: int = 1) -> str:
     """A sentence to append to an error message, or nothing if no name is close."""
     by_lowercase = {each.lower(): each for each in known}
-    near = difflib.get_close_matches(name.lower(), by_lowercase, count)
+    completions = [each for each in by_lowercase if len(name) > 2 and each.startswith(name.lower())]
+    similar = difflib.get_close_matches(name.lower(), by_lowercase, count)
+    near = list(dict.fromkeys(sorted(completions, key=len) + similar))[:count]
     return f" Did you mean {', '.join(repr(by_lowercase[n]) for n in near)}?" if near else ""
 
 

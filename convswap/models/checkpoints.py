@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import pickle
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,29 @@ def _unpickle(path: Path) -> object:
         *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")),
     ]
     with torch.serialization.safe_globals(harmless), warnings.catch_warnings(action="ignore"):
-        return torch.load(path, map_location="cpu", weights_only=True)
+        try:
+            return _load_weights_only(path)
+        except pickle.UnpicklingError as refusal:
+            # Often the refused class is only a framework's settings, which need not be read.
+            with contextlib.suppress(Exception):
+                foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+                with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
+                    stored = _load_weights_only(path)
+                if any(_flatten(stored, "", _DEEPEST_NESTING)):
+                    return stored
+            raise refusal
+
+
+def _load_weights_only(path: Path) -> object:
+    with path.open("rb") as file:  # given a name, torch would choose the format by its suffix
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+class _Inert:
+    """Stands in for a class or function that a pickle names, which is never imported or run."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # the one type that torch lets a pickle give items and attributes
 
 
 def _explain(path: Path, error: Exception) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from warnings import catch_warnings
 
 from torch import nn
 
@@ -36,6 +37,13 @@ def from_libraries(name: str, libraries: list[str], pretrained: bool) -> nn.Modu
     raise InputError(f"no model named {name!r} in {' or '.join(libraries)}.{hint}")
 
 
+def other_library_hint(name: str) -> str:
+    """For a checkpoint that does not fit: the libraries give one name to different keys."""
+    if all(name in library.names() for library in LIBRARIES.values()):
+        return f"\nThis was timm's {name}. For torchvision's, write torchvision:{name}"
+    return ""
+
+
 def _timm_names() -> list[str]:
     import timm
 
@@ -62,7 +70,9 @@ def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
     arguments: dict[str, Any] = {"weights": default if pretrained else None}
     if not pretrained and "weights_backbone" in inspect.signature(builder).parameters:
         arguments["weights_backbone"] = None
-    model: Any = builder(**arguments)
+    # Some builders warn that their random initialisation will change.
+    with catch_warnings(action="ignore", category=FutureWarning):
+        model: Any = builder(**arguments)
     if default is not None and (config := _preprocessing(default.transforms())):
         model.pretrained_cfg = config
     return model

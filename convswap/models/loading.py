@@ -36,13 +36,21 @@ def load_model(
         torch.default_generator.manual_seed(0)
         module, warnings = _build(name, pretrained=weights is None and not random_weights)
     notes = ["The weights are random: speed is real, outputs mean nothing."] * random_weights
+    if weights is None and not random_weights and _is_factory(name):
+        notes = ["No --weights were given, so the weights are those that the factory set."]
     if checkpoint is not None:
         try:
             notes, unused = load_weights(module, checkpoint)
         except InputError as error:
-            raise InputError(f"{weights} does not fit {name}: {error}") from None
+            hint = hubs.other_library_hint(name)
+            raise InputError(f"{weights} does not fit {name}: {error}{hint}") from None
         warnings += unused
     return LoadedModel(module.cpu().eval(), random_weights, tuple(notes), tuple(warnings))
+
+
+def _is_factory(name: str) -> bool:
+    source, colon, _ = name.partition(":")
+    return bool(colon) and source not in ("hf", *hubs.LIBRARIES) and not os.path.exists(name)
 
 
 def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
@@ -51,8 +59,10 @@ def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
         return hubs.from_hugging_face(rest, pretrained)
     if colon and source in hubs.LIBRARIES:
         return hubs.from_libraries(rest, [source], pretrained), []
-    if colon and not os.path.exists(name):
+    if _is_factory(name):
         location, _, factory = name.rpartition(":")
+        if not (location and factory):
+            raise InputError(f"write a factory as file.py:NAME or module:NAME, got {name!r}")
         return from_factory(location, factory), []
     if name.endswith(".py"):
         raise InputError(f"name the function or class that builds the model: {name}:FACTORY")
