@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from convswap.benchmarks.weights import enliven
 from convswap.cli.machine import example_input, input_shape, torch_dtype
-from convswap.cli.options import parse_input_size
+from convswap.cli.options import ImageSize, parse_input_size
 from convswap.errors import InputError
 from convswap.graph.inputs import Example, default_shape
 from convswap.models import LoadedModel, load_model
@@ -36,16 +37,16 @@ def prepare(
 ) -> Job:
     loaded = load_model(name, weights, random_weights)
     model = loaded.module.to(device, torch.float32)
-    sizes = [parse_input_size(text) for text in input_sizes or ()]
-    first, *further = dict.fromkeys(input_shape(model, s, batch_size) for s in sizes or [None])
+    sizes: Sequence[ImageSize | None] = list(map(parse_input_size, input_sizes or ())) or [None]
+    first, *further = dict.fromkeys(input_shape(model, s, batch_size) for s in sizes)
     for shape in (first, *further):
         _check_accepted(name, model, shape, device)
-    x = example_input(model, sizes[0] if sizes else None, batch_size, device, torch.float32)
+    x = example_input(model, sizes[0], batch_size, device, torch.float32)
     if random_weights:
         enliven(model, x.clone())
     model.to(torch_dtype(dtype))
     example = Example((x.to(torch_dtype(dtype)),))
-    if not sizes:
+    if not input_sizes:
         example = replace(example, source=default_shape(model)[1])
     return Job(loaded, example, further)
 

@@ -50,8 +50,8 @@ class Timing:
             eager=Measurement.of(eager),
             optimized=Measurement.of(optimized),
             speedup=Measurement.of(optimized.speedup_over(eager)),
-            folded=folded and Measurement.of(folded),
-            speedup_over_folded=folded and Measurement.of(optimized.speedup_over(folded)),
+            folded=Measurement.of(folded) if folded else None,
+            speedup_over_folded=Measurement.of(optimized.speedup_over(folded)) if folded else None,
         )
 
     @property

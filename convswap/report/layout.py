@@ -22,9 +22,10 @@ def column_widths(rows: Sequence[Row]) -> list[int]:
 def table(rows: Sequence[Row], right: Collection[int], width: int) -> Iterator[Text]:
     """The first row is the header. A first cell that leaves no room gets a line to itself."""
     widths = column_widths(rows)
-    gap = 2 if sum(widths) + 2 * (len(widths) - 1) <= width else 1
-    room = width - sum(widths[1:]) - gap * (len(widths) - 1)
-    widths[0] = min(widths[0], max(room, len(rows[0][0])))
+    room = width - sum(widths[1:]) - (len(widths) - 1)
+    firsts = [cell_len(printable(row[0])) for row in rows]
+    widths[0] = max([firsts[0], *(first for first in firsts if first <= room)])
+    gap = 2 if room - widths[0] >= len(widths) - 1 else 1
     for number, row in enumerate(rows):
         cells = [printable(cell) for cell in row]
         if cell_len(cells[0]) > widths[0]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
+import string
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
@@ -74,11 +76,18 @@ def _layers(layers: Sequence[LayerRow], width: int) -> Iterator[Text]:
     if sum(column_widths(rows)) + 2 * (len(_LAYER_HEADER) - 1) <= width:
         yield from table(rows, _LAYER_NUMBERS, width)
         return
-    marks = {reason: str(n) for n, reason in enumerate(dict.fromkeys(r[-1] for r in rows[1:]), 1)}
+    reasons = dict.fromkeys(layer.reason for layer in layers)
+    marks = dict(zip(reasons, _footnote_marks(), strict=False))
     marked = [(*row[:-1], marks[row[-1]]) for row in rows[1:]]
     yield from table([(*_LAYER_HEADER[:-1], "*"), *marked], _LAYER_NUMBERS, width)
     for reason, mark in marks.items():
-        yield from map(Text, paragraph(f"  *{mark} ", reason, width))
+        yield from map(Text, paragraph(f"  * {mark}: ", reason, width))
+
+
+def _footnote_marks() -> Iterator[str]:
+    """Letters, since a number would run into the times beside it."""
+    for length in itertools.count(1):
+        yield from map("".join, itertools.product(string.ascii_lowercase, repeat=length))
 
 
 def _layer_cells(layer: LayerRow) -> tuple[str, ...]:

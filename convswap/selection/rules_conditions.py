@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from convswap.errors import InputError
 from convswap.suggest import unknown
@@ -90,7 +90,7 @@ class Depthwise:
 Condition = Range | OneOf | Depthwise
 
 
-def parse_condition(key: str, value: object) -> Condition:
+def parse_condition(key: str, value: Any) -> Condition:
     """The condition that a rule file writes as `key = value`."""
     if key == "depthwise":
         if not isinstance(value, bool):
@@ -105,7 +105,7 @@ def parse_condition(key: str, value: object) -> Condition:
     return _parse_range(key, value)
 
 
-def _parse_range(key: str, value: object) -> Range:
+def _parse_range(key: str, value: Any) -> Range:
     ends = value if isinstance(value, dict) and value else {"min": value, "max": value}
     for end, number in ends.items():
         if end not in ("min", "max"):

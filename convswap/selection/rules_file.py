@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -104,7 +105,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     # Windows PowerShell redirects to UTF-16, and Notepad may start UTF-8 with a mark.
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(io.StringIO(text, newline=None).read())  # any kind of line end
     except UnicodeDecodeError:
         raise InputError("not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
