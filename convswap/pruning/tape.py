@@ -1,0 +1,198 @@
+"""One forward pass as a list of tensor operations, which can be replayed and paused anywhere.
+
+Recording watches the model run, so unlike symbolic tracing it accepts any Python in `forward`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+aten = torch.ops.aten
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that the pass is given or computes. Any other tensor on a tape is a constant."""
+
+    index: int
+
+
+@dataclass
+class Step:
+    operation: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: list[Slot | None]
+    expired: list[Slot] = field(default_factory=list)  # no later step reads these
+
+    @property
+    def is_conv(self) -> bool:
+        return self.operation is aten.convolution.default and not self.args[6]
+
+    def operands(self) -> list[Any]:
+        return tree_leaves((self.args, self.kwargs))
+
+
+class Tape:
+    """The steps of `run()`, which calls `model` on `inputs` and returns the output tensors."""
+
+    def __init__(
+        self, model: nn.Module, inputs: Sequence[Tensor], run: Callable[[], list[Tensor]]
+    ) -> None:
+        recorder = _Recorder()
+        self.inputs = [recorder.new_slot(tensor) for tensor in inputs]
+        self.norms: dict[Slot, nn.Module] = {}  # by the slot that each one normalises
+
+        def note_norm(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if args and isinstance(args[0], Tensor) and args[0] in recorder.slots:
+                self.norms[recorder.slots[args[0]]] = module
+
+        hooks = [
+            module.register_forward_pre_hook(note_norm)
+            for module in model.modules()
+            if isinstance(getattr(module, "running_mean", None), Tensor)
+        ]
+        try:
+            with recorder:
+                outputs = run()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self.outputs = [recorder.slots[output] for output in outputs if output in recorder.slots]
+        self.steps = recorder.steps
+        self.shapes = recorder.shapes
+        self.reusable = recorder.reusable  # whether other inputs of this shape take these steps
+        self.readers: dict[Slot, list[int]] = defaultdict(list)
+        self.constant_readers: dict[int, list[int]] = defaultdict(list)  # by the tensor's id
+        self.births = dict.fromkeys(self.inputs, -1)
+        for position, step in enumerate(self.steps):
+            for operand in step.operands():
+                if isinstance(operand, Slot):
+                    self.readers[operand].append(position)
+                elif isinstance(operand, Tensor):
+                    self.constant_readers[id(operand)].append(position)
+            self.births.update({slot: position for slot in step.results if slot})
+        for slot in self.outputs:
+            self.readers[slot].append(len(self.steps))
+        for slot, birth in self.births.items():
+            last = max([birth, 0, *self.readers[slot]])
+            if last < len(self.steps):
+                self.steps[last].expired.append(slot)
+        self._bytes_at_convs = dict(self._live_bytes())
+
+    def calls(self, weight: Tensor) -> list[int]:
+        """Positions of the convolutions with this weight."""
+        return [
+            position
+            for position in self.constant_readers[id(weight)]
+            if self.steps[position].is_conv and self.steps[position].args[1] is weight
+        ]
+
+    def only_reader(self, slot: Slot | None) -> Step | None:
+        readers = self.readers[slot] if slot else []
+        return self.steps[readers[0]] if len(readers) == 1 and slot not in self.outputs else None
+
+    def paused_bytes(self, start: int) -> int:
+        """The most memory that a replay holds when paused at any convolution from `start` on."""
+        return max((size for at, size in self._bytes_at_convs.items() if at >= start), default=0)
+
+    def _live_bytes(self) -> Iterator[tuple[int, int]]:
+        live = sum(4 * self.shapes[slot].numel() for slot in self.inputs)
+        for position, step in enumerate(self.steps):
+            if step.is_conv:
+                yield position, live
+            live += sum(4 * self.shapes[slot].numel() for slot in step.results if slot)
+            live -= sum(4 * self.shapes[slot].numel() for slot in step.expired)
+
+
+class Replay:
+    """A pass in progress. `replaced` maps the ids of constants to tensors to use in their place."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        values: Mapping[Slot, Tensor],
+        replaced: Mapping[int, Tensor],
+        position: int = 0,
+    ) -> None:
+        self.tape, self.replaced, self.position = tape, replaced, position
+        # Steps may work in place.
+        self.values = {slot: tensor.clone() for slot, tensor in values.items()}
+
+    def fork(self) -> Replay:
+        return Replay(self.tape, self.values, self.replaced, self.position)
+
+    def advance(self, stop: int) -> None:
+        """Run every step before `stop`."""
+        while self.position < stop:
+            self.step()
+
+    def step(self, finish: Callable[[Any], Any] = lambda result: result) -> Any:
+        """Run one step, and go on with what `finish` makes of its result."""
+        step = self.tape.steps[self.position]
+        kwargs = {name: self.resolve(value) for name, value in step.kwargs.items()}
+        result = finish(step.operation(*self.resolve(step.args), **kwargs))
+        for slot, tensor in zip(step.results, tree_leaves(result), strict=True):
+            if slot is not None:
+                self.values[slot] = tensor
+        for slot in step.expired:
+            del self.values[slot]
+        self.position += 1
+        return result
+
+    def resolve(self, operand: Any) -> Any:
+        if isinstance(operand, Slot):
+            return self.values[operand]
+        if isinstance(operand, Tensor):
+            return self.replaced.get(id(operand), operand)
+        if isinstance(operand, list):
+            return [self.resolve(item) for item in operand]
+        return operand
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.slots = WeakIdKeyDictionary()
+        self.shapes: dict[Slot, torch.Size] = {}
+        self.reusable = True
+
+    def new_slot(self, tensor: Tensor) -> Slot:
+        slot = self.slots[tensor] = Slot(len(self.shapes))
+        self.shapes[slot] = tensor.shape
+        return slot
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        step = Step(func, self._refer(args), {k: self._refer(v) for k, v in kwargs.items()}, [])
+        # A tensor made from Python or NumPy values may have been computed from the input.
+        fresh = func is aten.lift_fresh.default
+        if fresh:
+            step.operation, step.args = aten.clone.default, [args[0].clone()]
+        if fresh or _DATA_DEPENDENT.intersection(func.tags):
+            self.reusable = False
+        result = func(*args, **kwargs)
+        step.results = [
+            self.new_slot(leaf) if isinstance(leaf, Tensor) else None
+            for leaf in tree_leaves(result)
+        ]
+        self.steps.append(step)
+        return result
+
+    def _refer(self, operand: Any) -> Any:
+        if isinstance(operand, Tensor):
+            return self.slots.get(operand, operand)
+        if isinstance(operand, list | tuple):
+            return [self._refer(item) for item in operand]
+        return operand
