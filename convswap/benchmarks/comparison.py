@@ -1,0 +1,129 @@
+"""Engines side by side on one input: each is checked, then all are timed in turns."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convswap.benchmarks.cells import (
+    Progress,
+    Row,
+    percent_of,
+    quartiles,
+    reason_into,
+    require_close,
+    timing_fields,
+)
+from convswap.benchmarks.engines.base import Engine, Run, output_tensors
+from convswap.errors import ParityError
+from convswap.graph.parity import mean_relative_error
+from convswap.selection.timer import Key, Spread, time_interleaved
+from convswap.tolerance import scaled_error
+
+MIN_ROUNDS, MAX_ROUNDS = 3, 40
+# A longer call does not notice cold caches and sleeping threads, so it gets no untimed lead-in.
+_SHORT_CALL = 0.15
+_IDLE_SLICE, _LONGEST_SETTLE = 0.01, 0.5
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: list[Tensor]
+    tolerance: float
+
+    def errors(self, output: object) -> Row:
+        actual = [tensor.to(self.outputs[0].device) for tensor in output_tensors(output)]
+        if len(actual) != len(self.outputs):
+            raise ParityError(f"wrong result: {len(actual)} outputs for {len(self.outputs)}")
+        pairs = list(zip(actual, self.outputs, strict=True))
+        if any(a.shape != b.shape for a, b in pairs):
+            raise ParityError("wrong result: an output has another shape")
+        return {
+            "max_error": max(scaled_error(a, b) for a, b in pairs),
+            "mean_relative_error": max(mean_relative_error(a, b) for a, b in pairs),
+        }
+
+
+def compare(
+    engines: Sequence[Engine], x: Tensor, reference: Reference, budget: float, progress: Progress
+) -> list[Row]:
+    """A row for each engine. `speedup` is over eager, if it takes part."""
+    rows: dict[Engine, Row] = {
+        engine: {"engine": engine.name, "peer": engine.is_peer} for engine in engines
+    }
+    runs: dict[Engine, Run] = {}
+    for done, (engine, row) in enumerate(rows.items()):
+        progress("Preparing engines", done, len(rows))
+        with reason_into(row):
+            runs[engine] = _best_checked_run(engine, x, reference, row)
+    progress("Preparing engines", len(rows), len(rows))
+    if not runs:
+        return list(rows.values())
+
+    seconds = _time_settled(runs, x.device.type, budget, percent_of(progress, "Timing"))
+    eager = next((spread for engine, spread in seconds.items() if engine.name == "eager"), None)
+    for engine, spread in seconds.items():
+        rows[engine] |= timing_fields(spread, eager, len(x))
+    if peers := [engine for engine in seconds if engine.is_peer]:
+        fastest = min(peers, key=lambda engine: seconds[engine].median)
+        for engine in seconds.keys() - peers:
+            ratio = seconds[engine].speedup_over(seconds[fastest])
+            rows[engine] |= {"fastest_peer": fastest.name} | quartiles("over_fastest_peer", ratio)
+    return list(rows.values())
+
+
+def _best_checked_run(engine: Engine, x: Tensor, reference: Reference, row: Row) -> Run:
+    runs = engine.variants(x)
+    errors = {variant: reference.errors(run()) for variant, run in runs.items()}
+    best = min(errors, key=lambda variant: errors[variant]["max_error"])
+    right = {v: run for v, run in runs.items() if errors[v]["max_error"] <= reference.tolerance}
+    if len(right) > 1:
+        seconds = _time_settled(right, x.device.type, budget=1.0)
+        best = min(seconds, key=lambda variant: seconds[variant].median)
+        row["variant_seconds"] = {variant: each.median for variant, each in seconds.items()}
+    row |= {"variant": best, **errors[best], "tolerance": reference.tolerance}
+    if not engine.lossy:
+        require_close(row["max_error"], reference.tolerance)
+        row["passed"] = True
+    row |= engine.details(x)
+    return runs[best]
+
+
+def _time_settled(
+    runs: Mapping[Key, Run],
+    device: str,
+    budget: float,
+    progress: Callable[[float], object] | None = None,
+) -> dict[Key, Spread]:
+    long: set[Key] = set()
+
+    def settle(key: Key) -> None:
+        wait_until_idle()
+        if key not in long:
+            start = time.perf_counter()
+            runs[key]()
+            if time.perf_counter() - start > _SHORT_CALL:
+                long.add(key)
+
+    return time_interleaved(
+        runs,
+        budget=budget,
+        min_rounds=MIN_ROUNDS,
+        max_rounds=MAX_ROUNDS,
+        device=device,
+        before=settle,
+        progress=progress,
+    )
+
+
+def wait_until_idle() -> None:
+    """Sleep until no thread of this process spins, as each engine's do for a while after a call."""
+    deadline = time.perf_counter() + _LONGEST_SETTLE
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(_IDLE_SLICE)
+        if time.process_time() - used < _IDLE_SLICE / 4:
+            return

@@ -1,0 +1,197 @@
+"""One convolution across implementations, each with an NCHW tensor in and out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.benchmarks.cells import (
+    Progress,
+    Row,
+    allowed_error,
+    dtype_name,
+    labelled,
+    percent_of,
+    reason_into,
+    require_close,
+    timing_fields,
+)
+from convswap.benchmarks.memory import peak_bytes, require_memory
+from convswap.benchmarks.weights import zero_smallest
+from convswap.convs import registry
+from convswap.convs.base import MEMORY_BOUND, Step, Tiling
+from convswap.convs.fft_ops import time_phases
+from convswap.errors import InputError, ParityError
+from convswap.plan import Choice
+from convswap.selection.timer import time_interleaved
+from convswap.selection.trials import try_implementations
+from convswap.spec import ConvSpec
+from convswap.tolerance import LAYER_TOLERANCE, scaled_error
+
+BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torch.channels_last}
+# Input and output as float32, as the reference, as a candidate's copies and as the error's terms.
+LIVE_COPIES = 6
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A convolution's seeded tensors, and what it must give."""
+
+    spec: ConvSpec
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    expected: Tensor
+    tolerance: float
+
+    @classmethod
+    def random(cls, spec: ConvSpec, sparsity: float, has_bias: bool) -> Problem:
+        shapes = (spec.in_shape, spec.weight_shape, spec.out_shape)
+        require_memory(LIVE_COPIES * 4 * sum(map(math.prod, shapes)), spec.device)
+        generator = torch.Generator().manual_seed(0)
+        x, weight, bias = (
+            torch.randn(shape, generator=generator).to(spec.device, spec.dtype)
+            for shape in (spec.in_shape, spec.weight_shape, (spec.out_channels,))
+        )
+        weight /= math.sqrt(weight[0].numel())
+        zero_smallest(weight, sparsity)
+        constants = (weight, bias if has_bias else None)
+        expected = _float64_reference(spec, x, *constants)
+        eager_error = scaled_error(spec.reference(x, *constants), expected)
+        return cls(
+            spec, x, *constants, expected, allowed_error(LAYER_TOLERANCE, spec.dtype, eager_error)
+        )
+
+    def baseline(self, layout: torch.memory_format) -> Step:
+        spec, weight = self.spec, self.weight.contiguous(memory_format=layout)
+        settings = (spec.stride, spec.padding[::2], spec.dilation, spec.groups)
+        return lambda x: F.conv2d(
+            x.contiguous(memory_format=layout), weight, self.bias, *settings
+        ).contiguous()
+
+
+def tune(
+    spec: ConvSpec, weight: Tensor, bias: Tensor | None, name: str, options: Tiling, budget: float
+) -> Choice:
+    """The fastest correct tiling of an implementation. Raises the reason if it has none."""
+    (best,) = try_implementations(
+        spec, weight, bias, [name], options={name: options}, budget=budget
+    )
+    if best.choice is None or best.seconds is None:
+        raise (ParityError if best.failed_parity else InputError)(best.reason)
+    return best.choice
+
+
+def build_choice(spec: ConvSpec, weight: Tensor, bias: Tensor | None, choice: Choice) -> Step:
+    implementation = registry.find(choice.implementation, choice.method)
+    assert implementation is not None
+    return registry.build_step(
+        implementation, spec, weight, bias, {**choice.tiling, **choice.lossy}
+    )
+
+
+def _float64_reference(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In bands of output rows, since float64 convolution unfolds its whole input."""
+    weight, bias = weight.double(), None if bias is None else bias.double()
+    unfolded_row = spec.in_channels * math.prod(spec.kernel) * spec.out_size[1] * 8
+    band = max(MEMORY_BOUND // unfolded_row, 1)
+    expected = x.new_empty(spec.out_shape, dtype=torch.float32)
+    for image, result in zip(x, expected, strict=True):
+        padded = spec.pad(image[None].double())[0]
+        for index, rows in enumerate(result.split(band, 1)):
+            top = index * band * spec.stride[0]
+            window = padded[:, top : top + (rows.shape[1] - 1) * spec.stride[0] + spec.span[0]]
+            rows.copy_(F.conv2d(window, weight, bias, spec.stride, 0, spec.dilation, spec.groups))
+    return expected
+
+
+@torch.no_grad()
+def measure_convolution(
+    spec: ConvSpec,
+    sparsity: float,
+    has_bias: bool,
+    entries: Sequence[tuple[str, Tiling]],
+    budget: float,
+    progress: Progress,
+) -> list[Row]:
+    """A row for each baseline and for each entry: an implementation's name, and its options."""
+    case = _describe(spec) | {"sparsity": sparsity, "bias": has_bias}
+    with reason_into(case):
+        problem = Problem.random(spec, sparsity, has_bias)
+    entries = [*((name, {}) for name in BASELINES), *entries]
+    rows = [case | {"implementation": labelled(name, options)} for name, options in entries]
+    if "reason" in case:
+        return rows
+
+    calls: dict[int, Callable[[], Tensor]] = {}
+    for index, (name, options) in enumerate(entries):
+        progress("Tuning", index, len(rows))
+        with reason_into(rows[index]):
+            calls[index] = _checked_call(problem, name, options, budget, rows[index])
+    progress("Tuning", len(rows), len(rows))
+
+    seconds = time_interleaved(
+        calls, budget=budget, device=spec.device, progress=percent_of(progress, "Timing")
+    )
+    baselines = [spread for index, spread in seconds.items() if index < len(BASELINES)]
+    baseline = min(baselines, key=lambda spread: spread.median, default=None)
+    for index, spread in seconds.items():
+        rows[index] |= timing_fields(spread, baseline, spec.batch)
+        rows[index]["gflops"] = 2 * spec.multiply_adds / spread.median / 1e9
+    return rows
+
+
+def _checked_call(
+    problem: Problem, name: str, options: Tiling, budget: float, row: Row
+) -> Callable[[], Tensor]:
+    lossy = False
+    if name in BASELINES:
+        build = partial(problem.baseline, BASELINES[name])
+    else:
+        constants = (problem.spec, problem.weight, problem.bias)
+        choice = tune(*constants, name, options, budget)
+        build, lossy = partial(build_choice, *constants, choice), bool(choice.lossy)
+        row |= {"method": choice.method, "tiling": dict(choice.tiling)}
+    # A step of its own, so that the packed weights and the buffers that it keeps are counted.
+    row["peak_bytes"] = peak_bytes(lambda: build()(problem.x), problem.spec.device)
+    call = partial(build(), problem.x)
+    row |= {"max_error": scaled_error(call(), problem.expected), "tolerance": problem.tolerance}
+    if not lossy:
+        require_close(row["max_error"], problem.tolerance)
+        row["passed"] = True
+    if name == "fft":
+        row["phase_seconds"] = _fft_phases(problem, choice)
+    return call
+
+
+def _fft_phases(problem: Problem, choice: Choice) -> dict[str, float]:
+    """Of the form in torch operations: the generated kernel interleaves its phases."""
+    in_torch = registry.find("fft", "ops")
+    assert in_torch is not None
+    if in_torch.decline(problem.spec):
+        return {}
+    tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(problem.spec, 1.0)[0]
+    arguments = (problem.spec, problem.weight, problem.bias, {**tiling, **choice.lossy}, problem.x)
+    return {phase: spread.median for phase, spread in time_phases(*arguments).items()}
+
+
+def _describe(spec: ConvSpec) -> Row:
+    return {
+        "batch": spec.batch,
+        "in_channels": spec.in_channels,
+        "out_channels": spec.out_channels,
+        "height": spec.in_size[0],
+        "width": spec.in_size[1],
+        "kernel": spec.kernel[0],
+        "stride": spec.stride[0],
+        "padding": spec.padding[0],
+        "dilation": spec.dilation[0],
+        "groups": spec.groups,
+        "dtype": dtype_name(spec.dtype),
+    }

@@ -1,0 +1,142 @@
+"""ONNX Runtime and OpenVINO, which share one ONNX export of the model.
+
+Both can be faster on a batch when each thread takes whole images, so that competes too.
+"""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from convswap.benchmarks.engines.base import (
+    Engine,
+    Run,
+    TensorOutputs,
+    import_peer,
+    require_cpu_float32,
+)
+
+_INPUT, _BATCH = "images", "batch"
+WHOLE_BATCH, IMAGE_PER_THREAD = "whole batch", "an image per thread"
+
+
+class OnnxExport:
+    """A temporary ONNX file with a free batch dimension, written when first asked for."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def path(self, x: Tensor) -> str:
+        folder = self._folder or tempfile.TemporaryDirectory(prefix="convswap-")
+        path = str(Path(folder.name) / "model.onnx")
+        if self._folder is None:
+            self._write(x[:1], path)
+            self._folder = folder
+        return path
+
+    def _write(self, image: Tensor, path: str) -> None:
+        import_peer("onnx")
+        # The tracing exporter is deprecated, but several times quicker than the newer one.
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                TensorOutputs(self._model),
+                (image,),
+                path,
+                input_names=[_INPUT],
+                dynamic_axes={_INPUT: {0: _BATCH}},
+                dynamo=False,
+            )
+
+
+class OnnxRuntime(Engine):
+    name = "onnxruntime"
+
+    def __init__(self, export: OnnxExport) -> None:
+        self._export = export
+
+    def variants(self, x: Tensor) -> dict[str, Run]:
+        require_cpu_float32(self.name, x)
+        threads, images = torch.get_num_threads(), x.numpy()
+        session = self._session(x, len(x), threads)
+        variants: dict[str, Run] = {WHOLE_BATCH: lambda: session.run(None, {_INPUT: images})}
+        if len(x) > 1:
+            serial, pool = self._session(x, 1, 1), ThreadPoolExecutor(threads)
+            feeds = [{_INPUT: image[None]} for image in images]
+            variants[IMAGE_PER_THREAD] = lambda: _rebatch(
+                list(pool.map(lambda feed: serial.run(None, feed), feeds))
+            )
+        return variants
+
+    def _session(self, x: Tensor, batch: int, threads: int) -> Any:
+        runtime = import_peer("onnxruntime")
+        runtime.disable_telemetry_events()
+        options = runtime.SessionOptions()
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        options.add_free_dimension_override_by_name(_BATCH, batch)
+        return runtime.InferenceSession(self._export.path(x), options, ["CPUExecutionProvider"])
+
+
+class OpenVino(Engine):
+    name = "openvino"
+
+    def __init__(self, export: OnnxExport) -> None:
+        self._export = export
+
+    def variants(self, x: Tensor) -> dict[str, Run]:
+        require_cpu_float32(self.name, x)
+        images = x.numpy()
+        request = self._compile(x, len(x), streams=1).create_infer_request()
+        variants: dict[str, Run] = {
+            WHOLE_BATCH: lambda: request.infer(
+                [images], share_inputs=True, share_outputs=True
+            ).to_tuple()
+        }
+        if len(x) > 1:
+            variants[IMAGE_PER_THREAD] = self._streamed(x)
+        return variants
+
+    def _streamed(self, x: Tensor) -> Run:
+        compiled = self._compile(x, 1, streams=min(len(x), torch.get_num_threads()))
+        requests = [compiled.create_infer_request() for _ in x]
+        images = x.numpy()
+
+        def run() -> list[np.ndarray]:
+            for request, image in zip(requests, images, strict=True):
+                request.start_async([image[None]], share_inputs=True)
+            for request in requests:
+                request.wait()
+            return _rebatch([[t.data for t in request.output_tensors] for request in requests])
+
+        return run
+
+    def _compile(self, x: Tensor, batch: int, streams: int) -> Any:
+        core = import_peer("openvino").Core()
+        model = core.read_model(self._export.path(x))
+        model.reshape([batch, *x.shape[1:]])
+        settings = {
+            # The default is bfloat16 wherever the CPU has it.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "PERFORMANCE_HINT": "LATENCY" if streams == 1 else "THROUGHPUT",
+            "NUM_STREAMS": str(streams),
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        }
+        compiled = core.compile_model(model, "CPU", settings)
+        if compiled.get_property("INFERENCE_NUM_THREADS") < torch.get_num_threads():
+            # It leaves logical cores out unless told otherwise.
+            compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
+        return compiled
+
+
+def _rebatch(outputs_by_image: list[list[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*outputs_by_image, strict=True)]

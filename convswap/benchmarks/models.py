@@ -1,0 +1,69 @@
+"""A whole model at several batch sizes: eager, convswap and the peers on the same weights."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from convswap.benchmarks.cells import Progress, Row, allowed_error, dtype_name, reason_into
+from convswap.benchmarks.comparison import Reference, compare
+from convswap.benchmarks.engines.base import Engine, output_tensors
+from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino
+from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile
+from convswap.benchmarks.engines.jittor_peer import Jittor
+from convswap.benchmarks.memory import peak_bytes, require_memory
+from convswap.benchmarks.weights import conv_sparsity
+from convswap.errors import InputError
+from convswap.graph.copying import copy_model
+from convswap.tolerance import MODEL_TOLERANCE
+
+
+def peers_named(names: Sequence[str], model: nn.Module) -> list[Engine]:
+    export = OnnxExport(model)
+    peers = [Eager(model), Folded(model), TorchCompile(model)]
+    exported = [OnnxRuntime(export), OpenVino(export), Jittor(export)]
+    return [engine for engine in (*peers, *exported) if engine.name in names]
+
+
+def measure_model(
+    model: nn.Module,
+    image: Tensor,
+    engines: Sequence[Engine],
+    batch_sizes: Sequence[int],
+    budget: float,
+    progress: Progress,
+) -> Iterator[list[Row]]:
+    """For each batch size, a row per engine. `image` is a batch of one that `model` takes."""
+    case = {"input": "x".join(map(str, image.shape[1:])), "dtype": dtype_name(image.dtype)}
+    case |= {"sparsity": conv_sparsity(model)}
+    with torch.no_grad():
+        bytes_per_image = peak_bytes(lambda: model(image), image.device.type)
+    seconds_per_image = 0.0
+    for batch in batch_sizes:
+        cell: Row = {"batch": batch, **case}
+        rows: list[Row] = [{"engine": engine.name, "peer": engine.is_peer} for engine in engines]
+        with reason_into(cell):
+            if seconds_per_image * batch > budget:
+                raise InputError(f"one call would take longer than the budget of {budget:g} s")
+            require_memory(bytes_per_image * batch * len(engines), image.device.type)
+            generator = torch.Generator().manual_seed(0)
+            x = torch.randn(batch, *image.shape[1:], generator=generator).to(image)
+            rows = compare(engines, x, _reference(model, x), budget, progress)
+            seconds_per_image = rows[0].get("seconds", 0.0) / batch
+        gc.collect()  # the engines' sessions, threads and buffers
+        yield [cell | row for row in rows]
+
+
+@torch.no_grad()
+def _reference(model: nn.Module, x: Tensor) -> Reference:
+    eager = output_tensors(model(x.clone()))
+    if not any(output.numel() for output in eager):
+        raise InputError("the model returns no values to check")
+    if x.dtype.itemsize >= 4:
+        return Reference(eager, MODEL_TOLERANCE)
+    exact = output_tensors(copy_model(model).float()(x.float()))
+    eager_error = Reference(exact, MODEL_TOLERANCE).errors(eager)["max_error"]
+    return Reference(exact, allowed_error(MODEL_TOLERANCE, x.dtype, eager_error))

@@ -1,0 +1,14 @@
+"""`convswap bench`. Nothing here imports torch until a command runs."""
+
+import typer
+
+from convswap.cli.bench_conv import conv
+from convswap.cli.bench_layers import layers
+from convswap.cli.bench_models import models
+
+app = typer.Typer(
+    help="Measure what wins on this machine: one convolution, single layers or whole models.",
+    no_args_is_help=True,
+)
+for command in (conv, layers, models):
+    app.command()(command)

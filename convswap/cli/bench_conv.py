@@ -1,0 +1,263 @@
+"""`convswap bench conv`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from convswap.cli import bench_options as bench
+from convswap.cli import options
+from convswap.cli.bench_output import (
+    Results,
+    Row,
+    figure,
+    in_milliseconds,
+    print_notes,
+    print_paragraph,
+    print_table,
+    ratio,
+    reasons,
+    shown,
+)
+from convswap.errors import InputError
+from convswap.report.progress import progress_bars
+from convswap.selection.rules import implementation_names
+
+if TYPE_CHECKING:
+    from convswap.spec import ConvSpec
+
+
+class Preset(StrEnum):
+    bottleneck = "bottleneck"
+    stem = "stem"
+
+
+class Sweep(StrEnum):
+    sparsity = "sparsity"
+    kernel = "kernel"
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 1
+    in_channels: int = 64
+    out_channels: int = 64
+    size: tuple[int, int] = (56, 56)
+    kernel: int = 3
+    stride: int = 1
+    padding: int | None = None
+    dilation: int = 1
+    groups: int = 1
+    sparsity: float = 0.0
+    bias: bool = False
+    implementations: str = ",".join(implementation_names())
+    dtypes: str = "float32"
+
+    def spec(self, dtype: str, device: str) -> ConvSpec:
+        from convswap.cli.machine import torch_dtype
+        from convswap.spec import ConvSpec
+
+        pad = self.kernel // 2 * self.dilation if self.padding is None else self.padding
+        return ConvSpec(
+            batch=self.batch,
+            in_channels=self.in_channels,
+            out_channels=self.out_channels,
+            in_size=self.size,
+            kernel=(self.kernel, self.kernel),
+            stride=(self.stride, self.stride),
+            padding=(pad, pad, pad, pad),
+            dilation=(self.dilation, self.dilation),
+            groups=self.groups,
+            dtype=torch_dtype(dtype),
+            device=device.partition(":")[0],
+        )
+
+    def title(self, swept: Sweep | None) -> str:
+        parts = {
+            f"batch {self.batch}": True,
+            f"{self.in_channels}->{self.out_channels} channels": True,
+            f"{self.size[0]}x{self.size[1]}": True,
+            f"kernel {self.kernel}x{self.kernel}": swept != Sweep.kernel,
+            f"stride {self.stride}": self.stride > 1,
+            f"padding {self.padding}": self.padding is not None,
+            f"dilation {self.dilation}": self.dilation > 1,
+            f"{self.groups} groups": self.groups > 1,
+            "bias": self.bias,
+            f"{self.sparsity:.0%} zeros": self.sparsity > 0 and swept != Sweep.sparsity,
+        }
+        return ", ".join(part for part, applies in parts.items() if applies)
+
+
+PRESETS = {
+    Preset.bottleneck: Case(32, 128, 128, (128, 128), sparsity=0.5, bias=True),
+    Preset.stem: Case(
+        32, 3, 64, (224, 224), 7, 2, implementations="shift,picker,torch", dtypes="float32,float16"
+    ),
+}
+SWEEPS = {
+    Sweep.sparsity: (bench.fractions, "0,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95"),
+    Sweep.kernel: (bench.whole_numbers, "1,3,5,7,9,11,15,21,31"),
+}
+
+
+def _shape_option(help: str, least: int = 1) -> Any:
+    return typer.Option(min=least, max=2**24, metavar="N", help=help, rich_help_panel="Convolution")
+
+
+def conv(
+    preset: Annotated[
+        Preset | None, typer.Option(help="A ready-made case; other options change it.")
+    ] = None,
+    batch_size: Annotated[int | None, _shape_option("By default 1.")] = None,
+    in_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
+    out_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
+    input_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="56, HxW or CxHxW.", rich_help_panel="Convolution"),
+    ] = None,
+    kernel_size: Annotated[int | None, _shape_option("By default 3.")] = None,
+    stride: Annotated[int | None, _shape_option("By default 1.")] = None,
+    padding: Annotated[int | None, _shape_option("By default half the kernel.", 0)] = None,
+    dilation: Annotated[int | None, _shape_option("By default 1.")] = None,
+    groups: Annotated[int | None, _shape_option("By default 1.")] = None,
+    sparsity: Annotated[
+        float | None,
+        typer.Option(
+            metavar="FRACTION",
+            help="Share of weights that are zero; by default 0.",
+            callback=bench.check_share,
+            rich_help_panel="Convolution",
+        ),
+    ] = None,
+    bias: Annotated[
+        bool | None, typer.Option(help="By default none.", rich_help_panel="Convolution")
+    ] = None,
+    sweep: Annotated[Sweep | None, typer.Option(help="Vary this to show crossovers.")] = None,
+    values: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The points of the sweep.")
+    ] = None,
+    budget: bench.Budget = 1.0,
+    implementations: bench.Implementations = None,
+    compress_rate: options.CompressRate = None,
+    preserve_energy: options.PreserveEnergy = None,
+    next_power2: options.NextPower2 = False,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST",
+            help=f"One or more of {', '.join(options.DTYPES)}.",
+            rich_help_panel=options.MACHINE_PANEL,
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None, options.output_option("--plot", help="Draw the sweep: .png, .svg or .pdf.")
+    ] = None,
+    json_path: options.JsonPath = None,
+    csv_path: options.CsvPath = None,
+) -> None:
+    """Time one convolution in every implementation."""
+    size = options.parse_input_size(input_size) if input_size is not None else None
+    if size and size.channels and in_channels not in (None, size.channels):
+        raise InputError("--input-size and --in-channels give different channel counts")
+    given: dict[str, Any] = {
+        "batch": batch_size,
+        "in_channels": in_channels or (size and size.channels),
+        "out_channels": out_channels,
+        "size": size and (size.height, size.width),
+        "kernel": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "sparsity": sparsity,
+        "bias": bias,
+        "implementations": implementations,
+        "dtypes": dtype,
+    }
+    case = PRESETS[preset] if preset else Case()
+    case = replace(case, **{key: value for key, value in given.items() if value is not None})
+    names = bench.chosen_implementations(case.implementations)
+    dtypes = bench.names_among("--dtype", "dtype", case.dtypes, options.DTYPES)
+    points = _points(case, sweep, values, plot)
+    entries: list[tuple[str, Any]] = []
+    for name in names:
+        exact = {"next_power2": True} if next_power2 and name == "fft" else {}
+        lossy = bench.lossy_options(compress_rate, preserve_energy) if name == "fft" else {}
+        entries += [(name, exact), (name, exact | lossy)] if lossy else [(name, exact)]
+
+    from convswap.benchmarks.convolution import measure_convolution
+    from convswap.benchmarks.plot import draw_sweep, new_figure
+
+    canvas = new_figure(plot) if plot else None
+    results = Results.start("conv", device, threads, json_path, csv_path)
+    cells = [(point.spec(each, device), point) for each in dtypes for point in points]
+    with progress_bars() as progress:
+        for done, (spec, point) in enumerate(cells):
+            progress("Convolutions", done, len(cells))
+            results.add(
+                measure_convolution(spec, point.sparsity, point.bias, entries, budget, progress)
+            )
+    results.print_environment()
+    for each in dtypes:
+        print_paragraph(f"{case.title(sweep)}, {each}")
+        rows = [row for row in results.rows if row["dtype"] == each]
+        _print_sweep(rows, sweep) if sweep else _print_convolution(rows)
+        _print_phases(rows, sweep)
+    if plot and sweep:
+        draw_sweep(canvas, results.rows, sweep.value, case.title(sweep), plot)
+    results.finish()
+
+
+def _points(case: Case, sweep: Sweep | None, values: str | None, plot: Path | None) -> list[Case]:
+    if sweep is None:
+        if values is not None or plot is not None:
+            raise InputError("--values and --plot need --sweep sparsity or --sweep kernel")
+        return [case]
+    parse, default = SWEEPS[sweep]
+    points: list[Any] = parse("--values", default if values is None else values)
+    return [replace(case, **{sweep.value: point}) for point in points]
+
+
+def _print_convolution(rows: list[Row]) -> None:
+    columns = {
+        "implementation": shown("implementation"),
+        "ms": in_milliseconds("seconds"),
+        "samples/s": figure("samples_per_second"),
+        "GFLOP/s": figure("gflops"),
+        "peak MiB": shown("peak_bytes", "{:.1f}", 2**-20),
+        "error": shown("max_error", "{:.0e}"),
+        "speedup": ratio("speedup"),
+    }
+    print_table(columns, rows)
+    print_notes(reasons(rows, shown("implementation")))
+
+
+def _print_sweep(rows: list[Row], sweep: Sweep) -> None:
+    lines: dict[float, Row] = {}
+    for row in rows:
+        line = lines.setdefault(row[sweep], {sweep: row[sweep]})
+        line[row["implementation"]] = row.get("speedup")
+        if row.get("passed") and row["seconds"] < line.get("seconds", float("inf")):
+            line |= {"seconds": row["seconds"], "fastest": row["implementation"]}
+    timed = dict.fromkeys(row["implementation"] for row in rows if "method" in row)
+    columns = {sweep.value: shown(sweep), "fastest": shown("fastest")}
+    columns["its ms"] = in_milliseconds("seconds")
+    columns |= {name: shown(name, "{:.2f}x") for name in timed}
+    print_table(columns, list(lines.values()), text_columns=2)
+    print_notes(reasons(rows, shown("implementation"), shown(sweep, sweep + " {}")))
+
+
+def _print_phases(rows: list[Row], sweep: Sweep | None) -> None:
+    lines = [row | row["phase_seconds"] for row in rows if row.get("phase_seconds")]
+    if lines:
+        print_paragraph("FFT phases in ms, run one after another as torch operations")
+        columns = {"implementation": shown("implementation")}
+        columns |= {sweep.value: shown(sweep)} if sweep else {}
+        columns |= {phase: in_milliseconds(phase) for phase in lines[0]["phase_seconds"]}
+        print_table(columns, lines)

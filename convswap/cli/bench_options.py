@@ -1,0 +1,94 @@
+"""Options of the bench commands, and the lists that they take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Annotated
+
+import typer
+
+from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
+from convswap.errors import InputError
+from convswap.selection.rules import implementation_names
+from convswap.suggest import unknown
+
+PEERS = ("eager", "folded", "torch.compile", "onnxruntime", "openvino", "jittor")
+
+
+def split_list(flag: str, text: str) -> list[str]:
+    if items := list(dict.fromkeys(text.replace(",", " ").split())):
+        return items
+    raise InputError(f"{flag} needs at least one value")
+
+
+def names_among(flag: str, kind: str, text: str, known: Collection[str]) -> list[str]:
+    names = split_list(flag, text)
+    for name in names:
+        if name not in known:
+            raise InputError(f"{flag}: {unknown(kind, name, known)}")
+    return names
+
+
+def chosen_implementations(text: str | None) -> list[str]:
+    known = list(implementation_names())
+    if text is None:
+        return known
+    return bench.names_among("--implementations", "implementation", text, known)
+
+
+def whole_numbers(flag: str, text: str) -> list[int]:
+    items = split_list(flag, text)
+    if not all(item.isdecimal() and len(item) < 10 and int(item) > 0 for item in items):
+        raise InputError(f"{flag} takes whole numbers above 0, such as 1,3,8; got {text!r}")
+    return sorted(set(map(int, items)))
+
+
+def fractions(flag: str, text: str) -> list[float]:
+    items = split_list(flag, text)
+    try:
+        values = sorted(set(map(float, items)))
+    except ValueError:
+        values = [math.nan]
+    if not all(0 <= value <= 1 for value in values):
+        raise InputError(f"{flag} takes fractions from 0 to 1, such as 0.5; got {text!r}")
+    return values
+
+
+def check_share(param: typer.CallbackParam, share: float | None) -> float | None:
+    return None if share is None else fractions(param.opts[0], str(share))[0]
+
+
+def lossy_options(compress_rate: float | None, preserve_energy: float | None) -> dict[str, float]:
+    given = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
+    return {name: percent for name, percent in given.items() if percent is not None}
+
+
+def _check_budget(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--budget takes a number of seconds above 0, got {seconds:g}")
+    return seconds
+
+
+Budget = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="Time spent timing each table.", callback=_check_budget),
+]
+CellBudget = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS",
+        help="Time spent timing each model and batch size. A batch that would take longer than "
+        "this for one eager call is skipped.",
+        callback=_check_budget,
+    ),
+]
+Implementations = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LIST", help="Such as ellr,winograd; by default all.", rich_help_panel=CHOICE_PANEL
+    ),
+]
+BatchSizes = Annotated[
+    str, typer.Option(metavar="LIST", help="Images per call.", rich_help_panel=MODEL_PANEL)
+]
