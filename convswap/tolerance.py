@@ -11,8 +11,8 @@ LAYER_TOLERANCE = 1e-4
 MODEL_TOLERANCE = 1e-3
 
 
-def scaled_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest error relative to the reference's largest finite value.
+def scaled_error(actual: Tensor, expected: Tensor, scale: float | None = None) -> float:
+    """The largest error relative to `scale`, by default the reference's largest finite value.
 
     It is infinite if the shapes differ, or if the two are not finite in the same places.
     """
@@ -31,5 +31,6 @@ def scaled_error(actual: Tensor, expected: Tensor) -> float:
         error = (actual - expected).abs().max().item()
     if error == 0:
         return 0.0
-    scale = expected.abs().max().item()
+    if scale is None:
+        scale = expected.abs().max().item()
     return error / scale if scale else math.inf

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -49,11 +49,13 @@ def time_interleaved(
     lead_in: int = 0,
     before: Callable[[Key], object] | None = None,
     progress: Callable[[float], object] | None = None,
+    self_timed: Container[Key] = (),
 ) -> dict[Key, Spread]:
     """Time each call once per round, until `min_rounds` are done and `budget` seconds are spent.
 
     A turn sleeps `settle` seconds, so that another engine's threads stop spinning, makes `lead_in`
     untimed calls, runs `before` untimed and then times one call. `progress` gets the share done.
+    A call whose key is in `self_timed` returns its own seconds.
     """
     clock = _cuda_seconds if device.startswith("cuda") else _host_seconds
     keys = list(calls)
@@ -71,7 +73,8 @@ def time_interleaved(
                 calls[key]()
             if before is not None:
                 before(key)
-            samples[key].append(clock(calls[key]))
+            call = calls[key]
+            samples[key].append(cast(float, call()) if key in self_timed else clock(call))
         spent = (time.perf_counter() - start) / budget if budget else 1.0
         done = max(min(finished / min_rounds, spent, 1.0), finished / max_rounds)
         if progress is not None:

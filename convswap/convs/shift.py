@@ -1,0 +1,62 @@
+"""A convolution as a sum of 1x1 products over shifted, strided views of the input."""
+
+from __future__ import annotations
+
+import math
+
+from numpy.typing import NDArray
+
+from convswap.convs.base import Tiling
+from convswap.convs.generated import Floats, Generated, distinct, tiling_number
+from convswap.convs.strips.implementation import Strips, most_vectors
+from convswap.convs.windows import direct
+from convswap.convs.windows.direct import DirectLayout
+from convswap.convs.windows.segments import balanced
+from convswap.jit.kernel import Kernel
+from convswap.jit.memory import ceil_div
+from convswap.jit.target import Target, current_target
+from convswap.spec import ConvSpec
+
+
+class DenseStrips(Strips):
+    """Pixels in the lanes."""
+
+    name = "shift"
+    dense = True
+    most_rows = 16
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        target = current_target()
+        panel = target.l1_bytes * 3 // 4
+        rows = (4, 3, 8) if target.registers > 16 else (4, 3, 6)
+        return distinct(
+            [self.tiling(spec, r, min(most_vectors(r, target), 7), panel) for r in rows]
+        )
+
+
+class DenseChannels(Generated[DirectLayout]):
+    """Output channels in the lanes."""
+
+    name = "shift"
+    method = "channels"
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        return None if spec.groups == 1 else "channels in the lanes need groups of 1"
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        vectors = ceil_div(spec.out_channels, current_target().lanes)
+        # With few pixels, only more vectors give enough independent sums.
+        widths = (2, 3) if spec.batch * math.prod(spec.out_size) > 6 else (4,)
+        return distinct([{"vectors": balanced(vectors, width)} for width in widths])
+
+    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> DirectLayout:
+        return DirectLayout.fitting(spec, target, tiling_number(tiling, "vectors", 8))
+
+    def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        return direct.pack(layout, weight, bias)
+
+    def generate(self, layout: DirectLayout) -> Kernel:
+        return direct.generate(layout)
+
+
+IMPLEMENTATIONS = [DenseStrips(), DenseChannels()]

@@ -1,0 +1,1 @@
+"""The kernel behind `ellr` and `shift` with pixels in the vector lanes."""
