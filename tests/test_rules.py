@@ -98,6 +98,14 @@ def test_a_users_rule_replaces_only_that_implementations_rules(rules_from):
     assert "winograd" in rules.propose("a", DENSE, 0).implementations
 
 
+def test_the_reason_comes_from_the_rule_for_that_kind_of_layer(rules_from):
+    rules = rules_from(
+        'rule = [{implementation = "fft", depthwise = false},\n'
+        '{implementation = "fft", depthwise = true, kernel = {min = 11}}]'
+    )
+    assert rules.propose("a", DEPTHWISE, 0).ruled_out["fft"] == "its rule needs kernel >= 11"
+
+
 def test_the_first_matching_rule_gives_the_options(rules_from):
     rules = rules_from(
         'rule = [{implementation = "fft", kernel = 3, options = {next_power2 = true}},\n'

@@ -12,8 +12,8 @@ from rich.filesize import decimal
 
 from convswap.cache import SECTIONS, cache_folder
 from convswap.errors import InputError
-from convswap.report.layout import labelled
-from convswap.report.text import Fact, console, counted
+from convswap.report.layout import print_facts
+from convswap.report.text import Fact, counted
 
 # CONVSWAP_CACHE_DIR may point at a folder with other things in it, and those must survive.
 _OWN_FILE = re.compile(r"[0-9a-f]{64}|tmp\w+\.partial")
@@ -32,9 +32,7 @@ def cache(clear: Clear = False) -> None:
             _delete(list(sizes))
         summary = f"{counted(len(sizes), 'file')}, {decimal(sum(sizes.values()))}"
         facts.append(Fact(section, f"deleted {summary}" if clear else summary))
-    screen = console()
-    for line in labelled(facts, screen.width):
-        screen.print(line, soft_wrap=True)
+    print_facts(facts)
 
 
 def _entries(folder: Path) -> dict[Path, int]:

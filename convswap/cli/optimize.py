@@ -57,6 +57,7 @@ def optimize(
     import convswap
     from convswap.cli.job import prepare
     from convswap.report.terminal import print_report
+    from convswap.saving.writing import write
 
     job = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
     with progress_bars() as progress:
@@ -84,5 +85,4 @@ def optimize(
     finally:  # a pager that was closed early must not cost the files
         write_reports(fast.report, json, html, csv)
         if output is not None:
-            convswap.save(fast, output)
-            announce(output)
+            announce(output, note=write(fast, output))

@@ -38,5 +38,6 @@ def write_reports(report: Report, json: Path | None, html: Path | None, csv: Pat
             announce(path)
 
 
-def announce(path: Path) -> None:
-    console(sys.stderr).print(f"Wrote {printable(str(path))}", soft_wrap=True)
+def announce(path: Path, note: str = "") -> None:
+    text = f"Wrote {path}: {note}" if note else f"Wrote {path}"
+    console(sys.stderr).print(printable(text), soft_wrap=True)

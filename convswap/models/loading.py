@@ -15,6 +15,8 @@ from convswap.models.checkpoints import read_checkpoint
 from convswap.models.factories import from_factory
 from convswap.models.matching import load_weights
 
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -66,10 +68,11 @@ def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
         return from_factory(location, factory), []
     if name.endswith(".py"):
         raise InputError(f"name the function or class that builds the model: {name}:FACTORY")
-    if name.endswith((".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")):
+    if name.endswith(_CHECKPOINT_SUFFIXES) or ("." in name and os.path.isfile(name)):
         raise InputError(
-            f"{name} holds weights, not an architecture. Name the model, and add --weights {name}"
+            f"{name} is a file, not a model's name. For a checkpoint, name the model "
+            f"and add --weights {name}"
         )
-    if "/" in name and not os.path.isfile(name):
+    if "/" in name:
         raise InputError(f"unknown model {name!r}. For a Hugging Face model, write hf:{name}")
     return hubs.from_libraries(name, list(hubs.LIBRARIES), pretrained), []

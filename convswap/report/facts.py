@@ -58,7 +58,7 @@ def speed(report: Report) -> list[Fact]:
         facts.append(Fact("Speedup", f"none; the original runs as before: {report.kept_original}"))
     for size in report.other_sizes:
         parts = [shapes(size.input_shapes)]
-        if size.timing is not None:
+        if size.timing is not None and not report.kept_original:
             parts.append(
                 f"{milliseconds(size.timing.optimized.median)} ms, {_speedup(size.timing)}"
             )
@@ -68,24 +68,27 @@ def speed(report: Report) -> list[Fact]:
     return facts
 
 
-def timed_models(timing: Timing) -> dict[str, Measurement]:
+def timed_models(report: Report) -> dict[str, Measurement]:
+    if (timing := report.timing) is None:
+        return {}
     timed = {
         "eager PyTorch": timing.eager,
         "folded, channels_last": timing.folded,
-        "convswap": timing.optimized,
+        "rewritten, not used" if report.kept_original else "convswap": timing.optimized,
     }
     return {name: time for name, time in timed.items() if time is not None}
 
 
-def timing_rows(timing: Timing) -> list[tuple[str, ...]]:
+def timing_rows(report: Report) -> list[tuple[str, ...]]:
+    batch = report.timing.batch if report.timing else 0
     return [
         (
             name,
             milliseconds(time.median),
             f"{milliseconds(time.low)} to {milliseconds(time.high)}",
-            f"{timing.batch / time.median:.1f}" if time.median else "-",
+            f"{batch / time.median:.1f}" if time.median else "-",
         )
-        for name, time in timed_models(timing).items()
+        for name, time in timed_models(report).items()
     ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from convswap.report.text import Fact, printable
+from convswap.report.text import Fact, console, printable
 
 Row = Sequence[str]
 _LABEL_WIDTH = 13
@@ -39,6 +39,7 @@ def table(rows: Sequence[Row], right: Collection[int], width: int) -> Iterator[T
 
 def paragraph(start: str, text: str, width: int) -> list[str]:
     """`text` after `start`, with later lines indented as far."""
+    start = printable(start)
     lines = textwrap.wrap(
         printable(text),
         max(width, len(start) + 20),
@@ -51,8 +52,15 @@ def paragraph(start: str, text: str, width: int) -> list[str]:
 
 
 def labelled(facts: Sequence[Fact], width: int) -> Iterator[Text]:
+    column = max([_LABEL_WIDTH, *(len(fact.label) + 2 for fact in facts)])
     for fact in facts:
-        for line in paragraph(fact.label.ljust(_LABEL_WIDTH), fact.text, width):
-            text = Text(line, "yellow" if fact.alarming else "")
-            text.stylize("bold", 0, _LABEL_WIDTH)
+        for line in paragraph(fact.label.ljust(column), fact.text, width):
+            text = Text(line, "yellow" if fact.alarming else "" if fact.label else "dim")
+            text.stylize("bold", 0, column)
             yield text
+
+
+def print_facts(facts: Sequence[Fact]) -> None:
+    screen = console()
+    for line in labelled(facts, screen.width):
+        screen.print(line, soft_wrap=True)

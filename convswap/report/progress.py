@@ -68,6 +68,8 @@ def _as_lines(screen: Console) -> ProgressCallback:
 
     def show(stage: str, done: int, total: int) -> None:
         now = time.monotonic()
+        if total == 0:
+            return
         if stage not in printed_at:
             screen.print(f"{printable(stage)} ...", soft_wrap=True)
         elif now - printed_at[stage] >= _SECONDS_BETWEEN_LINES and done < total:

@@ -65,7 +65,7 @@ def _report_sections(report: Report, width: int) -> Iterator[Iterable[Text]]:
         yield _search(report.pruning, width)
     yield labelled(facts.findings(report), width)
     if report.timing is not None:
-        yield table([facts.TIMING_HEADER, *facts.timing_rows(report.timing)], (1, 2, 3), width)
+        yield table([facts.TIMING_HEADER, *facts.timing_rows(report)], (1, 2, 3), width)
     yield labelled(facts.speed(report), width)
 
 
@@ -109,10 +109,11 @@ def _not_timed(layers: Sequence[LayerRow], width: int) -> Iterator[Text]:
         reasons.setdefault(name, []).append(f"{reason} ({counted(count, 'layer')})")
     if reasons:
         yield Text("Not timed", "bold")
+    column = max(map(len, reasons), default=0)
     for name, texts in reasons.items():
         hidden = texts[_REASONS_SHOWN:]
         shown = texts[:_REASONS_SHOWN] + [counted(len(hidden), "other reason")] * bool(hidden)
-        yield from map(Text, paragraph(f"  {name[:30]:<10} ", "; ".join(shown), width))
+        yield from map(Text, paragraph(f"  {name:<{column}}  ", "; ".join(shown), width))
 
 
 def _by_reason(title: str, names_by_reason: dict[str, list[str]], width: int) -> Iterator[Text]:

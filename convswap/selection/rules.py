@@ -44,11 +44,11 @@ class RuleSet:
         ruled_out: dict[str, str] = {}
         for name in dict.fromkeys(rule.implementation for rule in self.rules):
             enabled = [r for r in self.rules if r.implementation == name and r.enabled]
-            nearest = min(enabled, key=lambda rule: len(rule.unmet(spec, sparsity)), default=None)
+            nearest = min(enabled, key=lambda rule: rule.distance(spec, sparsity), default=None)
             if nearest is None:
                 ruled_out[name] = "runs only when forced or pinned"
             elif unmet := nearest.unmet(spec, sparsity):
-                ruled_out[name] = f"its rule needs {', '.join(map(str, unmet))}"
+                ruled_out[name] = f"its rule needs {unmet[0]}"
             else:
                 proposed[name] = dict(nearest.options)
         return Proposal(proposed, ruled_out)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from convswap.errors import InputError
-from convswap.selection.rules_conditions import CONDITION_KEYS, Condition, parse_condition
+from convswap.selection.rules_conditions import CONDITION_KEYS, Condition, Range, parse_condition
 from convswap.suggest import unknown
 
 if TYPE_CHECKING:
@@ -40,6 +40,11 @@ class Rule:
 
     def unmet(self, spec: ConvSpec, sparsity: float) -> list[Condition]:
         return [each for each in self.conditions if not each.holds(spec, sparsity)]
+
+    def distance(self, spec: ConvSpec, sparsity: float) -> tuple[int, int]:
+        """A rule for another kind of layer is further away than one whose thresholds are missed."""
+        unmet = self.unmet(spec, sparsity)
+        return sum(not isinstance(each, Range) for each in unmet), len(unmet)
 
 
 @dataclass(frozen=True)
