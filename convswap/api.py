@@ -79,7 +79,7 @@ def optimize(
     prunes = not (prune is None and pattern is None and max_drop is None)
     if not prunes and (calibration is not None or keep):
         raise InputError("calibration and keep apply to pruning: give prune, pattern or max_drop")
-    with _plain_torch(), _reporter(progress) as reporter:
+    with plain_torch(), _reporter(progress) as reporter:
         model = plain_copy(model)
         example = example_for(model, example_inputs).copy()
         examples = [example, *map(example.resized, () if shapes is None else shapes)]
@@ -124,7 +124,7 @@ def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextMan
 
 
 @contextlib.contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """The caller's inference mode or autocast must not leak into the weights and the plan."""
     with torch.inference_mode(False), torch._C._DisableAutocast():
         yield

@@ -47,13 +47,8 @@ class _Refusal(Exception):
 
 def capture(model: nn.Module, example: Example) -> Capture:
     """Run `model`, which is in `eval()` mode, tracing each module at its first call."""
-    session = _Session(model)
     with _PATCHING, _whole_same_padding(), trial(model):
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule) and (
-                module is model or any(tensor.dim() == 4 for _, tensor in named_tensors(module))
-            ):
-                session.intercept(path, module)
+        session = _Session(model)
         try:
             run_or_explain(model, example)
         finally:
@@ -79,8 +74,14 @@ class _Session:
         self._traced: dict[str, bool] = {}
         self._inside_trace = False
         self._replaced: list[tuple[nn.Module, Any]] = []
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule) and (
+                module is model or any(tensor.dim() == 4 for _, tensor in named_tensors(module))
+            ):
+                self._intercept(path, module)
+        self._at_rest = Snapshot(model)
 
-    def intercept(self, path: str, module: nn.Module) -> None:
+    def _intercept(self, path: str, module: nn.Module) -> None:
         forward = module.forward
 
         @functools.wraps(forward)
@@ -121,6 +122,8 @@ class _Session:
         """Trace one call, then make it again for real, which must give the same result."""
         self._screen(module)
         snapshot, randomness = Snapshot(module, _outside_state(module)), Randomness()
+        if snapshot.differs_from(self._at_rest):
+            raise _Refusal(path, "the code around it changes its attributes")
         recorder = Recorder(module, self.names)
         try:
             with self._covered():

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -48,13 +49,21 @@ class RegionNode(nn.Module):
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = self.runner(*inputs, channels_last=self.channels_last)
         if outputs is None:
-            raise Mismatch("its layers' shapes do not fit the plan")
+            raise Mismatch(self._misfit(inputs))
         if (runs := RUNS.get()) is not None:
             first = inputs[0]
             runs.append(
                 RegionRun(self, tuple(map(shape_of, inputs)), first.dtype, first.device.type)
             )
         return outputs
+
+    def _misfit(self, inputs: tuple[Tensor, ...]) -> str:
+        """Empty where the shapes fit: then the runner has given its own warning."""
+        try:
+            self.region.shapes([shape_of(tensor) for tensor in inputs])
+        except ValueError as error:
+            return str(error)
+        return ""
 
     def extra_repr(self) -> str:
         return ", ".join(conv.name for conv in self.region.convs.values())
@@ -69,7 +78,17 @@ class _Review:
     program: fx.GraphModule | None
 
 
-class Graph:
+class StandIn:
+    """A callable that takes the place of `__wrapped__`, for `inspect` and torch's exporters too."""
+
+    __wrapped__: Any
+
+    @property
+    def __code__(self) -> CodeType:
+        return self.__wrapped__.__code__
+
+
+class Graph(StandIn):
     """Installed as `module.forward`, so that the module's own hooks still run around it."""
 
     def __init__(self, module: nn.Module, trace: Trace, plans: Plans, warned: set[str]) -> None:
@@ -92,24 +111,28 @@ class Graph:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """The original `forward`. `inspect.signature` follows this name."""
+        """The original `forward`."""
         return self._own_forward or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.plans and not self.module.training and not _transformed():
+        cause = ""
+        if not _transformed() and self.plans and not self.module.training:
             runs = RUNS.get()
             already = len(runs or ())
             try:
                 if (leaves := self._run(args, kwargs)) is not None:
                     return self.trace.result.fill(iter(leaves))
             except Mismatch as mismatch:
-                self._warn(str(mismatch))
+                cause = str(mismatch)
                 if runs:
                     del runs[already:]
         try:
-            return self.__wrapped__(*args, **kwargs)
+            result = self.__wrapped__(*args, **kwargs)
         finally:
             self._untouched = False
+        if cause:
+            self._warn(cause)
+        return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any] | None:
         """None where the original is meant to run; `Mismatch` where that may come as a surprise."""

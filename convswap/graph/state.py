@@ -83,28 +83,39 @@ class Snapshot:
     """Attributes, containers and buffers as they are now. Parameters are not copied."""
 
     def __init__(self, module: nn.Module, also: Iterable[Any] = ()) -> None:
-        self._containers = [
-            (each, dict(each) if isinstance(each, dict) else list(each), ignored)
+        self._containers = {
+            id(each): (each, dict(each) if isinstance(each, dict) else list(each), ignored)
             for each, ignored in containers(module, also)
-        ]
-        self._tensors = [
-            (value, value._version, value.detach().clone())
-            for _, saved, _ in self._containers
+        }
+        self._tensors = {
+            id(value): (value, value._version, value.detach().clone())
+            for _, saved, _ in self._containers.values()
             for value in members(saved)
             if type(value) is Tensor and not value.is_inference()
-        ]
+        }
 
     def changed(self) -> bool:
-        return any(_differs(*entry) for entry in self._containers) or any(
-            tensor._version != version for tensor, version, _ in self._tensors
+        return any(_differs(*entry) for entry in self._containers.values()) or any(
+            tensor._version != version for tensor, version, _ in self._tensors.values()
+        )
+
+    def differs_from(self, earlier: Snapshot) -> bool:
+        """Whether this part of a model had changed since `earlier`, which is of the whole."""
+        containers, tensors = earlier._containers, earlier._tensors
+        return any(
+            key in containers and _differs(saved, *containers[key][1:])
+            for key, (_, saved, _) in self._containers.items()
+        ) or any(
+            key in tensors and version != tensors[key][1]
+            for key, (_, version, _) in self._tensors.items()
         )
 
     def restore(self) -> None:
-        for container, saved, _ in self._containers:
+        for container, saved, _ in self._containers.values():
             if _differs(container, saved, set()):
                 container.clear()
                 (container.extend if hasattr(container, "extend") else container.update)(saved)
-        for tensor, version, saved in self._tensors:
+        for tensor, version, saved in self._tensors.values():
             if tensor._version != version and tensor.shape == saved.shape:
                 tensor.detach().copy_(saved)
 

@@ -14,7 +14,7 @@ from convswap.graph.state import trial
 from convswap.report.data import Timing
 from convswap.selection.timer import Spread, time_interleaved
 
-BUDGET = 1.5  # seconds
+_ENOUGH_ROUNDS = 40
 # A call longer than this refills the caches many times over, so how it finds them does not matter.
 _CACHES_MATTER_BELOW = 0.1
 
@@ -23,6 +23,7 @@ def time_models(
     models: Mapping[str, nn.Module],
     example: Example,
     progress: Callable[[float], object] | None = None,
+    budget: float = 1.0,
 ) -> dict[str, Spread]:
     """Each timed call follows an untimed one of the same model, as it does in a loop."""
     inputs = example.copy()
@@ -34,7 +35,8 @@ def time_models(
         next(iter(calls.values()))()
         return time_interleaved(
             calls,
-            budget=BUDGET,
+            budget=budget,
+            max_rounds=_ENOUGH_ROUNDS,
             device=example.image.device.type,
             lead_in=int(time.perf_counter() - start < _CACHES_MATTER_BELOW),
             progress=progress,

@@ -11,7 +11,7 @@ from torch import nn
 
 from convswap.errors import InputError
 from convswap.graph.copying import copy_model
-from convswap.graph.forward import RUNS, Graph, Plans, RegionRun
+from convswap.graph.forward import RUNS, Graph, Plans, RegionRun, StandIn
 from convswap.graph.inputs import Example
 from convswap.graph.structure import LITERALS, flatten
 from convswap.graph.trace import Trace
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
-class _Entry:
+class _Entry(StandIn):
     """The wrapper's `forward`, with the model's signature."""
 
     def __init__(self, model: nn.Module) -> None:

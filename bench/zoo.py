@@ -1,0 +1,184 @@
+"""Optimise one small model from each convolutional family, and record what happened.
+
+    python bench/zoo.py --force shift    # crashes, parity, and the share of conv time replaced
+    python bench/zoo.py                  # speed, with the planner choosing
+
+Results go to a file, a line per model, and a second run carries on where the first stopped.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import convswap
+from convswap.benchmarks.weights import enliven
+from convswap.graph.inputs import default_shape, example_for
+from convswap.graph.survey import conv_calls
+from convswap.graph.timing import time_models
+from convswap.graph.wrapper import implementations
+from convswap.models import load_model
+from convswap.suggest import first_line
+
+NAMES = Path(__file__).with_name("zoo.txt")
+# Timing one model against itself on a shared machine differs by about this much.
+NOISE = 0.95
+DETECTIONS = 8
+
+Record = dict[str, Any]
+
+
+def prepare(name: str, side: int) -> tuple[nn.Module, Tensor]:
+    """Random weights that act like trained ones; Hugging Face's models come with their own."""
+    torch.manual_seed(0)
+    loaded = load_model(name, random_weights=not name.startswith("hf:"))
+    model = loaded.module.eval()
+    shrink_detector(model, side)
+    channels, height, width = default_shape(model)[0]
+    x = torch.randn(1, channels, side or height, side or width)
+    try:
+        with torch.no_grad():
+            model(x)
+    except (AssertionError, RuntimeError):  # it takes only the size that it was made for
+        x = torch.randn(1, channels, height, width)
+    if loaded.random_weights:
+        open_residual_branches(model)
+        enliven(model, x)
+    return model, x
+
+
+@torch.no_grad()
+def open_residual_branches(model: nn.Module) -> None:
+    """Layer scales start at or near zero, which would hide whole branches from parity."""
+    for name, parameter in model.named_parameters():
+        if "bias" not in name and parameter.abs().max() < 1e-3:
+            is_weight = sum(size > 1 for size in parameter.shape) > 1
+            parameter.normal_(0, parameter[0].numel() ** -0.5 if is_weight else 0.2)
+
+
+def shrink_detector(model: nn.Module, side: int) -> None:
+    """torchvision's detectors enlarge any input to 800 pixels, then examine 1000 boxes."""
+    if side and hasattr(model, "transform") and not model.transform.fixed_size:
+        model.transform.min_size, model.transform.max_size = (side,), side
+        if hasattr(model, "rpn"):
+            model.rpn._post_nms_top_n["testing"] = model.roi_heads.detections_per_img = DETECTIONS
+
+
+def replaced_share(model: nn.Module, fast: nn.Module, x: Tensor) -> float:
+    """Of the time that eager spends in convolutions, the part that no longer runs in PyTorch."""
+    runs = [conv_calls(model, example_for(model, x)) for _ in range(3)]
+    ran = implementations(fast, x)
+    total = replaced = 0.0
+    for calls in zip(*runs, strict=True):
+        seconds = min(call.seconds for call in calls)
+        total += seconds
+        if match := next((each for each in ran if each[0] == calls[0].name), None):
+            ran.remove(match)
+            replaced += seconds * (match[1] != "torch")
+    return replaced / total
+
+
+def measure(name: str, force: str | None, side: int) -> Record:
+    model, x = prepare(name, side)
+    fast = convswap.optimize(model, x, force=force)
+    report = fast.report
+    speedup = report.speedup
+    if force is None:  # measured again, since the report's own figure decided what was returned
+        times = time_models({"eager": model, "fast": fast}, example_for(model, x), budget=0.3)
+        speedup = times["fast"].speedup_over(times["eager"]).median
+    return {
+        "input": list(x.shape),
+        "parity": report.parity.passed and "parity" not in report.kept_original,
+        "max_error": report.parity.max_error,
+        "reverted": [r.name for r in report.layers if any(c.failed_parity for c in r.candidates)],
+        "share": replaced_share(model, fast, x),
+        "speedup": speedup,
+        "kept_original": report.kept_original,
+        "skipped": {each.name: each.reason for each in report.skipped},
+    }
+
+
+def read_results(path: Path, settings: Record) -> dict[str, Record]:
+    """The last line for each model that was run with these settings."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    records = [json.loads(line) for line in lines if line.endswith("}")]
+    return {record["model"]: record for record in records if record["settings"] == settings}
+
+
+def append(path: Path, record: Record) -> None:
+    with path.open("a") as file:
+        print(json.dumps(record), file=file)
+
+
+def describe(record: Record) -> str:
+    if "error" in record:
+        return f"{record['model']:50} FAILED  {record['error']}"
+    return (
+        f"{record['model']:50} error {record['max_error']:7.1e}  replaced {record['share']:4.0%}"
+        f"  {record['speedup']:5.2f}x  {record['seconds']:4.0f} s  {record['kept_original']}"
+    )
+
+
+def summarise(records: list[Record], forced: bool) -> bool:
+    """Print the totals, and say whether every model did what it must."""
+    done = [record for record in records if "error" not in record]
+    faults = {
+        "crashed": [r for r in records if "error" in r],
+        "failed parity": [r for r in done if not r["parity"]],
+        "had a layer reverted for parity": [r for r in done if r["reverted"]],
+    }
+    if not forced:
+        faults["are slower than eager"] = [r for r in done if r["speedup"] < NOISE]
+    print(f"\n{len(done)} of {len(records)} architectures ran")
+    for what, found in faults.items():
+        print(f"{len(found)} {what}", *(record["model"] for record in found))
+    if done:
+        share = statistics.median(record["share"] for record in done)
+        speedups = sorted(record["speedup"] for record in done)
+        print(f"median share of conv time replaced: {share:.1%}")
+        print(
+            f"speedup over eager: median {statistics.median(speedups):.2f}x, "
+            f"from {speedups[0]:.2f}x to {speedups[-1]:.2f}x"
+        )
+    return not any(faults.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", help=f"default: those in {NAMES.name}")
+    parser.add_argument("--force", help="the implementation to use wherever it is valid")
+    parser.add_argument("--size", type=int, default=128, help="image side; 0 for each model's own")
+    parser.add_argument("--results", type=Path, default=Path("zoo-results.jsonl"))
+    parser.add_argument("--retry", action="store_true", help="run again the models that crashed")
+    options = parser.parse_args()
+    listed = [line for line in NAMES.read_text().splitlines() if line and line[0] != "#"]
+    names = options.models or listed
+    settings = {"force": options.force, "size": options.size, "threads": torch.get_num_threads()}
+    results = read_results(options.results, settings)
+    for name in names:
+        if name not in results or (options.retry and "error" in results[name]):
+            record: Record = {"model": name, "settings": settings}
+            append(options.results, {**record, "error": "the process ended during this model"})
+            start = time.perf_counter()
+            try:
+                record |= measure(name, options.force, options.size)
+            except Exception as error:
+                traceback.print_exc()
+                record["error"] = first_line(error)
+            results[name] = {**record, "seconds": time.perf_counter() - start}
+            append(options.results, results[name])
+        print(describe(results[name]), flush=True)
+    return 0 if summarise([results[name] for name in names], options.force is not None) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
