@@ -41,10 +41,10 @@ def parse_input_size(text: str) -> ImageSize:
     return ImageSize(numbers[0] if len(numbers) == 3 else None, numbers[-2:][0], numbers[-1])
 
 
-def _input_sizes(texts: list[str] | None) -> list[str] | None:
+def _input_sizes(texts: list[str] | None) -> list[str]:
     for text in texts or ():
         parse_input_size(text)
-    return texts
+    return texts or []
 
 
 def _input_size(text: str | None) -> str | None:
