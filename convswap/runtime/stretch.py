@@ -29,7 +29,9 @@ def build_stretch(
     slices: dict[int, tuple[int, int]] = {}
     for value, operation in operations.items():
         if not isinstance(operation, Concat):
-            step = conv_steps.get(value) or _step(operation, [shapes[i] for i in operation.inputs])
+            step = conv_steps.get(value) or operation_step(
+                operation, [shapes[i] for i in operation.inputs]
+            )
             assert isinstance(step, NativeStep)
             steps.append((step, Use(operation.inputs, value, step.kernel.overwrites), 0))
             continue
@@ -52,7 +54,7 @@ def build_stretch(
     return Program(placed, in_shapes, out_shapes, arena_bytes), [use.output for _, use, _ in steps]
 
 
-def _step(operation: Operation, shapes: list[ImageShape]) -> NativeStep:
+def operation_step(operation: Operation, shapes: list[ImageShape]) -> NativeStep:
     target = current_target()
     match operation:
         case Pool():
