@@ -20,7 +20,7 @@ def uses_tf32(dtype: torch.dtype, device: torch.device | str) -> bool:
     if dtype != torch.float32 or not has_tensor_float(device):
         return False
     # Unlike `allow_tf32`, this can be read whichever of torch's two interfaces set it.
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def gpu_fingerprint() -> str:

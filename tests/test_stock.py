@@ -45,3 +45,17 @@ def test_nan_survives_the_epilogue(activation, residual):
     assert expected.isnan().any()
     for _, step in steps(spec, weight, bias):
         torch.testing.assert_close(step(*inputs), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        ConvSpec(1, 3, 9, (9, 5), (5, 5), stride=(1, 2), groups=3, dtype=torch.bfloat16),
+        ConvSpec(2, 2, 1, (9, 1), (3, 1), (2, 3), (1, 1, 2, 2), (2, 2), dtype=torch.bfloat16),
+        ConvSpec(2, 8, 8, (1, 1), (1, 1), residual=True),
+    ],
+    ids=["one output column", "windows in the padding", "a 1x1 residual"],
+)
+def test_shapes_that_onednn_gets_wrong(spec):
+    for method in registry.accepting("torch", spec)[0]:
+        check(method, spec)

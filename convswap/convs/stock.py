@@ -7,7 +7,6 @@ it. A vendor's fused activation is used only where it treats NaN and infinity as
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -17,8 +16,6 @@ from torch import Tensor
 from convswap.convs.base import Implementation, Step, Tiling
 from convswap.convs.torch_ops import MEMORY_FORMATS, finish_in_place, split_padding
 from convswap.spec import IDENTITY, Activation, ConvSpec
-
-_NON_FINITE = (math.nan, math.inf, -math.inf)
 
 
 class Eager(Implementation):
@@ -34,12 +31,13 @@ class Eager(Implementation):
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
         layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
-        weight = weight.contiguous(memory_format=layout)
+        inner = torch.contiguous_format if _breaks_channels_last(spec) else layout
+        weight = weight.contiguous(memory_format=inner)
         padding, pad_rest = split_padding(spec)
         geometry = (spec.stride, padding, spec.dilation, spec.groups)
 
         def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = F.conv2d(pad_rest(x).contiguous(memory_format=layout), weight, bias, *geometry)
+            y = F.conv2d(pad_rest(x).contiguous(memory_format=inner), weight, bias, *geometry)
             return finish_in_place(y, residual, spec.activation).contiguous(memory_format=layout)
 
         return step
@@ -53,6 +51,8 @@ class OneDnn(Implementation):
     def decline(self, spec: ConvSpec) -> str | None:
         if spec.device != "cpu" or not torch.backends.mkldnn.is_available():
             return "oneDNN needs a CPU build of torch that includes it"
+        if _breaks_channels_last(spec):
+            return "oneDNN is unreliable for this shape in half precision"
         return None if _onednn_runs(spec.dtype) else f"oneDNN has no {spec.dtype} on this CPU"
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
@@ -73,37 +73,32 @@ class OneDnn(Implementation):
         post_op = _post_op(fused)
         convolve = torch.ops.mkldnn._convolution_pointwise
         alone, with_residual = convolve.default, convolve.binary
+        # torch 2.11 cannot fuse a residual whose two layouts coincide.
+        ambiguous_layout = spec.out_channels == 1 or spec.out_size == (1, 1)
 
         def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
             if not len(x):
                 return _channels_last(x.new_empty((0, *spec.out_shape[1:])))
             x = _channels_last(pad_rest(x))
-            if residual is None:
+            if residual is None or ambiguous_layout:
                 y = alone(x, packed, bias, *geometry, *post_op)
-            else:
-                other = _channels_last(residual)
-                y = with_residual(x, other, packed, bias, *geometry, "add", None, None, [], None)
+                return finish_in_place(y, residual, remaining)
+            other = _channels_last(residual)
+            y = with_residual(x, other, packed, bias, *geometry, "add", None, None, [], None)
             return finish_in_place(y, None, remaining)
 
         return step
 
 
-def matches_eager(
-    fused: Callable[[Tensor, Tensor], Tensor],
-    activation: Activation,
-    dtype: torch.dtype,
-    device: str,
-) -> bool:
-    """Whether `fused(x, weight)`, a 1x1 conv and `activation`, agrees with eager off the reals."""
-    channels = 16
-    values = torch.tensor(_NON_FINITE, dtype=dtype, device=device)
-    x = _channels_last(values.expand(1, channels, 2, -1))
-    weight = _channels_last(x.new_ones((channels, channels, 1, 1)))
-    return torch.allclose(fused(x, weight), activation(x), equal_nan=True)
-
-
 def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
+
+
+def _breaks_channels_last(spec: ConvSpec) -> bool:
+    """Shapes on which oneDNN's half-precision channels_last kernels give garbage or crash."""
+    windows_in_padding = any(pad >= spec.span[side // 2] for side, pad in enumerate(spec.padding))
+    half_on_cpu = spec.device == "cpu" and spec.dtype.itemsize == 2
+    return half_on_cpu and (spec.out_size[1] == 1 or windows_in_padding)
 
 
 def _onednn_runs(dtype: torch.dtype) -> bool:
@@ -129,13 +124,16 @@ def _post_op(activation: Activation) -> tuple[str, list[float], str]:
 
 @cache
 def _onednn_matches_eager(activation: Activation, dtype: torch.dtype) -> bool:
-    # Asked of the host, since it depends on the instruction set: on x86 ReLU turns NaN into 0.
-    def fused(x: Tensor, weight: Tensor) -> Tensor:
-        geometry = ((0, 0), (1, 1), (1, 1), 1)
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        return convolve(x, weight, None, *geometry, *_post_op(activation))
-
-    return activation == IDENTITY or matches_eager(fused, activation, dtype, "cpu")
+    """Asked of the host, since it depends on the instruction set: on x86 ReLU turns NaN into 0."""
+    if activation == IDENTITY:
+        return True
+    channels = 16
+    values = torch.tensor((math.nan, math.inf, -math.inf), dtype=dtype, device="cpu")
+    x = _channels_last(values.expand(1, channels, 2, -1))
+    weight = _channels_last(x.new_ones((channels, channels, 1, 1)))
+    geometry = ((0, 0), (1, 1), (1, 1), 1)
+    y = torch.ops.mkldnn._convolution_pointwise(x, weight, None, *geometry, *_post_op(activation))
+    return torch.allclose(y, activation(x), equal_nan=True)
 
 
 IMPLEMENTATIONS = (Eager(), OneDnn())
