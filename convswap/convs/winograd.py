@@ -79,7 +79,7 @@ class CookToom:
                 pixels.at(row, column).store(value)
 
     def _forward_line(self, line: list[Vector]) -> list[Vector]:
-        """Each result's coefficients are those of the polynomial that vanishes at the other nodes."""
+        """A result's coefficients are those of the polynomial that is zero at the other nodes."""
 
         def weighted(roots: list[float], keep: Callable[[int], bool] = lambda _: True) -> Vector:
             terms = enumerate(polynomial.polyfromroots(roots))

@@ -149,19 +149,16 @@ class Builder:
             mask = side if mask is None else mask & side
         return mask
 
-    def opaque(self, pointer: Pointer) -> Pointer:
-        """`pointer` in a register of its own, so that no index is folded into each access."""
-        return _renamed(pointer, self.assign(f'call ptr asm "", "=r,0"({pointer}) readnone'))
-
     # Control flow
 
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Int]:
         if stop is None:
             start, stop = 0, start
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if start + step >= stop:
-                yield from (self.integer(only) for only in range(start, stop, step))
-                return
+        known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if known and start + step >= stop:  # at most once, which needs no loop
+            if start < stop:
+                yield self.integer(start)
+            return
         counter = self.variable(self.integer(start))
         with self.when(self.integer(start) < stop):
             body = self.label()

@@ -43,7 +43,7 @@ def copy_step(shape: ImageShape, target: Target) -> NativeStep:
 def _generate(
     shapes: list[ImageShape], constants: int, compute: Callable[..., Vector], target: Target
 ) -> Kernel:
-    """output = compute(inputs..., constants...). Constants and 1x1 maps have a value per channel."""
+    """compute(inputs..., constants...), where constants and 1x1 maps have a value per channel."""
     out_shape = max(shapes)
     b = KernelBuilder(target, shapes, out_shape)
     floats = math.prod(out_shape)

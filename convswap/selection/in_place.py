@@ -70,7 +70,7 @@ class Rehearsal:
         return options[max(spreads, key=lambda n: spreads[n].speedup_over(spreads[0]).median)]
 
     def refine(self, choices: Choices, schedule: Schedule) -> tuple[Choices, dict[int, float]]:
-        """Try each generated kernel's closest rivals in its place. Also returns each layer's time."""
+        """Try each generated kernel's closest rivals in its place. Returns layers' times too."""
         rivals = {value: self._rivals(value, choice) for value, choice in choices.items()}
         variants = [
             {value: ranked[min(place, len(ranked) - 1)] for value, ranked in rivals.items()}

@@ -13,9 +13,11 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from convswap.convs.generated import Floats, conv_builder, pad_axis
+from convswap.convs.taps import live_taps
 from convswap.convs.windows.product import Product, ProductShape, in_chunks, most_pixels
 from convswap.convs.windows.segments import Segment, Segments, balanced
 from convswap.jit.kernel import Kernel
@@ -60,13 +62,12 @@ class DirectLayout:
 def pack(layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
     """Weights, bias, and the count and window offsets of the taps that can add anything."""
     spec, lanes = layout.segments.spec, layout.target.lanes
-    live = weight.any((0, 1)) & np.outer(_sees_input(spec, 0), _sees_input(spec, 1))
-    rows, columns = np.nonzero(live)
+    rows, columns = np.array(live_taps(spec, torch.from_numpy(weight)), np.int64).reshape(-1, 2).T
     offsets = rows * spec.dilation[0] * layout.segments.window[1] + columns * spec.dilation[1]
     width = layout.vectors * lanes
     weights = in_chunks(weight, width)
     return (
-        weights if live.all() else weights[:, live.ravel()],
+        weights if len(rows) == weights.shape[1] else weights[:, rows * spec.kernel[1] + columns],
         pad_axis(bias, 0, width),
         np.array([len(offsets), *(offsets * lanes)], np.int64),
     )
@@ -142,10 +143,3 @@ def _least_waste(count: int, most: int) -> int:
     """A block length, at least half of `most` if there is room, that overshoots `count` least."""
     lengths = range(min(most, count), min(ceil_div(most, 2), count) - 1, -1)
     return min(lengths, key=lambda length: round_up(count, length))
-
-
-def _sees_input(spec: ConvSpec, axis: int) -> NDArray[np.bool_]:
-    """For each kernel position along `axis`, whether it ever reads more than padding."""
-    starts = np.arange(spec.out_size[axis]) * spec.stride[axis] - spec.padding[2 * axis]
-    read = np.arange(spec.kernel[axis])[:, None] * spec.dilation[axis] + starts
-    return ((read >= 0) & (read < spec.in_size[axis])).any(1)

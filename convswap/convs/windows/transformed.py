@@ -35,7 +35,7 @@ _WIDEST_SEGMENT = 64
 
 @dataclass(frozen=True)
 class Grid:
-    """Vectors in scratch, `step` floats apart along the first axis and adjacent along the second."""
+    """Vectors in scratch, `step` floats apart on the first axis and adjacent on the second."""
 
     start: Pointer
     step: int
@@ -87,8 +87,11 @@ class Transformed(Generated[TransformedLayout]):
         segments, tiles = _segments(spec, transform)
         channels = round_up(spec.in_channels, lanes)
         fitting = band_bytes // (4 * tiles * transform.points * transform.parts * channels)
-        band = balanced(max(spec.batch, 1) * segments.per_image, min(fitting, 64))
-        vectors = balanced(ceil_div(spec.out_channels, lanes), vectors)
+        # Threads share out bands times chunks, so many threads need smaller ones.
+        total, threads = max(spec.batch, 1) * segments.per_image, torch.get_num_threads()
+        out_vectors = ceil_div(spec.out_channels, lanes)
+        vectors = balanced(out_vectors, min(vectors, total * out_vectors // threads))
+        band = balanced(total, min(fitting, 64, total * ceil_div(out_vectors, vectors) // threads))
         return {**shape, "vectors": vectors, "band": band}
 
     def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
