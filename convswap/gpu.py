@@ -6,6 +6,9 @@ from importlib import metadata
 
 import torch
 
+# The spacing of TF32 numbers above 1.
+TF32_EPSILON = 2**-10
+
 
 def has_tensor_float(device: torch.device | str) -> bool:
     """Whether `device` is a GPU from Ampere on, with TF32, bfloat16 and 2:4 tensor cores."""
@@ -21,6 +24,11 @@ def uses_tf32(dtype: torch.dtype, device: torch.device | str) -> bool:
         return False
     # Unlike `allow_tf32`, this can be read whichever of torch's two interfaces set it.
     return torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def can_capture(device: torch.device | str) -> bool:
+    """Whether a CUDA graph can be recorded or replayed now: not inside the user's own capture."""
+    return torch.device(device).type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
 
 def gpu_fingerprint() -> str:

@@ -54,6 +54,8 @@ class RegionPlan:
     images_per_pass: int = 0
     # Whether each thread takes whole passes for itself when the batch has enough of them.
     pass_per_thread: bool = False
+    # Whether calls with exactly these shapes are replayed as a CUDA graph.
+    cuda_graph: bool = False
 
     def exact(self) -> RegionPlan:
         """This plan with every lossy option turned off."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from convswap.convs.base import Step
 from convswap.jit.program import NativeStep, Program
 from convswap.region import Region
+from convswap.runtime.cuda_graph import Replay
 from convswap.runtime.liveness import images_in_cache, last_readers
 from convswap.runtime.stretch import build_stretch
 from convswap.spec import Shape
@@ -24,6 +25,7 @@ class Schedule:
 
     images_per_pass: int = 0
     pass_per_thread: bool = False
+    cuda_graph: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Executable:
         self._outputs = region.outputs
         self._default_pass = images_in_cache(region, shapes)
         self._stages: list[_Stage] = []
+        self._replay = Replay(shapes[: region.input_count])
         last = last_readers(region)
         operations = dict(enumerate(region.operations, region.input_count))
         native = {value for value, step in conv_steps.items() if isinstance(step, NativeStep)}
@@ -77,6 +80,8 @@ class Executable:
         self, inputs: Sequence[Tensor], schedule: Schedule, seconds: dict[int, float] | None = None
     ) -> list[Tensor]:
         """The region's outputs. Each operation's time is added to `seconds`, if given."""
+        if schedule.cuda_graph and seconds is None:
+            return self._replay(lambda tensors: self(tensors, Schedule()), inputs)
         values = dict(enumerate(inputs))
         passes = (schedule.images_per_pass or self._default_pass, schedule.pass_per_thread)
         for stage in self._stages:

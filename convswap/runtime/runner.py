@@ -143,7 +143,7 @@ class RegionRunner:
             wanted = plan.choices.get(value, PLAIN_TORCH)
             choice, steps[value] = build_nearest(wanted, spec, *convs[value].weights())
             names[value] = choice.implementation
-        schedule = Schedule(plan.images_per_pass, plan.pass_per_thread)
+        schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
         executable = Executable(self.region, shapes, steps)
         return _Ready(executable, schedule, names, sample.dtype, sample.device)
 

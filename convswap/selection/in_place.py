@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from convswap import gpu
 from convswap.plan import Choice
 from convswap.region import Region
 from convswap.runtime.executable import Executable, Schedule
@@ -53,6 +54,8 @@ class Rehearsal:
             options += [
                 (choices, each) for each in (self._schedules() if has_stretch else [Schedule()])
             ]
+            if gpu.can_capture(self._device):
+                options.append((choices, Schedule(cuda_graph=True)))
         if len(options) == 1:
             return options[0]
         executables = {id(choices): self._executable(choices) for choices in plans}

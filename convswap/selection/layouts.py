@@ -11,6 +11,7 @@ import torch
 from convswap.convs import registry
 from convswap.convs.generated import Generated
 from convswap.plan import Choice
+from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.selection.timer import time_interleaved
 from convswap.selection.trials import wants_channels_last
 
@@ -73,5 +74,6 @@ def conversion_seconds(dtype: torch.dtype, device: str, threads: int) -> float:
     def there_and_back() -> None:
         planar.contiguous(memory_format=torch.channels_last).contiguous()
 
-    spread = time_interleaved({0: there_and_back}, budget=0, device=device)[0]
+    call = without_launch_cost(there_and_back, device)
+    spread = time_interleaved({0: call}, budget=0, device=device)[0]
     return spread.median / (2 * planar.numel())

@@ -75,6 +75,7 @@ def plan_regions(
             {value: decision.choice for value, decision in decisions.items()},
             schedule.images_per_pass,
             schedule.pass_per_thread,
+            schedule.cuda_graph,
         )
         results.append((plan, list(decisions.values())))
     report("Confirming in place", len(calls), len(calls))
@@ -117,7 +118,7 @@ def _choose(
     choices, schedule = rehearsal.fastest([dict(zip(layers, path, strict=True)) for path in paths])
     choices, seconds = rehearsal.refine(choices, schedule)
     seconds = {value: each * shapes[0][0] / rehearsal.batch for value, each in seconds.items()}
-    passes = (schedule.images_per_pass, schedule.pass_per_thread)
+    passes = (schedule.images_per_pass, schedule.pass_per_thread, schedule.cuda_graph)
     timing_cache.remember((list(choices.items()), passes, list(seconds.items())), spec.device, *key)
     return choices, schedule, seconds
 

@@ -13,6 +13,7 @@ import llvmlite
 import torch
 
 from convswap import cache as disk
+from convswap.gpu import gpu_fingerprint
 from convswap.jit.target import current_target
 from convswap.plan import Candidate, Choice
 
@@ -41,7 +42,7 @@ def _full_key(device: str, key: object) -> str:
         torch.backends.mkldnn.enabled,
     ]
     if device == "cuda":
-        machine += [torch.cuda.get_device_name(), torch.backends.cudnn.version()]
+        machine.append(gpu_fingerprint())
     return repr((machine, torch.__version__, llvmlite.__version__, _source_digest(), key))
 
 

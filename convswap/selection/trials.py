@@ -15,6 +15,7 @@ from convswap.errors import InputError, ParityError
 from convswap.jit.memory import gather
 from convswap.jit.program import NativeStep
 from convswap.plan import Candidate, Choice
+from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.runtime.layers import build_choice, density_of
 from convswap.selection.timer import time_interleaved
 from convswap.selection.verification import Probe
@@ -168,6 +169,8 @@ class _Race:
                 tensors = channels_last() if wants_channels_last(choices[number]) else probe.inputs
                 call = functools.partial(step)
             self._tensors[number], self._calls[number] = tensors, functools.partial(call, *tensors)
+            if in_network:
+                self._calls[number] = without_launch_cost(self._calls[number], spec.device)
 
     def run(self, budget: float) -> dict[int, float]:
         if not self._calls:

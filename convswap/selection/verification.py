@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from convswap import gpu
 from convswap.convs.base import Step
 from convswap.spec import IDENTITY, ConvSpec
 from convswap.tolerance import LAYER_TOLERANCE, scaled_error
@@ -30,13 +31,16 @@ class Probe:
         sums_scale, scale = _largest(summed), _largest(self._expected)
         self._scale = max(sums_scale, scale)
         self.tolerance = _DOUBLE_TOLERANCE if spec.dtype == torch.float64 else LAYER_TOLERANCE
-        if spec.dtype.itemsize < 4 or (spec.device == "cuda" and spec.dtype == torch.float32):
+        if tf32 := gpu.uses_tf32(spec.dtype, spec.device):
+            # cuDNN may pass over TF32 on a layer where a candidate takes it up.
+            self.tolerance = gpu.TF32_EPSILON
+        if spec.dtype.itemsize < 4 or tf32:
             # Half precision and TF32 round coarsely: allow twice PyTorch's own error.
             eager, double_bias = self._expected, None if bias is None else bias.double()
             x, *residual = (tensor.double() for tensor in self.inputs)
             self._expected = spec.reference(x, weight.double(), double_bias, *residual)
             self.tolerance = max(
-                2 * scaled_error(eager, self._expected, self._scale), LAYER_TOLERANCE
+                2 * scaled_error(eager, self._expected, self._scale), self.tolerance
             )
 
     def error(self, step: Step) -> float:
