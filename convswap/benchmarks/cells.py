@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from convswap.errors import ConvswapError, ParityError
+from convswap.gpu import uses_tf32
 from convswap.selection.timer import Spread
 
 Row = dict[str, Any]
@@ -51,9 +53,13 @@ def require_close(error: float, tolerance: float) -> None:
         raise ParityError(f"wrong result: error {error:.1e}, above the tolerance {tolerance:.1e}")
 
 
-def allowed_error(float32_tolerance: float, dtype: torch.dtype, eager_error: float) -> float:
-    """Half precision is held to twice what eager PyTorch loses in it."""
-    return max(float32_tolerance, 2 * eager_error) if dtype.itemsize < 4 else float32_tolerance
+def allowed_error(float32_tolerance: float, x: Tensor, eager_error: float) -> float:
+    """Coarse arithmetic is held to twice what eager PyTorch loses in it."""
+    return max(float32_tolerance, 2 * eager_error) if is_coarse(x) else float32_tolerance
+
+
+def is_coarse(x: Tensor) -> bool:
+    return x.dtype.itemsize < 4 or uses_tf32(x.dtype, x.device)
 
 
 def quartiles(key: str, spread: Spread) -> Row:

@@ -28,7 +28,9 @@ from convswap.convs import registry
 from convswap.convs.base import MEMORY_BOUND, Step, Tiling
 from convswap.convs.fft_ops import time_phases
 from convswap.errors import InputError, ParityError
+from convswap.jit.program import NativeStep
 from convswap.plan import Choice
+from convswap.runtime.layers import build_choice
 from convswap.selection.timer import time_interleaved
 from convswap.selection.trials import try_implementations
 from convswap.spec import ConvSpec
@@ -64,9 +66,7 @@ class Problem:
         constants = (weight, bias if has_bias else None)
         expected = _float64_reference(spec, x, *constants)
         eager_error = scaled_error(spec.reference(x, *constants), expected)
-        return cls(
-            spec, x, *constants, expected, allowed_error(LAYER_TOLERANCE, spec.dtype, eager_error)
-        )
+        return cls(spec, x, *constants, expected, allowed_error(LAYER_TOLERANCE, x, eager_error))
 
     def baseline(self, layout: torch.memory_format) -> Step:
         spec, weight = self.spec, self.weight.contiguous(memory_format=layout)
@@ -86,14 +86,6 @@ def tune(
     if best.choice is None or best.seconds is None:
         raise (ParityError if best.failed_parity else InputError)(best.reason)
     return best.choice
-
-
-def build_choice(spec: ConvSpec, weight: Tensor, bias: Tensor | None, choice: Choice) -> Step:
-    implementation = registry.find(choice.implementation, choice.method)
-    assert implementation is not None
-    return registry.build_step(
-        implementation, spec, weight, bias, {**choice.tiling, **choice.lossy}
-    )
 
 
 def _float64_reference(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -156,11 +148,15 @@ def _checked_call(
     else:
         constants = (problem.spec, problem.weight, problem.bias)
         choice = tune(*constants, name, options, budget)
-        build, lossy = partial(build_choice, *constants, choice), bool(choice.lossy)
+        build, lossy = partial(build_choice, choice, *constants), bool(choice.lossy)
         row |= {"method": choice.method, "tiling": dict(choice.tiling)}
     # A step of its own, so that the packed weights and the buffers that it keeps are counted.
     row["peak_bytes"] = peak_bytes(lambda: build()(problem.x), problem.spec.device)
-    call = partial(build(), problem.x)
+    step = build()
+    if isinstance(step, NativeStep):  # which takes these from the system
+        row["peak_bytes"] += sum(constant.nbytes for constant in step.constants)
+        row["peak_bytes"] += torch.get_num_threads() * step.kernel.scratch_bytes
+    call = partial(step, problem.x)
     row |= {"max_error": scaled_error(call(), problem.expected), "tolerance": problem.tolerance}
     if not lossy:
         require_close(row["max_error"], problem.tolerance)

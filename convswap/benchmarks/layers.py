@@ -20,9 +20,10 @@ from convswap.benchmarks.cells import (
     reason_into,
     require_close,
 )
-from convswap.benchmarks.convolution import LIVE_COPIES, build_choice, tune
+from convswap.benchmarks.convolution import LIVE_COPIES, tune
 from convswap.benchmarks.memory import require_memory
 from convswap.ellr import ELLR
+from convswap.runtime.layers import build_choice
 from convswap.selection.timer import time_interleaved
 from convswap.spec import ConvSpec, Shape
 from convswap.tolerance import LAYER_TOLERANCE, scaled_error
@@ -82,7 +83,7 @@ def _measure(module: nn.Module, x: Tensor, names: Sequence[str], budget: float) 
         pairs = zip(_results(layer, upstream), expected, strict=False)
         return max(scaled_error(a.reshape(b.shape), b) for a, b in pairs)
 
-    tolerance = allowed_error(LAYER_TOLERANCE, x.dtype, error_of(_of_module(module, x)))
+    tolerance = allowed_error(LAYER_TOLERANCE, x, error_of(_of_module(module, x)))
     rows: dict[str, Row] = {name: {"implementation": name} for name in names}
     calls: dict[tuple[str, str], Callable[[], object]] = {}
     for name, row in rows.items():
@@ -128,7 +129,7 @@ def _implemented(name: str, conv: nn.Module, x: Tensor, budget: float) -> _Layer
         device=x.device.type,
     )
     constants = (spec, weight.detach(), bias.detach())
-    step = build_choice(*constants, tune(*constants, name, {}, budget))
+    step = build_choice(tune(*constants, name, {}, budget), *constants)
     return _Layer(partial(step, x.detach()), [])
 
 

@@ -8,7 +8,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from convswap.benchmarks.cells import Progress, Row, allowed_error, dtype_name, reason_into
+from convswap.benchmarks.cells import (
+    Progress,
+    Row,
+    allowed_error,
+    dtype_name,
+    is_coarse,
+    reason_into,
+)
 from convswap.benchmarks.comparison import Reference, compare
 from convswap.benchmarks.engines.base import Engine, output_tensors
 from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino
@@ -62,8 +69,9 @@ def _reference(model: nn.Module, x: Tensor) -> Reference:
     eager = output_tensors(model(x.clone()))
     if not any(output.numel() for output in eager):
         raise InputError("the model returns no values to check")
-    if x.dtype.itemsize >= 4:
+    if not is_coarse(x):
         return Reference(eager, MODEL_TOLERANCE)
-    exact = output_tensors(copy_model(model).float()(x.float()))
+    wider = torch.float64 if x.dtype == torch.float32 else torch.float32
+    exact = output_tensors(copy_model(model).to(wider)(x.to(wider)))
     eager_error = Reference(exact, MODEL_TOLERANCE).errors(eager)["max_error"]
-    return Reference(exact, allowed_error(MODEL_TOLERANCE, x.dtype, eager_error))
+    return Reference(exact, allowed_error(MODEL_TOLERANCE, x, eager_error))

@@ -196,10 +196,17 @@ def conv(
 
     canvas = new_figure(plot) if plot else None
     results = Results.start("conv", device, threads, json_path, csv_path)
-    cells = [(point.spec(each, device), point) for each in dtypes for point in points]
+    points[0].spec(dtypes[0], device)  # if the first point is impossible, all are
+    cells = [(each, point) for each in dtypes for point in points]
     with progress_bars() as progress:
-        for done, (spec, point) in enumerate(cells):
+        for done, (each, point) in enumerate(cells):
             progress("Convolutions", done, len(cells))
+            try:
+                spec = point.spec(each, device)
+            except InputError as error:
+                place = {"kernel": point.kernel, "sparsity": point.sparsity, "dtype": each}
+                results.add(place | {"implementation": n, "reason": str(error)} for n in names)
+                continue
             results.add(
                 measure_convolution(spec, point.sparsity, point.bias, entries, budget, progress)
             )

@@ -34,7 +34,7 @@ def chosen_implementations(text: str | None) -> list[str]:
     known = list(implementation_names())
     if text is None:
         return known
-    return bench.names_among("--implementations", "implementation", text, known)
+    return names_among("--implementations", "implementation", text, known)
 
 
 def whole_numbers(flag: str, text: str) -> list[int]:

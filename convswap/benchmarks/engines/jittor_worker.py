@@ -128,7 +128,7 @@ def serve(path: str) -> None:
         jt = import_offline()
         jt.flags.no_grad = 1
         model = translate(jt, path)
-        reply({"onednn": os.environ["use_mkl"] == "1"})
+        reply({"onednn": jt.compile_extern.use_mkl})
         while sys.stdin.buffer.peek(1):
             if (array := pickle.load(sys.stdin.buffer)) is not None:
                 x = jt.array(array)

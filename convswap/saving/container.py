@@ -1,0 +1,132 @@
+"""The outer file: safetensors, with a version, a JSON manifest and a checksum in its metadata."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from convswap.errors import InputError
+from convswap.files import atomic_path
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT, VERSION = "convswap", 1
+_LENGTH_BYTES = 8
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_BLANK = "0" * 64
+_CHECKSUM = re.compile(rb'"sha256": ?"([0-9a-f]{64})"')
+
+
+@dataclass(frozen=True)
+class Container:
+    manifest: dict[str, Any]
+    content: bytes
+
+    def tensors(self) -> dict[str, Tensor]:
+        from safetensors.torch import load
+
+        try:
+            return load(self.content)
+        except Exception as error:
+            raise InputError(f"its tensors are malformed: {error}") from None
+
+
+def write(path: str | os.PathLike[str], manifest: object, tensors: dict[str, Tensor]) -> None:
+    from safetensors.torch import save
+
+    text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
+    metadata = {"format": FORMAT, "version": str(VERSION), "manifest": text, "sha256": _BLANK}
+    content = memoryview(save(tensors, metadata))
+    start, end = _checksum_span(content)
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.writelines([content[:start], _checksum(content).encode(), content[end:]])
+        file.flush()
+        if partial.is_file():
+            os.fsync(file.fileno())
+
+
+def read(path: Path) -> Container:
+    """Reads instead of mapping, so that a later change to the file cannot reach the model."""
+    try:
+        if not path.is_file():
+            raise InputError("it is not a file" if path.exists() else "it does not exist")
+        with path.open("rb") as file:
+            metadata = _read_header(file, os.fstat(file.fileno()).st_size)
+            file.seek(0)
+            content = file.read()
+    except OSError as error:
+        raise InputError(str(error.strerror or error)) from None
+    if _checksum(memoryview(content)) != metadata.get("sha256"):
+        raise InputError("it was altered or damaged after it was saved: its checksum is wrong")
+    return Container(_json_object(metadata.get("manifest"), "its manifest is malformed"), content)
+
+
+def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:
+    """Everything that can be refused without reading the weights."""
+    foreign = "it is not a model saved by convswap"
+    start = file.read(_LENGTH_BYTES + 1)
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if len(start) <= _LENGTH_BYTES:
+        raise InputError("it is truncated" if start else "it is empty")
+    if not start.endswith(b"{") or length == 0:
+        raise InputError(foreign)
+    if length > _LARGEST_HEADER:
+        raise InputError(f"it declares a header of {length} bytes")
+    if _LENGTH_BYTES + length > size:
+        raise InputError(f"it is truncated: it has {size} bytes, and its header alone {length}")
+    header = _json_object(b"{" + file.read(length - 1), "its header is damaged")
+    metadata = header.pop("__metadata__", None)
+    if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
+        raise InputError(f"{foreign}, but a plain checkpoint, which goes in --weights")
+    _check_version(metadata.get("version"))
+    try:
+        ends = [entry["data_offsets"][1] for entry in header.values()]
+        declared = _LENGTH_BYTES + length + max(ends, default=0)
+        if declared != size:
+            problem = "truncated" if declared > size else "altered"
+            raise InputError(f"it is {problem}: it has {size} bytes, and declares {declared}")
+    except (TypeError, LookupError):
+        raise InputError("its header is damaged") from None
+    return metadata
+
+
+def _check_version(version: object) -> None:
+    if not isinstance(version, str) or not re.fullmatch(r"[1-9][0-9]{0,5}", version):
+        raise InputError("its version is malformed")
+    if int(version) > VERSION:
+        raise InputError(
+            f"it has format version {version}, and this convswap reads up to {VERSION}: upgrade it"
+        )
+
+
+def _json_object(text: object, complaint: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text) if isinstance(text, str | bytes) else None
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise InputError(complaint)
+    return parsed
+
+
+def _checksum_span(content: memoryview) -> tuple[int, int]:
+    header_end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    found = _CHECKSUM.search(content[:header_end])
+    if found is None:
+        raise InputError("it was altered or damaged after it was saved: it has no checksum")
+    return found.span(1)
+
+
+def _checksum(content: memoryview) -> str:
+    """Of the whole file, with zeros in the checksum's own place."""
+    start, end = _checksum_span(content)
+    digest = hashlib.sha256(content[:start])
+    digest.update(_BLANK.encode())
+    digest.update(content[end:])
+    return digest.hexdigest()

@@ -1,0 +1,111 @@
+"""The plan in the file: choices by layer name, which any release may follow or replace."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from convswap.errors import InputError
+from convswap.graph.forward import Plans
+from convswap.graph.fusion import Fusion
+from convswap.graph.stretches import Stretch, schedule
+from convswap.graph.trace import Trace
+from convswap.graph.wrapper import OptimizedModel, graphs_of
+from convswap.plan import Choice, RegionPlan
+from convswap.region import Region
+from convswap.saving.schema import LayerHint, StretchHint
+from convswap.selection.rules_file import check_options
+
+_LARGEST_NUMBER = 2**31
+# How a stretch is run, apart from its layers, and the default of each setting.
+_SCHEDULE: dict[str, Any] = {
+    field.name: field.default
+    for field in dataclasses.fields(RegionPlan)
+    if isinstance(field.default, int)
+}
+_UNPLANNED = LayerHint("", "torch")
+
+
+def _stretches(trace: Trace, module: nn.Module) -> list[Stretch]:
+    return [item for item in schedule(Fusion(trace, module)) if isinstance(item, Stretch)]
+
+
+def describe(fast: OptimizedModel) -> Iterator[StretchHint]:
+    for graph in graphs_of(fast):
+        if not graph.plans or graph.review().outdated:
+            continue
+        for stretch, plans in zip(_stretches(graph.trace, graph.module), graph.plans, strict=True):
+            for plan in plans:
+                layers = tuple(
+                    _layer_hint(conv.name, plan.choices.get(value))
+                    for value, conv in stretch.region.convs.items()
+                )
+                settings = {name: getattr(plan, name) for name in _SCHEDULE}
+                yield StretchHint(graph.trace.path, plan.input_shapes, layers, settings)
+
+
+def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
+    if choice is None:
+        return dataclasses.replace(_UNPLANNED, name=name)
+    return LayerHint(
+        name, choice.implementation, choice.method, dict(choice.tiling), dict(choice.lossy)
+    )
+
+
+def check(hints: Sequence[StretchHint]) -> None:
+    for hint in hints:
+        sizes = [size for shape in hint.input_shapes for size in shape]
+        if not all(0 < size < _LARGEST_NUMBER for size in sizes):
+            raise InputError("its plan declares an absurd size")
+        for layer in hint.layers:
+            if not set(layer.lossy) <= {"compress_rate", "preserve_energy"}:
+                raise InputError("its plan has a lossy option that this convswap does not know")
+            check_options("fft", layer.lossy)
+
+
+def plans_for(trace: Trace, module: nn.Module, hints: Sequence[StretchHint]) -> Plans:
+    """No plans, which leave the graph as it was traced, if the file has none for this module."""
+    own = [hint for hint in hints if hint.module == trace.path]
+    return [_region_plans(stretch, own) for stretch in _stretches(trace, module)] if own else []
+
+
+def _region_plans(stretch: Stretch, hints: Sequence[StretchHint]) -> list[RegionPlan]:
+    region = stretch.region
+    if fitting := [hint for hint in hints if _fits(hint, region)]:
+        return [
+            RegionPlan(hint.input_shapes, _choices(region, hint.layers), **_schedule(hint))
+            for hint in fitting
+        ]
+    # The graph was divided otherwise when it was saved, but each layer's choice still holds.
+    by_name = {layer.name: layer for hint in reversed(hints) for layer in hint.layers}
+    layers = [by_name.get(conv.name, _UNPLANNED) for conv in region.convs.values()]
+    shapes = tuple(node.meta["step"].value.shape for node in stretch.inputs)
+    return [RegionPlan(shapes, _choices(region, layers))]
+
+
+def _fits(hint: StretchHint, region: Region) -> bool:
+    if [layer.name for layer in hint.layers] != [conv.name for conv in region.convs.values()]:
+        return False
+    try:
+        region.shapes(hint.input_shapes)
+    except InputError:
+        return False
+    return True
+
+
+def _choices(region: Region, layers: Sequence[LayerHint]) -> dict[int, Choice]:
+    return {
+        value: Choice(layer.implementation, layer.method, layer.tiling, layer.lossy)
+        for value, layer in zip(region.convs, layers, strict=True)
+    }
+
+
+def _schedule(hint: StretchHint) -> dict[str, Any]:
+    return {
+        name: value
+        for name, default in _SCHEDULE.items()
+        if type(value := hint.schedule.get(name)) is type(default) and 0 <= value < _LARGEST_NUMBER  # type: ignore[operator]
+    }

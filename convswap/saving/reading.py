@@ -1,0 +1,146 @@
+"""`load`, and the report alone."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from convswap.api import optimize, plain_torch
+from convswap.errors import ConvswapError, InputError
+from convswap.graph.capture import capture
+from convswap.graph.findings import environment
+from convswap.graph.inputs import Example
+from convswap.graph.state import trial
+from convswap.graph.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.report.codec import decode
+from convswap.report.data import Environment, Report
+from convswap.report.text import printable
+from convswap.saving import container, hints, probe, program, schema, weights
+
+ADAPTED = "The saved plan was adapted without timing"
+NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
+_LARGEST_INPUT = 2**31
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module | None = None, *, retune: bool = False
+) -> OptimizedModel:
+    """The model that `save` wrote, checked against the probe output stored with it.
+
+    Nothing in the file is run as code. `model` supplies the class, and is needed if the saved one
+    kept Python parts; it is left alone, and its weights are not used. Nothing is timed: on another
+    machine the saved plan is adapted, with a warning. `retune=True` measures a new one.
+    """
+    path = as_path(path)
+    with _refusing(path), plain_torch():
+        found = container.read(path)
+        manifest: schema.Manifest = decode(schema.Manifest, found.manifest, "the manifest")
+        report = Report.from_dict(manifest.report)
+        hints.check(manifest.plan)
+        if model is None and manifest.graph is None:
+            raise InputError(NEEDS_MODEL.format(manifest.needs_model).replace("The file", "it", 1))
+        tensors = found.tensors()
+        model, call = _restore(manifest, tensors, model)
+        if retune:
+            probe.check(model, call, manifest.probe, tensors)
+            return _retuned(model, call, manifest, report)
+        fast, replaced = _planned(model, call, manifest, tensors)
+    here = environment(call.image.dtype, call.image.device)
+    notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
+    fast.report = replace(report, notes=(*report.notes, *notes))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return fast
+
+
+def read_report(path: str | os.PathLike[str]) -> Report:
+    path = as_path(path)
+    with _refusing(path):
+        return Report.from_dict(container.read(path).manifest.get("report"))
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, got a {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConvswapError as error:
+        raise type(error)(f"cannot load {path}: {error}") from error.__cause__
+
+
+def _restore(
+    manifest: schema.Manifest, tensors: dict[str, Tensor], given: nn.Module | None
+) -> tuple[nn.Module, Example]:
+    """The model in plain PyTorch, and the probe's call."""
+    loaded = weights.unpack(manifest.weights, tensors)
+    if given is None:
+        assert manifest.graph is not None
+        on_gpu = manifest.device == "cuda" and torch.cuda.is_available()
+        call = probe.example(manifest.probe, tensors, torch.device("cuda" if on_gpu else "cpu"))
+        return program.rebuild(manifest.graph, loaded, call), call
+    model = plain_copy(given, share_parameters=True)  # each parameter is about to be replaced
+    devices = (each.device for each in model.parameters() if not each.is_meta)
+    device = next(devices, torch.device("cpu"))
+    weights.install(model, weights.fitting(model, loaded), device)
+    return model, probe.example(manifest.probe, tensors, device)
+
+
+def _planned(
+    model: nn.Module, call: Example, manifest: schema.Manifest, tensors: dict[str, Tensor]
+) -> tuple[OptimizedModel, int]:
+    """The model on its saved plan, and how many of its layers could not follow that."""
+    traces = capture(model, call).traces
+    plans = [hints.plans_for(t, model.get_submodule(t.path), manifest.plan) for t in traces]
+    exact = [[[plan.exact() for plan in sizes] for sizes in regions] for regions in plans]
+    # The probe's output is exact, so lossy options are off while it is checked.
+    twin = None if exact == plans else plain_copy(model, share_parameters=True)
+    checked = assemble(model if twin is None else twin, traces, exact, call)
+    probe.check(checked, call, manifest.probe, tensors)
+    with trial(checked):
+        ran = call.run(partial(implementations, checked))
+    saved = {(layer.name, layer.implementation) for hint in manifest.plan for layer in hint.layers}
+    replaced = {name for name, _ in set(ran) - saved}
+    return checked if twin is None else assemble(model, traces, plans, call), len(replaced)
+
+
+def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[str]:
+    def machine(where: Environment) -> str:
+        threads = f"{where.threads} thread{'s' * (where.threads != 1)}"
+        return printable(where.hardware) + (f" with {threads}" if where.device == "cpu" else "")
+
+    causes = [f"{replaced} of its layers run another implementation here"] if replaced else []
+    if machine(saved) != machine(here):
+        causes.insert(0, f"it was tuned on {machine(saved)}, and this is {machine(here)}")
+    advice = "The report's times are the original ones; load(path, retune=True) measures anew."
+    return [f"{ADAPTED}: {'; '.join(causes)}. {advice}"] if causes else []
+
+
+def _retuned(
+    model: nn.Module, call: Example, manifest: schema.Manifest, saved: Report
+) -> OptimizedModel:
+    calls = (saved.input_shapes, *(size.input_shapes for size in saved.other_sizes))
+    first, *others = (max(shapes, key=len, default=()) for shapes in calls)
+    if any(math.prod(shape) > _LARGEST_INPUT for shape in (first, *others)):
+        raise InputError("its report declares an absurd size")
+    lossy: dict[str, Any] = {}
+    for hint in manifest.plan:
+        for layer in hint.layers:
+            lossy |= layer.lossy
+    fast = optimize(model, call.resized(first), shapes=others, force=saved.force, **lossy)
+    fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning)
+    return fast

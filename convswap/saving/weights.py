@@ -1,0 +1,167 @@
+"""A model's tensors in the file, bit for bit: dense, or a bitmask and the nonzero values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from convswap.errors import InputError
+from convswap.graph.state import derived_weights
+from convswap.saving.arguments import DTYPES
+from convswap.saving.schema import Weight
+
+ROLES = ("parameter", "buffer", "transient", "attribute")
+_IN_STATE_DICT = ROLES[:2]
+_MOST_DIMENSIONS = 8
+_NAMES_SHOWN = 5
+
+Loaded = list[tuple[Weight, Tensor]]
+
+
+def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    """The name, role and value of every tensor but those that hooks derive from others."""
+    for path, module in model.named_modules():
+        transient, derived = module._non_persistent_buffers_set, derived_weights(module)
+        tables = (module._parameters, module._buffers, vars(module))
+        for role, table in zip(("parameter", "buffer", "attribute"), tables, strict=True):
+            for name, value in table.items():
+                if isinstance(value, Tensor) and name not in derived:
+                    full_name = f"{path}.{name}" if path else name
+                    yield full_name, "transient" if name in transient else role, value
+
+
+def pack(model: nn.Module) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
+    weights: dict[tuple[int, str], Weight] = {}
+    stored: dict[str, Tensor] = {}
+    for name, role, tensor in _held(model):
+        if tied := weights.get((id(tensor), role)):
+            weights[id(tensor), role] = replace(tied, names=(*tied.names, name))
+            continue
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if not plain or tensor.is_meta or tensor.dtype not in DTYPES.values():
+            raise InputError(f"{name} is not a plain dense tensor")
+        dense = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        parts = _as_bitmask(dense) or {"": dense}
+        stored |= {f"weights/{name}{part}": value for part, value in parts.items()}
+        encoding = "dense" if "" in parts else "bitmask"
+        weight = Weight((name,), role, tuple(tensor.shape), encoding, tensor.requires_grad)
+        weights[id(tensor), role] = weight
+    return tuple(weights.values()), stored
+
+
+def _as_bitmask(dense: Tensor) -> dict[str, Tensor] | None:
+    """None where that would be no smaller."""
+    if not dense.is_floating_point() or dense.dim() < 2:
+        return None
+    flat = dense.flatten()
+    nonzero = flat != 0
+    parts = {".values": flat[nonzero], ".mask": _pack_bits(nonzero)}
+    # Multiplying by a mask leaves half of the zeros negative.
+    if (negative := flat.signbit()[~nonzero]).any():
+        parts[".signs"] = _pack_bits(negative)
+    return parts if sum(part.nbytes for part in parts.values()) < dense.nbytes else None
+
+
+def _pack_bits(bits: Tensor) -> Tensor:
+    return torch.from_numpy(np.packbits(bits.numpy(), bitorder="little"))
+
+
+def unpack(weights: Sequence[Weight], stored: dict[str, Tensor]) -> Loaded:
+    names = [name for weight in weights for name in weight.names]
+    if len(set(names)) != len(names) or not all(weight.names for weight in weights):
+        raise InputError("its weights do not have distinct names")
+    loaded = []
+    for weight in weights:
+        try:
+            loaded.append((weight, _unpack(weight, stored)))
+        except InputError as error:
+            raise InputError(f"the weight {weight.names[0][:80]!r} is malformed: {error}") from None
+    return loaded
+
+
+def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
+    key = f"weights/{weight.names[0]}"
+    if weight.role not in ROLES or weight.encoding not in ("dense", "bitmask"):
+        raise InputError("unknown role or encoding")
+    if len(weight.shape) > _MOST_DIMENSIONS or min(weight.shape, default=0) < 0:
+        raise InputError("impossible shape")
+    values = stored.get(key if weight.encoding == "dense" else f"{key}.values")
+    if values is None or values.dtype not in DTYPES.values():
+        raise InputError("its values are missing")
+    if weight.encoding == "dense":
+        if values.shape != weight.shape:
+            raise InputError(f"it declares {weight.shape}, and holds {tuple(values.shape)}")
+        return values.clone()  # in torch's own aligned memory
+    # The mask's length, which is in the file, bounds the size before anything is allocated.
+    nonzero = _unpack_bits(stored.get(f"{key}.mask"), math.prod(weight.shape))
+    if values.shape != (np.count_nonzero(nonzero),) or not values.is_floating_point():
+        raise InputError("its mask and its values do not agree")
+    flat = values.new_zeros(len(nonzero))
+    bits = flat.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.itemsize])
+    bits.numpy()[np.flatnonzero(nonzero)] = values.view(bits.dtype).numpy()
+    if (signs := stored.get(f"{key}.signs")) is not None:
+        zeros = np.flatnonzero(~nonzero)
+        bits.numpy()[zeros[_unpack_bits(signs, len(zeros))]] = torch.iinfo(bits.dtype).min
+    return flat.view(weight.shape).detach()
+
+
+def _unpack_bits(packed: Tensor | None, count: int) -> np.ndarray:
+    if packed is None or packed.dtype != torch.uint8 or packed.shape != ((count + 7) // 8,):
+        raise InputError(f"it declares {count} elements, and has no mask of that length")
+    return np.unpackbits(packed.numpy(), count=count, bitorder="little").view(bool)
+
+
+def install(model: nn.Module, loaded: Loaded, device: torch.device) -> None:
+    """Give `model` these tensors, in their own dtype. The modules that hold them must exist."""
+    for weight, tensor in loaded:
+        tensor = tensor.to(device)
+        if weight.role == "parameter":
+            tensor = nn.Parameter(tensor, weight.trainable)
+        for name in weight.names:
+            path, _, leaf = name.rpartition(".")
+            module = model.get_submodule(path)
+            if hasattr(module, leaf):
+                setattr(module, leaf, tensor)
+            elif isinstance(tensor, nn.Parameter):
+                module.register_parameter(leaf, tensor)
+            else:
+                module.register_buffer(leaf, tensor, persistent=weight.role == "buffer")
+
+
+def fitting(model: nn.Module, loaded: Loaded) -> Loaded:
+    """What `model` has a place for. Whatever would be in a state_dict must match on both sides."""
+    held = {name: (role, tuple(tensor.shape)) for name, role, tensor in _held(model)}
+    saved = {name: (weight.role, weight.shape) for weight, _ in loaded for name in weight.names}
+    ours, theirs = (
+        {name: entry for name, entry in side.items() if entry[0] in _IN_STATE_DICT}
+        for side in (saved, held)
+    )
+    problems = {
+        "only in the file": [name for name in ours if name not in theirs],
+        "only in the model": [name for name in theirs if name not in ours],
+        "of another shape or kind": [
+            name for name in ours if theirs.get(name, ours[name]) != ours[name]
+        ],
+    }
+    if any(problems.values()):
+        listed = (f"{what}: {_some(names)}" for what, names in problems.items() if names)
+        raise InputError(f"the model given is not the one that was saved; {'; '.join(listed)}")
+    return [
+        (
+            replace(
+                weight, names=tuple(n for n in weight.names if held.get(n, ("",))[0] == weight.role)
+            ),
+            tensor,
+        )
+        for weight, tensor in loaded
+    ]
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

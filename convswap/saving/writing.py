@@ -1,0 +1,98 @@
+"""`save`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from convswap.api import plain_torch
+from convswap.errors import ConvswapError, InputError
+from convswap.files import check_writable
+from convswap.graph.capture import capture
+from convswap.graph.inputs import Example
+from convswap.graph.trace import Trace
+from convswap.graph.wrapper import OptimizedModel, example_of, plain_copy
+from convswap.report.codec import encode
+from convswap.saving import container, hints, probe, program, schema, weights
+from convswap.saving.reading import ADAPTED, NEEDS_MODEL, as_path
+from convswap.tolerance import MODEL_TOLERANCE
+
+
+def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write what `optimize` returned to one safetensors file, which `load` reads on any machine.
+
+    The file is replaced whole or not at all. A model that kept Python parts is saved without its
+    graph, with a warning: load it with `load(path, model)`.
+    """
+    if note := write(fast, as_path(path)):
+        warnings.warn(note, stacklevel=2)
+
+
+def write(fast: nn.Module, path: Path) -> str:
+    """Returns what the user must know to load the file, if anything."""
+    if not isinstance(fast, OptimizedModel):
+        raise InputError(f"save takes what convswap.optimize returns, got a {type(fast).__name__}")
+    check_writable(path)
+    try:
+        with plain_torch():
+            manifest, tensors = _contents(fast)
+    except InputError as error:
+        raise InputError(f"cannot save the model: {error}") from None
+    note = NEEDS_MODEL.format(manifest.needs_model) if manifest.graph is None else ""
+    notes = [each for each in fast.report.notes if not each.startswith(ADAPTED) and each != note]
+    report = replace(fast.report, notes=(*notes, note) if note else tuple(notes))
+    container.write(path, encode(replace(manifest, report=report.to_dict())), tensors)
+    return note
+
+
+def _contents(fast: OptimizedModel) -> tuple[schema.Manifest, dict[str, Tensor]]:
+    model = plain_copy(fast, share_parameters=True)
+    saved_weights, tensors = weights.pack(model)
+    shapes, device = _current_call(fast)
+    # In half precision each machine is off by up to the tolerance, in its own direction.
+    allowed = fast.report.parity.tolerance
+    tolerance = 2 * allowed if allowed > MODEL_TOLERANCE else MODEL_TOLERANCE
+    saved_probe, probe_tensors = probe.make(model, shapes, device, tolerance)
+    tensors |= probe_tensors
+    plan = tuple(hints.describe(fast))
+    manifest = schema.Manifest(saved_weights, saved_probe, {}, device.type, plan=plan)
+    try:
+        return replace(manifest, graph=_proven_graph(model, manifest, tensors, device)), tensors
+    except ConvswapError as error:
+        return replace(manifest, needs_model=str(error)), tensors
+
+
+def _current_call(fast: OptimizedModel) -> tuple[Example, torch.device]:
+    """The model may have been moved or converted since it was optimised."""
+    shapes = example_of(fast)
+    weight = next((each for each in fast.parameters() if each.is_floating_point()), None)
+    if weight is None:
+        return shapes, torch.device(fast.report.environment.device)
+    optimised_in = f"torch.{fast.report.environment.dtype}"
+    converted = shapes.map(lambda t: t.to(weight.dtype) if str(t.dtype) == optimised_in else t)
+    return converted, weight.device
+
+
+def _proven_graph(
+    model: nn.Module, manifest: schema.Manifest, tensors: dict[str, Tensor], device: torch.device
+) -> schema.Graph:
+    """The graph, once a model rebuilt from it has passed what `load` will ask of it."""
+    call = probe.example(manifest.probe, tensors, device)
+    graph = program.describe(_whole_trace(model, call), call)
+    rebuilt = program.rebuild(graph, weights.unpack(manifest.weights, tensors), call)
+    probe.check(rebuilt, call, manifest.probe, tensors)
+    _whole_trace(rebuilt, call)
+    return graph
+
+
+def _whole_trace(model: nn.Module, call: Example) -> Trace:
+    captured = capture(model, call)
+    if whole := [trace for trace in captured.traces if not trace.path]:
+        return whole[0]
+    name, reason = next(iter(captured.refusals.items()), ("", "it cannot be traced"))
+    raise InputError(f"{name or 'its forward'} stays Python, since {reason}")
