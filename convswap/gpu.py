@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from importlib import metadata
 
 import torch
@@ -24,6 +25,11 @@ def uses_tf32(dtype: torch.dtype, device: torch.device | str) -> bool:
         return False
     # Unlike `allow_tf32`, this can be read whichever of torch's two interfaces set it.
     return torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes a GPU the current one, which Triton, events and graphs use whatever tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def can_capture(device: torch.device | str) -> bool:

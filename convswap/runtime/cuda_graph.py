@@ -71,7 +71,7 @@ class Replay:
         if self._failed or not fits or not gpu.can_capture(first.device):
             return compute(inputs)
         tf32 = gpu.uses_tf32(first.dtype, first.device)
-        with self._lock, torch.cuda.device(first.device):
+        with self._lock, gpu.on_device(first.device):
             if self._recording is None and not self._failed:
                 self._record(compute, inputs, tf32)
             if self._recording is not None and tf32 == self._tf32:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convswap.convs.triton_convs import launch
+from convswap.gpu import on_device
 from convswap.spec import ConvSpec
 
 _BLOCK = 1024
@@ -30,7 +31,7 @@ def fused_epilogue(
         if residual is not None:
             launch.check_tensor(residual, y.shape, spec, device)
             residual = residual.contiguous(memory_format=layout)
-        with launch.on_device(device):
+        with on_device(device):
             for images in launch.batch_slices(spec, len(y)):
                 part, addend = y[images], None if residual is None else residual[images]
                 count = part.numel()

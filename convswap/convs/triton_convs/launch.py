@@ -14,7 +14,7 @@ from torch import Tensor
 
 from convswap.convs.base import Step, Tiling
 from convswap.errors import InputError
-from convswap.gpu import has_tensor_float
+from convswap.gpu import has_tensor_float, on_device
 from convswap.spec import Activation, ConvSpec
 
 # Half the range of int32, which leaves room for the lanes past the end of the last block.
@@ -84,11 +84,6 @@ def check_tensor(tensor: Tensor, shape: Sequence[int], spec: ConvSpec, on: torch
             f"expected a {spec.dtype} tensor of shape {tuple(shape)} on {on}, "
             f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
-
-
-def on_device(device: torch.device) -> torch.cuda.device:
-    """Triton launches on the current device, whatever its arguments are on. -1 changes nothing."""
-    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def launching_step(
