@@ -45,7 +45,7 @@ class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
         self.num_classes = 5
-        self.temperature = 1.0
+        self.temperature, self.settings = 1.0, {"offset": 0.0}
         self.stem, self.body = block(), block()
         self.dropout = nn.Dropout(0.5)
         self.fc = nn.Linear(CHANNELS, self.num_classes)
@@ -53,7 +53,7 @@ class Classifier(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         pooled = (x + self.body(x)).mean((-2, -1))
-        return self.fc(self.dropout(pooled)) / self.temperature
+        return self.fc(self.dropout(pooled)) / self.temperature + self.settings["offset"]
 
 
 @torch.no_grad()

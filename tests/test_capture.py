@@ -393,6 +393,18 @@ def test_a_view_that_relies_on_channels_last():
     assert ran(fast, image()) == ["shift"]
 
 
+def test_outputs_of_one_region_keep_their_own_layouts():
+    def forward(m, x):
+        return m.a(x).permute(0, 2, 3, 1).view(-1, CHANNELS), m.b(x).view(-1)
+
+    model = Net(forward, a=conv().to(memory_format=torch.channels_last), b=conv()).eval()
+    fast = forced(model)
+    assert_behaves(fast, model, image(3))
+    assert ran(fast, image()) == ["shift", "shift"]
+    with pytest.warns(RuntimeWarning, match="layout"):
+        assert_behaves(forced(model, image(2, 1, 1)), model, image())
+
+
 def test_capture_is_deterministic_and_leaves_no_trace():
     model = randomised(Net(lambda m, x: m.body(x).flatten(x.dim() - 2), body=block()))
     example = example_for(model, image())

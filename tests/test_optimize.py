@@ -16,6 +16,7 @@ from graph_cases import (
     image,
     ran,
     randomised,
+    skipped,
 )
 from torch import nn
 
@@ -98,6 +99,27 @@ def test_the_original_is_returned_when_nothing_is_gained(model, monkeypatch):
 def test_force_ignores_timing(model, monkeypatch):
     pretend_speedup(monkeypatch, 0.5)
     assert ran(forced(model), image()) == ["shift", "shift"]
+
+
+def test_a_pin_ignores_timing(model, monkeypatch, tmp_path):
+    pretend_speedup(monkeypatch, 0.5)
+    rules = tmp_path / "my.toml"
+    rules.write_text('version = 1\n[[pin]]\nlayers = ["*"]\nimplementation = "shift"\n')
+    assert ran(convswap.optimize(model, image(), rules=rules), image()) == ["shift", "shift"]
+
+
+def test_fft_options_without_effect_are_pointed_out(model):
+    assert "no effect" in forced(model, compress_rate=50).report.warnings[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscript_is_left_alone_and_named():
+    scripted = torch.jit.trace(randomised(block()), image())
+    for model, used in ((scripted, []), (nn.Sequential(scripted, conv()), ["shift"])):
+        fast = forced(model)
+        assert_behaves(fast, model, image())
+        assert ran(fast, image()) == used
+        assert "it is TorchScript" in skipped(fast).values()
 
 
 def test_a_model_without_convolutions():
@@ -201,6 +223,7 @@ def test_progress_reaches_the_end_of_each_stage(model):
         ({"shapes": (1, 8, 10, 10)}, "positive sizes"),
         ({"shapes": [(1, 3, 10, 10)]}, "refuses an input of 1x3x10x10"),
         ({"calibration": "none"}, "apply to pruning"),
+        ({"model": nn.LazyConv2d(4, 3)}, "call it once first"),
         ({"progress": "yes"}, "progress must be"),
         ({"model": {"weight": torch.ones(1)}}, "must be a torch.nn.Module"),
     ],

@@ -116,8 +116,23 @@ def write_into_the_state_dict(target, source):
         tensor.copy_(source.state_dict()[name])
 
 
+@torch.no_grad()
+def write_into_the_parameters_and_buffers(target, source):
+    for kind in ("parameters", "buffers"):
+        for ours, theirs in zip(getattr(target, kind)(), getattr(source, kind)(), strict=True):
+            ours.copy_(theirs)
+
+
 @pytest.mark.parametrize(
-    "change", [load, assign, load_through_a_parent, load_each_child, write_into_the_state_dict]
+    "change",
+    [
+        write_into_the_parameters_and_buffers,
+        load,
+        assign,
+        load_through_a_parent,
+        load_each_child,
+        write_into_the_state_dict,
+    ],
 )
 def test_new_weights_take_effect(fast, change):
     for _ in range(2):
@@ -132,6 +147,7 @@ def test_new_weights_take_effect(fast, change):
     [
         lambda m: setattr(m, "fc", nn.Identity()),
         lambda m: setattr(m, "temperature", 3.0),
+        lambda m: m.settings.update(offset=1.0),
         lambda m: setattr(m.stem[1], "eps", 0.5),
         lambda m: m.body.append(nn.Tanh().eval()),
         lambda m: m.stem[0].register_forward_hook(lambda module, args, y: -y),
@@ -160,6 +176,17 @@ def test_it_is_fast_again_once_a_hook_is_removed(fast):
         assert nn.Sequential in seen
         seen.clear()
         assert ran(fast, image()) == FAST
+
+
+def test_an_optimizer_step_in_eval_mode_takes_effect(fast, model):
+    x = image().requires_grad_()
+    for each in (fast, model):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        each(x).sum().backward()
+        each(image())
+        optimizer.step()
+    assert_behaves(fast, model, image())
+    assert ran(fast, image()) == FAST
 
 
 def test_the_callers_model_is_independent(fast, model):

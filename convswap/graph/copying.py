@@ -27,6 +27,8 @@ def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
     memo: dict[int, Any] = {}
     with torch.inference_mode(False):
         for _, tensor in named_tensors(model):
+            if nn.parameter.is_lazy(tensor):
+                raise InputError("the model has lazy layers without weights: call it once first")
             if share_parameters and isinstance(tensor, nn.Parameter):
                 memo[id(tensor)] = tensor
             elif not tensor.is_leaf:  # a masked or normalised weight, which deepcopy refuses

@@ -55,6 +55,8 @@ def write_report(
     ]
     if policy.force and not any(row.implementation == policy.force for row in sizes[0].layers):
         warnings.append(f"{policy.force} was forced, but can run none of the convolutions")
+    if policy.options and not any(row.implementation == "fft" for row in sizes[0].layers):
+        warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
     return Report(
         model=name,
         input_shapes=examples[0].shapes,
@@ -111,11 +113,13 @@ def _untouched(call: ConvCall, reason: str) -> LayerRow:
 
 
 def _skipped(model: nn.Module, reasons: dict[str, str], called: set[str]) -> list[Skipped]:
-    for name, module in model.named_modules():
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
         if isinstance(module, _OTHER_CONVS):
             reasons.setdefault(name, "only 2-D convolutions that are not transposed are swapped")
         elif isinstance(module, torch.jit.ScriptModule):
-            if not isinstance(model.get_submodule(name.rpartition(".")[0]), torch.jit.ScriptModule):
+            parent = modules[name.rpartition(".")[0]]
+            if not name or not isinstance(parent, torch.jit.ScriptModule):
                 reasons[name] = "it is TorchScript"
         elif isinstance(module, nn.Conv2d) and name and name not in called:
             reasons.setdefault(name, "the example does not call it")

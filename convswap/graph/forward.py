@@ -20,7 +20,7 @@ from convswap.graph.rewrite import rewrite
 from convswap.graph.state import has_hooks
 from convswap.graph.stretches import Stretch, schedule
 from convswap.graph.trace import Trace
-from convswap.graph.watch import GLOBAL_HOOKS, Watch
+from convswap.graph.watch import GLOBAL_HOOKS, Reach, Watch
 from convswap.plan import RegionPlan
 from convswap.region import Region, shape_of
 from convswap.spec import Shape
@@ -97,9 +97,9 @@ class Graph(StandIn):
         self._warned = warned  # shared by a model's graphs
         self._review: _Review | None = None
         self._traced_settings: Any = None
-        # While no other code holds any part of the module, only its own `forward` can change it.
-        self.private = not trace.path and not has_hooks(module)
-        self._untouched = False
+        # A parent's code, or a hook, holds the module from the start.
+        self._reach = Reach.MODULES if trace.path or has_hooks(module) else Reach.NOTHING
+        self._original_ran = False  # and may have changed anything
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -129,7 +129,7 @@ class Graph(StandIn):
         try:
             result = self.__wrapped__(*args, **kwargs)
         finally:
-            self._untouched = False
+            self._original_ran = True
         if cause:
             self._warn(cause)
         return result
@@ -152,20 +152,25 @@ class Graph(StandIn):
         if review.program is None:
             changed = "its modules or attributes have changed since it was optimised"
             raise Mismatch(changed if review.outdated else "hooks have been added to it")
-        if not grad:
-            return review.program.forward(*tensors)
-        with torch.no_grad():
-            return review.program.forward(*tensors)
+        try:
+            if not grad:
+                return review.program.forward(*tensors)
+            with torch.no_grad():
+                return review.program.forward(*tensors)
+        except RuntimeError as error:
+            if "view size is not compatible" in str(error):
+                raise Mismatch("a view relies on a layout that the example did not show") from None
+            raise
 
     def review(self) -> _Review:
         """Catch up with changes to the module. New weights are packed again, on the same plans."""
         last = self._review
         if any(GLOBAL_HOOKS):  # they are handed every module
-            self.private = False
-        if last is not None and self._untouched and self.private:
-            return last
-        if last is not None and not last.watch.stale():
-            self._untouched = True
+            self.expose(Reach.MODULES)
+        if last is not None and not last.watch.stale(
+            Reach.MODULES if self._original_ran else self._reach
+        ):
+            self._original_ran = False
             return last
         watch = Watch(self.module)
         if self._traced_settings is None:
@@ -179,6 +184,9 @@ class Graph(StandIn):
             program = self._build()
         self._review = review = _Review(watch, outdated, program)
         return review
+
+    def expose(self, reach: Reach) -> None:
+        self._reach = max(self._reach, reach)
 
     def forget(self) -> None:
         """Look at the module afresh at the next call: its weights may have changed unnoticed."""

@@ -44,6 +44,7 @@ class Policy:
 class Planned:
     plans: list[Plans]  # for each trace
     decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
+    pinned: bool  # a rule insists on some layer's implementation
 
     @property
     def exact(self) -> list[Plans]:
@@ -71,6 +72,11 @@ def plan(survey: Survey, policy: Policy, progress: Progress | None) -> Planned:
     return Planned(
         [regions if all(regions) else [] for regions in plans],
         [[each for visit in visits for each in decisions[visit]] for visits in survey.visits],
+        any(
+            policy.rules.propose(each.name, each.spec, each.sparsity).pinned not in (None, "torch")
+            for layers in decisions.values()
+            for each in layers
+        ),
     )
 
 

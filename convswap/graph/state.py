@@ -50,7 +50,7 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, value
 
 
-def containers(module: nn.Module, also: Iterable[Any] = ()) -> Iterator[tuple[Any, set[str]]]:
+def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, set[str]]]:
     """Every mutable container that holds the module's state, and the keys in it that do not count.
 
     Other objects are opened one level deep: enough for a configuration, and short of everything

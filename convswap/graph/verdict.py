@@ -74,7 +74,7 @@ def rewrite_and_judge(
         change = distance(fast, model, examples[0])
         lossy = LossyError(change.largest, change.mean)
     timings = _time(fast, model, fold(model, traces, examples[0]), examples, progress)
-    if forced or _measurably_faster(timings):
+    if forced or planned.pinned or _measurably_faster(timings):
         return Verdict(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)
 

@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import copy
+import enum
 import operator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from convswap.graph.state import BOOKKEEPING, containers, has_hooks, members, named_tensors
+from convswap.graph.state import (
+    BOOKKEEPING,
+    containers,
+    derived_weights,
+    has_hooks,
+    members,
+    named_tensors,
+)
 from convswap.graph.structure import LITERALS
 
 _VERSION = operator.attrgetter("_version")
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+
+
+class Reach(enum.IntEnum):
+    """How much of a model other code may hold, and so how much each call has to look at."""
+
+    NOTHING = 0
+    VALUES = 1  # tensors, and containers such as a configuration
+    MODULES = 2
+
+
+def reach_of(value: object) -> Reach:
+    """What a holder of `value` could change."""
+    if type(value) in LITERALS:
+        return Reach.NOTHING
+    held = [value, *(item for each, _ in containers(value) for item in members(each))]
+    return Reach.MODULES if any(map(callable, held)) else Reach.VALUES
 
 
 class Watch:
@@ -27,15 +51,16 @@ class Watch:
         self.settings = [_settings(container, ignored) for container, ignored in found]
         hooks = [t for each in modules[1:] for t in (each._forward_hooks, each._forward_pre_hooks)]
         hooks += GLOBAL_HOOKS
-        self._empty = [table for table in hooks if not table]
-        unused = {id(t) for m in modules for t in (m._parameters, m._buffers) if not t}
-        unused |= {
-            id(m._modules) for m in modules if not m._modules and type(m) is not nn.Sequential
-        }
+        self._no_hooks = [table for table in hooks if not table]
+        tables = [t for each in modules for t in (each._parameters, each._buffers, each._modules)]
         # Torch's hooks rebind a derived weight at each call, so its module's attributes never rest.
-        self._containers = [c for c, ignored in found if not ignored and id(c) not in unused]
-        self._containers += [table for table in hooks if table]
-        self._copies = list(map(copy.copy, self._containers))
+        attributes = [vars(each) for each in modules if not derived_weights(each)]
+        self._modules = [*attributes, *filter(None, tables), *filter(None, hooks)]
+        self._modules += [each._modules for each in modules if type(each) is nn.Sequential]
+        own = {*map(id, tables), *(id(vars(each)) for each in modules)}
+        self._values = [container for container, _ in found if id(container) not in own]
+        self._module_copies = list(map(copy.copy, self._modules))
+        self._value_copies = list(map(copy.copy, self._values))
         derived = {id(each.get(name)) for each, ignored in found for name in ignored}
         self._tensors = [
             tensor
@@ -44,14 +69,17 @@ class Watch:
         ]
         self._versions = list(map(_VERSION, self._tensors))
 
-    def stale(self) -> bool:
+    def stale(self, reach: Reach) -> bool:
         """Every comparison runs in C, and stops at identity."""
+        if reach is Reach.NOTHING:
+            return False
         try:
-            return (
-                self._containers != self._copies
-                or any(self._empty)
-                or list(map(_VERSION, self._tensors)) != self._versions
-            )
+            if reach is Reach.MODULES and (
+                self._modules != self._module_copies or any(self._no_hooks)
+            ):
+                return True
+            versions = list(map(_VERSION, self._tensors))
+            return versions != self._versions or self._values != self._value_copies
         except (RuntimeError, ValueError):  # a tensor or array was replaced, and `==` met it
             return True
 

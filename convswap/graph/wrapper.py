@@ -13,8 +13,9 @@ from convswap.errors import InputError
 from convswap.graph.copying import copy_model
 from convswap.graph.forward import RUNS, Graph, Plans, RegionRun, StandIn
 from convswap.graph.inputs import Example
-from convswap.graph.structure import LITERALS, flatten
+from convswap.graph.structure import flatten
 from convswap.graph.trace import Trace
+from convswap.graph.watch import Reach, reach_of
 
 if TYPE_CHECKING:
     from convswap.report.data import Report
@@ -72,7 +73,8 @@ class OptimizedModel(nn.Module):
         if name.startswith("__") or "_convswap_model" not in vars(self):
             raise AttributeError(name)
         value = getattr(self._convswap_model, name)
-        return value if type(value) in LITERALS else getattr(model_of(self), name)
+        _expose(self, Reach.MODULES if name in _SHARED else reach_of(value))
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name == "_compiled_call_impl":
@@ -114,11 +116,17 @@ class OptimizedModel(nn.Module):
         return [(parameter.data_ptr(), parameter.dtype) for parameter in parameters]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return model_of(self).state_dict(*args, **kwargs)
+        _expose(self, Reach.VALUES)
+        return self._convswap_model.state_dict(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        _expose(self, Reach.VALUES)
+        return self._convswap_model.named_parameters(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._forget()
-        return model_of(self).load_state_dict(*args, **kwargs)
+        _expose(self, Reach.VALUES)  # with `assign`, the caller keeps the tensors
+        return self._convswap_model.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """What a parent module's `load_state_dict` calls."""
@@ -161,9 +169,13 @@ def assemble(
 
 def model_of(fast: OptimizedModel) -> nn.Module:
     """From now on each call checks whether the model has changed, as its holder may change it."""
-    for graph in fast._convswap_graphs:
-        graph.private = False
+    _expose(fast, Reach.MODULES)
     return fast._convswap_model
+
+
+def _expose(fast: OptimizedModel, reach: Reach) -> None:
+    for graph in fast._convswap_graphs:
+        graph.expose(reach)
 
 
 def graphs_of(fast: OptimizedModel) -> list[Graph]:
