@@ -13,7 +13,7 @@ from convswap.pruning.layers import Layer
 from convswap.pruning.sensitivity import LEVELS
 
 # The result should take this share of the time that the same sparsity in every layer would.
-_TIME_GOAL = 0.93
+_TIME_GOAL = 0.9
 # No layer is left with less than this share of the average density.
 _LEAST_DENSITY = 0.25
 

@@ -98,7 +98,7 @@ def require_known(preprocessing: Preprocessing | None, folder: ImageFolder) -> P
 def _builtin(
     signature: Signature, preprocessing: Preprocessing | None, seed: int, chosen: bool
 ) -> Calibration:
-    shape = tuple(signature.example.images.shape)
+    shape = tuple(signature.example.image.shape)
     misfit = ""
     if preprocessing is None or preprocessing.channels != 3:
         channels = shape[-3] if len(shape) > 2 else 0
@@ -182,7 +182,7 @@ def _batches_of(
 
 def _from_batches(source: Iterator[Batch], cleanup: ExitStack) -> Calibration:
     def checked(batch: Batch) -> Batch:
-        if not all(tensor.isfinite().all() for tensor in batch.tensors()):
+        if not all(tensor.isfinite().all() for tensor in batch.tensors):
             raise InputError("the calibration data holds NaN or infinite values")
         return Batch(batch.args, batch.kwargs)
 

@@ -8,11 +8,13 @@ import numpy as np
 from torch import nn
 
 # All in units of the layer's time as a dense, direct convolution.
-_SPARSE_OVERHEAD = 0.05
-_SPARSE_PER_DENSITY = 1.1
-_WINOGRAD_BY_MAP_SIDE = {4: 1.0, 7: 0.85, 14: 0.6, 28: 0.42}
+_SPARSE_OVERHEAD = 0.12
+_SPARSE_PER_DENSITY = 1.15
+_WINOGRAD_BY_MAP_SIDE = {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}
 _WINOGRAD_MIN_CHANNELS = 16
 _SPARSE_MIN_CHANNELS = 8
+# A 1x1 layer on a large map waits for memory, however few its weights.
+_POINTWISE_FLOOR_BY_MAP_SIDE = {28: 0.0, 56: 0.3}
 
 
 def gains_from_zeros(conv: nn.Conv2d) -> bool:
@@ -25,6 +27,8 @@ def layer_cost(conv: nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarr
     share = np.full_like(sparsity, _dense_share(conv, pixels), dtype=float)
     if gains_from_zeros(conv):
         share = np.minimum(share, _SPARSE_OVERHEAD + _SPARSE_PER_DENSITY * (1 - sparsity))
+    if conv.kernel_size == (1, 1):
+        share = np.maximum(share, _look_up(_POINTWISE_FLOOR_BY_MAP_SIDE, pixels))
     return share * conv.weight.numel() * pixels
 
 
@@ -35,7 +39,8 @@ def _dense_share(conv: nn.Conv2d, pixels: float) -> float:
         and conv.groups == 1
         and min(conv.in_channels, conv.out_channels) >= _WINOGRAD_MIN_CHANNELS
     )
-    if not suits_winograd:
-        return 1.0
-    sides, shares = zip(*_WINOGRAD_BY_MAP_SIDE.items(), strict=True)
-    return float(np.interp(math.sqrt(pixels), sides, shares))
+    return _look_up(_WINOGRAD_BY_MAP_SIDE, pixels) if suits_winograd else 1.0
+
+
+def _look_up(by_map_side: dict[int, float], pixels: float) -> float:
+    return float(np.interp(math.sqrt(pixels), list(by_map_side), list(by_map_side.values())))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 import os
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from convswap.errors import InputError
+from convswap.graph.wrapper import plain_copy
 from convswap.pruning.batches import Batch, Signature
 from convswap.pruning.calibration import require_known
 from convswap.pruning.classes import label_images, read_classes
@@ -139,7 +139,7 @@ class UserMeasure:
         return Score(self._before, after, self._before - after)
 
     def _measure(self, model: nn.Module) -> float:
-        result = self._evaluate(copy.deepcopy(model))
+        result = self._evaluate(plain_copy(model))
         try:
             if math.isfinite(result):
                 return float(result)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils import prune as torch_prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from convswap.errors import InputError
+from convswap.graph.wrapper import plain_copy
 
 KEPT = "kept on request"
 
@@ -34,19 +34,9 @@ class Layer:
         return self.weights - int(self.conv.weight.count_nonzero())
 
 
-def plain_copy(model: nn.Module) -> nn.Module:
+def ordinary_copy(model: nn.Module) -> nn.Module:
     """An `eval()` copy whose convolutions hold ordinary weights, with masks made permanent."""
-    # Masks leave computed tensors on their modules, which deepcopy refuses.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        duplicate = copy.deepcopy(model, computed).eval()
-    except Exception as error:
-        raise InputError(f"pruning works on a copy, but the model has none: {error}") from error
+    duplicate = plain_copy(model)
     for module in list(duplicate.modules()):
         if isinstance(module, nn.Conv2d):
             _make_ordinary(module)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from convswap.errors import InputError
+from convswap.graph.structure import flatten
+from convswap.graph.wrapper import plain_copy
 from convswap.pruning.batches import Batch
 from convswap.pruning.outputs import float_tensors
 from convswap.pruning.tape import Slot, Step, Tape
@@ -20,7 +19,7 @@ class Network:
     """In float32 and, if the model allows it, in the faster channels_last format."""
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
-        self.model = copy.deepcopy(model).float().requires_grad_(False)
+        self.model = plain_copy(model).float().requires_grad_(False)
         self._tapes: dict[str, Tape] = {}
         for layout in (torch.channels_last, torch.contiguous_format):
             for conv in self.model.modules():
@@ -39,21 +38,17 @@ class Network:
     def start(self, batch: Batch) -> tuple[Tape, dict[Slot, Tensor]]:
         """The tape that this batch follows, and the values it starts from."""
         batch = batch.matching(self.model)
-        leaves, structure = tree_flatten((batch.args, batch.kwargs))
-        key = repr((structure, [_describe(leaf) for leaf in leaves]))
+        leaves, structure = flatten((batch.args, batch.kwargs))
+        key = repr((structure, [(leaf.shape, leaf.stride(), leaf.dtype) for leaf in leaves]))
         tape = self._tapes.get(key)
         if tape is None:
             scratch = batch.map(Tensor.clone)
             tape = Tape(
-                self.model, scratch.tensors(), lambda: float_tensors(scratch.call(self.model))
+                self.model, scratch.tensors, lambda: float_tensors(scratch.call(self.model))
             )
             if tape.reusable:
                 self._tapes[key] = tape
-        return tape, dict(zip(tape.inputs, batch.tensors(), strict=True))
-
-
-def _describe(leaf: Any) -> Any:
-    return (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+        return tape, dict(zip(tape.inputs, batch.tensors, strict=True))
 
 
 def patches(x: Tensor, step: Step, pixels: Tensor) -> Tensor:

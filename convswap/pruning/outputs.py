@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from convswap.graph.structure import flatten
+
 
 def float_tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, Tensor):
-        return [output] if output.is_floating_point() else []
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    elif dataclasses.is_dataclass(output):
-        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
-    if isinstance(output, tuple | list):
-        return [tensor for item in output for tensor in float_tensors(item)]
-    return []
+    return [tensor for tensor in flatten(output)[0] if tensor.is_floating_point()]
 
 
 def class_scores(output: Any, images: int) -> Tensor | None:

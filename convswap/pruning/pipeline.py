@@ -21,7 +21,7 @@ from convswap.pruning.calibration import Calibration, no_calibration, open_calib
 from convswap.pruning.comparison import Comparison
 from convswap.pruning.damage import damage_warnings
 from convswap.pruning.evaluation import EvaluationData, UserMeasure
-from convswap.pruning.layers import Layer, find_layers, plain_copy, sparsity
+from convswap.pruning.layers import Layer, find_layers, ordinary_copy, sparsity
 from convswap.pruning.masks import Pattern
 from convswap.pruning.preprocessing import find_preprocessing
 from convswap.pruning.progress import Progress, silent
@@ -76,8 +76,6 @@ def prune_with_summary(
 ) -> tuple[nn.Module, PruningSummary]:
     """`prune`, with evaluation and the search. The options are the fields of `Request`."""
     request = Request(amount=amount, **options)
-    if not isinstance(model, nn.Module):
-        raise InputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     with ExitStack() as cleanup:
         cleanup.enter_context(torch.inference_mode(False))
         cleanup.enter_context(torch.no_grad())
@@ -92,14 +90,14 @@ def prune_with_summary(
 class _Job:
     def __init__(self, model: nn.Module, request: Request, cleanup: ExitStack) -> None:
         self._request, self._goal = request, request.goal()
-        self._original = original = plain_copy(model)
+        self._original = original = ordinary_copy(model)
         self._layers = find_layers(original, request.globs())
         self._warnings: list[str] = []
         if isinstance(self._goal, Pattern):
             _exempt_misfits(self._layers, self._goal)
         example = example_for(original, request.example_inputs)
         signature = Signature(Batch(example.args, example.kwargs), original)
-        preprocessing = find_preprocessing(model, example.image.shape, request.mean, request.std)
+        preprocessing = find_preprocessing(original, example.image.shape, request.mean, request.std)
         progress, seed = request.progress or silent, int(request.seed)
 
         self._data = self._measure = None

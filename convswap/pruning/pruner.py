@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from convswap.errors import InputError
+from convswap.graph.wrapper import plain_copy
 from convswap.pruning import budget, sensitivity
 from convswap.pruning.batches import Signature
 from convswap.pruning.calibration import Calibration
@@ -64,7 +64,7 @@ class Pruner:
             quotas = {layer.name: goal for layer in free}
         else:
             quotas = dict(self._divide(goal, free))
-        pruned = copy.deepcopy(self._model)
+        pruned = plain_copy(self._model)
         replaced = self._sweep(quotas) if quotas else {}
         tensors = _tensors(pruned)
         for name, tensor in _tensors(self.network.model).items():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
 
 from convswap.errors import InputError
+from convswap.graph.wrapper import plain_copy
 from convswap.pruning.comparison import Comparison
 from convswap.pruning.evaluation import EvaluationData, UserMeasure
 from convswap.pruning.layers import find_layers, sparsity
@@ -121,4 +121,4 @@ class Searcher:
         return drop <= self._max_drop + 1e-9
 
     def _time(self, model: nn.Module) -> float:
-        return float(self._latency(copy.deepcopy(model)))
+        return float(self._latency(plain_copy(model)))

@@ -19,7 +19,7 @@ from convswap.pruning.tape import Replay, Step, Tape
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
 _SAMPLES_PER_BATCH = 1024
 _MOST_CHANNELS = 1024  # whose correlations are measured
-KNOBS = dict(red=1.0, coh=0.5, imp=1.0, floor=0.1, shrink=0.1)
+KNOBS = dict(red=1.0, coh=1.0, imp=0.5, floor=0.1, shrink=0.1)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def spool(
     for index, batch in enumerate(source):
         loaders.append(_store(batch, folder / f"{index}.pt"))
         sizes.append(len(batch))
-        stored_bytes += sum(tensor.nbytes for tensor in batch.tensors())
+        stored_bytes += sum(tensor.nbytes for tensor in batch.tensors)
         if sum(sizes) >= most_images or stored_bytes >= most_bytes:
             break
     return loaders, sizes
@@ -30,7 +30,7 @@ def spool(
 
 def _store(batch: Batch, path: Path) -> Callable[[], Batch]:
     try:
-        torch.save([tensor.detach().cpu().clone() for tensor in batch.tensors()], path)
+        torch.save([tensor.detach().cpu().clone() for tensor in batch.tensors], path)
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot write to {path.parent} (TMPDIR chooses it): {error}") from error
     frame = batch.map(lambda _: torch.empty(0))

@@ -1,0 +1,70 @@
+"""Small models, data and image folders for the pruning tests."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+
+SIDE = 12
+CONFIGURATION = {"mean": (0.5,) * 3, "std": (0.25,) * 3, "input_size": (3, SIDE, SIDE)}
+
+
+def conv_bn(inputs, outputs, kernel=3, **options):
+    norm = nn.BatchNorm2d(outputs)
+    nn.init.uniform_(norm.weight, 0.5, 1.5)
+    nn.init.normal_(norm.bias, 0.2, 0.2)
+    norm.running_var.uniform_(0.1, 0.3)
+    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False, **options)
+    return nn.Sequential(conv, norm)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = conv_bn(width, width), conv_bn(width, width, 1)
+
+    def forward(self, x):
+        y = self.second(self.first(x).relu_())
+        y += x
+        return y.relu_()
+
+
+class Net(nn.Module):
+    def __init__(self, channels=3, blocks=2, classes=6, width=12):
+        super().__init__()
+        self.pretrained_cfg = {**CONFIGURATION, "input_size": (channels, SIDE, SIDE)}
+        self.stem = conv_bn(channels, width, stride=2)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(blocks)))
+        self.head = nn.Linear(width, classes)
+        self.eval()
+
+    def features(self, x):
+        return self.blocks(self.stem(x).relu())
+
+    def forward(self, x):
+        return self.head(self.features(x).mean((2, 3)))
+
+
+def images(count, channels=3):
+    """Smooth noise: neighbouring pixels correlate, as they do in photographs."""
+    return F.interpolate(torch.randn(count, channels, 3, 3), (SIDE, SIDE), mode="bilinear")
+
+
+def convs(model):
+    return [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+
+
+def zero_share(model):
+    return torch.cat([conv.weight.flatten() == 0 for conv in convs(model)]).double().mean().item()
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / (expected - expected.mean(0)).norm()).item()
+
+
+def write_image(path, colour=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = torch.randint(256, (16, 20, 3)).numpy().astype(np.uint8)
+    (Image.new("RGB", (20, 16), colour) if colour else Image.fromarray(pixels)).save(path)
+    return path
