@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from conv_cases import CASES, exact, random_layer
 
-from convswap.convs.generated import Generated
+from convswap.convs.generated import Generated, distinct
 from convswap.convs.registry import implementations
 from convswap.jit.target import generating_for, host_target
 from convswap.region import Combine, GlobalMean, Pointwise, Pool
@@ -56,7 +56,9 @@ def steps():
         for spec in CASES.values():
             if spec.padding_mode == "zeros" and implementation.decline(spec) is None:
                 weight, bias, inputs = random_layer(spec)
-                for tiling in implementation.tilings(spec, 0.5):
+                for tiling in distinct(
+                    [t for d in (0.5, 0.1) for t in implementation.tilings(spec, d)]
+                ):
                     step = implementation.build(spec, weight, bias, tiling)
                     yield (spec, tiling), step, inputs, exact(spec, weight, bias, inputs)
     x, gate = torch.randn(2, 19, 9, 11), torch.randn(2, 19, 1, 1)

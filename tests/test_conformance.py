@@ -65,9 +65,12 @@ def test_every_vector_width(implementation, lanes, registers):
 
 
 @every_implementation
-@pytest.mark.parametrize("zeros", [0.0, 0.9, 1.0])
+@pytest.mark.parametrize("zeros", [0.0, 0.8, 0.9, 1.0])
 def test_any_sparsity(implementation, zeros):
-    specs = [CASES[name] for name in ("pointwise", "narrow_map", "narrow_groups")]
+    specs = [
+        CASES[name]
+        for name in ("pointwise_many_channels", "narrow_map", "wide_map", "groups", "narrow_groups")
+    ]
     for spec in accepted(implementation, specs):
         check_every_tiling(implementation, spec, zeros)
 

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from convswap.convs.base import Tiling
 from convswap.convs.generated import distinct
-from convswap.convs.strips.implementation import Strips, most_vectors
-from convswap.jit.target import current_target
+from convswap.convs.strips.implementation import Strips
+from convswap.convs.strips.layout import OFFSETS_PER_LOAD, Grouping
 from convswap.spec import ConvSpec
+
+# Rows and vectors, and the densities at which they can win. Sharing loads needs rows that overlap.
+_SHAPES = (
+    (Grouping.PATTERNS, 3, 7, 0.15, 1.0),
+    (Grouping.PATTERNS, 4, 6, 0.35, 1.0),
+    (Grouping.PATTERNS, 2, 7, 0.15, 0.35),
+    (Grouping.SORTED, 2, 7, 0.0, 0.45),
+    (Grouping.SORTED, 4, 4, 0.0, 0.25),
+    (Grouping.PATTERNS, 1, 7, 0.0, 0.15),
+)
 
 
 class SparseStrips(Strips):
     name = "ellr"
     rank = 2
-    dense = False
-    most_rows = 4
+    most_rows: ClassVar = {Grouping.PATTERNS: 4, Grouping.SORTED: OFFSETS_PER_LOAD}
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        target = current_target()
-        panel = target.l1_bytes * 3 // 4
-        shapes = [(1, 8), (2, 8), (3, 8), (1, 14)]
         return distinct(
             [
-                self.tiling(spec, rows, min(v, most_vectors(rows, target)), panel)
-                for rows, v in shapes
+                self.tiling(spec, grouping, rows, vectors)
+                for grouping, rows, vectors, lowest, highest in _SHAPES
+                if lowest <= density <= highest
             ]
         )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 from numpy.typing import NDArray
 
 from convswap.convs.base import Tiling
 from convswap.convs.generated import Floats, Generated, distinct, tiling_number
-from convswap.convs.strips.implementation import Strips, most_vectors
+from convswap.convs.strips.implementation import Strips
+from convswap.convs.strips.layout import Grouping
 from convswap.convs.windows import direct
 from convswap.convs.windows.direct import DirectLayout
 from convswap.convs.windows.segments import balanced
@@ -22,16 +24,11 @@ class DenseStrips(Strips):
     """Pixels in the lanes."""
 
     name = "shift"
-    dense = True
-    most_rows = 16
+    most_rows: ClassVar = {Grouping.DENSE: 16}
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        target = current_target()
-        panel = target.l1_bytes * 3 // 4
-        rows = (4, 3, 8) if target.registers > 16 else (4, 3, 6)
-        return distinct(
-            [self.tiling(spec, r, min(most_vectors(r, target), 7), panel) for r in rows]
-        )
+        rows = (4, 3, 8) if current_target().registers > 16 else (4, 3, 6)
+        return distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
 
 
 class DenseChannels(Generated[DirectLayout]):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from convswap.jit.target import Target
@@ -176,6 +176,13 @@ class Builder:
     def repeat(self, label: str, condition: Flag) -> None:
         after = f"b{next(self._numbers)}"
         self._body += [f"br {condition}, label %{label}, label %{after}", f"{after}:"]
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[Callable[[Flag], None]]:
+        """Repeat the block. It is given a function that leaves the loop if a condition holds."""
+        start, after = self.label(), f"b{next(self._numbers)}"
+        yield lambda condition: self.repeat(after, condition)
+        self._body += [f"br label %{start}", f"{after}:"]
 
     @contextlib.contextmanager
     def when(self, condition: Flag | bool) -> Iterator[None]:

@@ -78,6 +78,7 @@ def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))

@@ -162,12 +162,13 @@ class Pointer(Value):
     def of(self, element: str) -> Pointer:
         return Pointer(self.builder, self.name, element)
 
-    def differs(self, other: Pointer) -> Flag:
-        return self.builder.emit(Flag, "i1", f"icmp ne {self}, {other.name}")
+    def equals(self, other: Pointer) -> Flag:
+        return self.builder.emit(Flag, "i1", f"icmp eq {self}, {other.name}")
 
     def __getitem__(self, position: Index) -> Int:
         """An element of an integer table. 16-bit tables are unsigned."""
-        loaded = self.builder.emit(Int, self.element, f"load {self.element}, {self + position}")
+        instruction = f"load {self.element}, {self + position}, align 2"
+        loaded = self.builder.emit(Int, self.element, instruction)
         if self.element == "i64":
             return loaded
         extend = "zext" if self.element == "i16" else "sext"

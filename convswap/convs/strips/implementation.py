@@ -2,43 +2,76 @@
 
 from __future__ import annotations
 
+import math
+from typing import ClassVar
+
+import torch
 from numpy.typing import NDArray
 
 from convswap.convs.base import Tiling
 from convswap.convs.generated import Floats, Generated, tiling_number
 from convswap.convs.strips import kernel, packing
-from convswap.convs.strips.layout import MAX_PANEL_BYTES, StripLayout
+from convswap.convs.strips.layout import MAX_PANEL_BYTES, Grouping, StripLayout
+from convswap.errors import InputError
 from convswap.jit.kernel import Kernel
+from convswap.jit.memory import ceil_div, round_up
 from convswap.jit.target import Target, current_target
 from convswap.spec import ConvSpec
 
 _MOST_VECTORS = 16
+_SORTED_ROWS = 128
 
 
 class Strips(Generated[StripLayout]):
     method = "strips"
-    dense: bool
-    most_rows: int
+    most_rows: ClassVar[dict[Grouping, int]]
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
-        longest = StripLayout(spec, current_target(), _MOST_VECTORS, 1, self.dense, 0)
+        longest = StripLayout(spec, current_target(), _MOST_VECTORS, 1, Grouping.DENSE, 0)
         if longest.channel_bytes > MAX_PANEL_BYTES:
             return "the kernel is too large for 16-bit offsets"
         return None
 
-    def tiling(self, spec: ConvSpec, rows: int, vectors: int, panel_bytes: int) -> Tiling:
+    def tiling(self, spec: ConvSpec, grouping: Grouping, rows: int, vectors: int) -> Tiling:
         """With each number cut to what the layer can use, so that equal kernels compare equal."""
-        rows = min(rows, spec.out_channels // spec.groups)
-        vectors = min(vectors, _MOST_VECTORS)
-        layout = StripLayout(spec, current_target(), vectors, rows, self.dense, panel_bytes)
-        panel_bytes = layout.block_channels * layout.channel_bytes
-        return {"rows": rows, "vectors": layout.vectors, "panel_bytes": panel_bytes}
+        target, outputs = current_target(), spec.out_channels // spec.groups
+        rows = min(rows, outputs)
+        vectors = min(vectors, _MOST_VECTORS, _most_vectors(rows, target))
+        # The rest of the nearest cache is for the weights and sums that pass through.
+        panel_bytes = (
+            target.l1_bytes * (6 if rows > 1 and grouping is not Grouping.SORTED else 7) // 8
+        )
+        layout = StripLayout(spec, target, vectors, rows, grouping, panel_bytes)
+        chunk_sets = 1
+        if grouping is Grouping.SORTED:
+            # Threads share out strips times chunks, which should come out even.
+            strips = max(spec.batch, 1) * spec.groups * layout.stacks * layout.stack_strips
+            threads = torch.get_num_threads()
+            step = 1 if strips >= 8 * threads else threads // math.gcd(strips, threads)
+            chunk_sets = ceil_div(layout.row_sets, round_up(ceil_div(outputs, _SORTED_ROWS), step))
+        return {
+            "grouping": grouping.value,
+            "rows": rows,
+            "vectors": layout.vectors,
+            "panel_bytes": layout.block_channels * layout.channel_bytes,
+            "chunk_sets": chunk_sets,
+        }
 
     def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> StripLayout:
-        vectors = tiling_number(tiling, "vectors", _MOST_VECTORS)
-        rows = tiling_number(tiling, "rows", self.most_rows)
-        panel_bytes = tiling_number(tiling, "panel_bytes", MAX_PANEL_BYTES)
-        return StripLayout(spec, target, vectors, rows, self.dense, panel_bytes)
+        if tiling.get("grouping") not in self.most_rows:
+            raise InputError(f"unknown grouping of rows {tiling.get('grouping')!r}")
+        grouping = Grouping(str(tiling["grouping"]))
+        return StripLayout(
+            spec,
+            target,
+            most_vectors=tiling_number(tiling, "vectors", _MOST_VECTORS),
+            rows=tiling_number(tiling, "rows", self.most_rows[grouping]),
+            grouping=grouping,
+            panel_bytes=tiling_number(tiling, "panel_bytes", MAX_PANEL_BYTES),
+            chunk_sets=tiling_number(
+                tiling, "chunk_sets", _SORTED_ROWS if grouping is Grouping.SORTED else 1
+            ),
+        )
 
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return packing.pack(layout, weight, bias)
@@ -47,6 +80,6 @@ class Strips(Generated[StripLayout]):
         return kernel.generate(layout)
 
 
-def most_vectors(rows: int, target: Target) -> int:
+def _most_vectors(rows: int, target: Target) -> int:
     """The longest strip whose sums fit in registers beside one column's operands."""
     return max(v for v in range(1, target.registers) if rows * v + min(rows, v) < target.registers)

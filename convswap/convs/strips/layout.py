@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,18 @@ from convswap.spec import ConvSpec
 
 # Offsets into the panel are 16-bit multiples of this many bytes: x86 scales an index by up to 8.
 OFFSET_UNIT = 8
-MAX_PANEL_BYTES = OFFSET_UNIT * 2**16
+MAX_PANEL_BYTES = OFFSET_UNIT * (2**16 - 1)
+OFFSETS_PER_LOAD = 4
+# How many rows ahead of the sums their output and residual are prefetched.
+PREFETCH_ROWS = 4
+
+
+class Grouping(enum.StrEnum):
+    """How the rows that accumulate together go through their columns."""
+
+    DENSE = "dense"  # every row has a weight in every stored column
+    PATTERNS = "patterns"  # columns are grouped by the rows that use them, which share the loads
+    SORTED = "sorted"  # rows of about the same length each follow their own columns, in step
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,9 @@ class StripLayout:
     target: Target
     most_vectors: int
     rows: int  # output channels that accumulate together
-    dense: bool  # whether those rows share one pattern of nonzeros
+    grouping: Grouping
     panel_bytes: int
+    chunk_sets: int = 1  # sets of rows that are sorted together, and so belong to one thread
 
     @property
     def columns(self) -> int:
@@ -99,12 +112,16 @@ class StripLayout:
         return self.spec.out_channels // self.spec.groups
 
     @property
+    def chunks(self) -> int:
+        return ceil_div(self.group_outputs, self.rows * self.chunk_sets)
+
+    @property
     def row_sets(self) -> int:
-        """Sets of `rows` output channels in one group."""
-        return ceil_div(self.group_outputs, self.rows)
+        """Sets of `rows` output channels in one group, padded to whole chunks."""
+        return self.chunks * self.chunk_sets
 
     @property
     def patterns(self) -> list[int]:
-        """Bit masks of the rows in which a column can be nonzero, in the kernel's order."""
+        """Bit masks of the rows that a stored column has weights for, in the kernel's order."""
         every_row = 2**self.rows - 1
-        return [every_row] if self.dense else list(range(1, every_row + 1))
+        return list(range(1, every_row + 1)) if self.grouping is Grouping.PATTERNS else [every_row]
