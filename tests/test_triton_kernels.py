@@ -8,11 +8,18 @@ import ops_cases
 import pytest
 import torch
 from conv_cases import CASES, RELU, check, exact, padded, random_layer
+from gpu_models import SmallResidual
 
-from convswap import gpu
+import convswap
+from convswap import ELLR, gpu
 from convswap.convs import registry
 from convswap.convs.triton_convs import launch
 from convswap.errors import InputError
+from convswap.functional import _steps, shift_conv2d, sp_conv2d
+from convswap.graph import timing
+from convswap.graph.wrapper import graphs_of, implementations
+from convswap.selection import in_place, trials
+from convswap.selection.timer import Spread
 from convswap.spec import ConvSpec
 from convswap.tolerance import scaled_error
 
@@ -35,7 +42,7 @@ SMALL = ConvSpec(2, 4, 5, (5, 6), (3, 2), padding=padded(1), residual=True, devi
 
 @pytest.fixture(autouse=True)
 def float32_kernels(monkeypatch):
-    monkeypatch.setattr(gpu, "uses_tf32", lambda dtype, device: False)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if INTERPRETED:
         import triton_interpreter
 
@@ -47,8 +54,16 @@ def kernel(request):
     return registry.find(request.param, "triton")
 
 
+def largest(tilings):
+    return max(tilings, key=lambda tiling: (tiling["pixels"], tiling.get("rows")))
+
+
+def all_take_a_second(calls, **_):
+    return dict.fromkeys(calls, Spread((1.0,)))
+
+
 def build(kernel, spec, weight, bias):
-    return kernel.build(spec, weight, bias, kernel.tilings(spec, 0.5)[0])
+    return kernel.build(spec, weight, bias, largest(kernel.tilings(spec, 0.5)))
 
 
 @pytest.mark.parametrize("case", GPU_CASES)
@@ -59,8 +74,8 @@ def test_conformance(kernel, case):
         return
     tilings = kernel.tilings(registry.kernel_spec(spec), 0.5)
     if INTERPRETED:  # its time goes by programs and entries, so these are kept few
-        largest = max(tilings, key=lambda tiling: tiling["pixels"])
-        check(kernel, spec, largest, zeros=max(1 - 12 / math.prod(spec.weight_shape[1:]), 0.4))
+        zeros = max(1 - 6 / math.prod(spec.weight_shape[1:]), 0.4)
+        check(kernel, spec, largest(tilings), zeros)
         return
     for tiling in tilings:
         check(kernel, spec, tiling)
@@ -83,7 +98,7 @@ def test_taps_that_are_all_zero(kernel):
 
 @pytest.mark.parametrize("zeros", [0, 1])
 def test_dense_and_empty_weights(kernel, zeros):
-    check(kernel, SMALL, kernel.tilings(SMALL, 1 - zeros)[0], zeros)
+    check(kernel, SMALL, largest(kernel.tilings(SMALL, 1 - zeros)), zeros)
 
 
 @pytest.mark.parametrize("activation", ops_cases.ACTIVATIONS, ids=lambda each: each.kind)
@@ -97,7 +112,7 @@ def test_activations_keep_nan(kernel, activation):
 
 def test_a_batch_too_large_for_32_bit_offsets_is_split(kernel, monkeypatch):
     monkeypatch.setattr(launch, "MOST_ELEMENTS", 2 * 4 * 7 * 8)
-    check(kernel, SMALL, kernel.tilings(SMALL, 0.5)[0])
+    check(kernel, SMALL, largest(kernel.tilings(SMALL, 0.5)))
     assert "32-bit" in kernel.decline(replace(SMALL, in_size=(6, 6)))
 
 
@@ -136,3 +151,37 @@ def test_the_epilogue_after_cudnn(case, layout):
     tiling = {"layout": layout, "epilogue": "triton"}
     step = registry.find("torch", "cudnn").build(spec, weight, bias, tiling)
     assert scaled_error(step(*inputs), exact(spec, weight, bias, inputs)) < 1e-5
+
+
+def test_a_whole_model(kernel, monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVSWAP_CACHE_DIR", str(tmp_path))
+    if INTERPRETED:  # timing it would take long and tell nothing
+        tilings = kernel.tilings
+        monkeypatch.setattr(kernel, "tilings", lambda *layer: [largest(tilings(*layer))])
+        for module in (trials, timing):
+            monkeypatch.setattr(module, "time_interleaved", all_take_a_second)
+        monkeypatch.setattr(in_place.Rehearsal, "refine", lambda self, choices, _: (choices, {}))
+    # Half precision also puts the generated CPU kernels out of the running.
+    model = SmallResidual().eval().to(DEVICE, torch.float16)
+    x = torch.randn(1, 3, 8, 8).to(DEVICE, torch.float16)
+    fast = convswap.optimize(model, x, force=kernel.name)
+    assert fast.report.parity.passed
+    (graph,) = graphs_of(fast)
+    choices = [each for plans in graph.plans for each in plans[0].choices.values()]
+    assert [(each.implementation, each.method) for each in choices] == [(kernel.name, "triton")] * 3
+    other = torch.randn(2, 3, 12, 8).to(x)
+    with torch.no_grad():
+        assert {name for _, name in implementations(fast, other)} == {kernel.name}
+        assert scaled_error(fast(other), model(other)) < 5e-3
+
+
+def test_the_functional_operations_use_the_kernels(kernel):
+    spec = replace(SMALL, residual=False, dtype=torch.float16)
+    weight, bias, (x,) = random_layer(spec)
+    _steps.CACHE.clear()
+    if kernel.name == "ellr":
+        y = sp_conv2d(x, ELLR.from_dense(weight.cpu()).to(DEVICE), bias, padding=1)
+    else:
+        y = shift_conv2d(x, weight, bias, padding=1)
+    assert y.is_contiguous() and scaled_error(y, exact(spec, weight, bias, [x])) < 1e-3
+    assert [each.implementation for each in _steps.CACHE.entries.values()] == [kernel]
