@@ -31,6 +31,8 @@ CASES = {
     "same_with_even_kernel": ConvSpec(1, 4, 6, (6, 5), (4, 2), padding=(1, 2, 0, 1)),
     "dilated": ConvSpec(1, 4, 4, (12, 12), (3, 3), padding=padded(9), dilation=(9, 9)),
     "long_stride": ConvSpec(1, 3, 4, (19, 31), (5, 6), stride=(4, 6), padding=(1, 1, 2, 2)),
+    "absurd_stride": ConvSpec(1, 8, 8, (1, 1), (1, 1), stride=(2**31, 2**31)),
+    "longest_stride": ConvSpec(1, 2, 2, (3, 1030), (1, 2), stride=(1024, 1024)),
     "stride_three": ConvSpec(1, 2, 3, (5, 50), (1, 3), stride=(1, 3), padding=(0, 0, 1, 1)),
     "groups": ConvSpec(2, 6, 15, (8, 9), (3, 3), padding=padded(1), groups=3, residual=True),
     "narrow_groups": ConvSpec(1, 24, 24, (9, 17), (3, 3), padding=padded(1), groups=6),

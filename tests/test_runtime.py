@@ -81,6 +81,11 @@ def test_pooling(kind):
         torch.testing.assert_close(operation_step(pool, [(17, 10, 13)])(x), pool(x), equal_nan=True)
 
 
+def test_a_huge_pooling_window_is_left_to_torch():
+    region = Region(1, (conv((0,), 4, 4), Pool((1,), "max", (2, 2), (2**30, 2**30))), (2,))
+    assert_right(RegionRunner(region, [plan_with(region, (1, 4, 3, 3))]), torch.randn(1, 4, 3, 3))
+
+
 def test_outputs_are_never_reused(block):
     (first,) = block(torch.randn(SHAPE))
     kept = first.clone()

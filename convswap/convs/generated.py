@@ -27,6 +27,7 @@ Layout = TypeVar("Layout")
 
 # Lane masks compare positions within a map as 32-bit integers.
 _MAX_PIXELS = 2**30
+_MAX_STEP = 1024
 
 
 class Generated(Implementation, Generic[Layout]):
@@ -51,6 +52,8 @@ class Generated(Implementation, Generic[Layout]):
             return "the generated kernel needs float32 on the CPU"
         if math.prod(spec.padded_size) > _MAX_PIXELS:
             return f"the map has more than {_MAX_PIXELS} pixels"
+        if max(*spec.stride, *spec.dilation) > _MAX_STEP:
+            return f"the stride or dilation is above {_MAX_STEP}"
         return self.decline_shape(spec)
 
     def build(

@@ -86,6 +86,8 @@ def sequencer() -> MachineCode:
                     ticks[number] = ticks[number] + (_ticks(b) - started)
 
     with _flushing_subnormals(b):
+        with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no step
+            barrier()
         each = batch // threads * call[Call.PASS_PER_THREAD]
         own_arena = call[Call.ARENA] + thread * call[Call.ARENA_SIZE]
         run_passes(thread * each, (thread + 1) * each, own_arena, alone=True)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from convswap.convs.base import Step
-from convswap.jit.program import NativeStep, Program
+from convswap.jit.program import Program
 from convswap.region import Region
 from convswap.runtime.cuda_graph import Replay
 from convswap.runtime.liveness import images_in_cache, last_readers
-from convswap.runtime.stretch import build_stretch
+from convswap.runtime.stretch import build_stretch, joins_stretch
 from convswap.spec import Shape
 
 
@@ -47,11 +47,17 @@ class Executable:
         self._replay = Replay(shapes[: region.input_count])
         last = last_readers(region)
         operations = dict(enumerate(region.operations, region.input_count))
-        native = {value for value, step in conv_steps.items() if isinstance(step, NativeStep)}
-        for _, group in itertools.groupby(operations, lambda v: v in native or v not in conv_steps):
+        image_shapes = [shape[1:] for shape in shapes]
+
+        def joins(value: int) -> bool:
+            operation = operations[value]
+            largest = max(image_shapes[i] for i in operation.inputs)
+            return joins_stretch(operation, conv_steps.get(value), largest)
+
+        for native, group in itertools.groupby(operations, joins):
             values = list(group)
             # Pooling and the like follow their neighbours, which avoids changes of layout.
-            if native.isdisjoint(values):
+            if not native or conv_steps.keys().isdisjoint(values):
                 for value in values:
                     inputs = operations[value].inputs
                     frees = [v for v in {*inputs, value} if last[v] == value]
@@ -65,16 +71,12 @@ class Executable:
             program, step_values = build_stretch(
                 {value: operations[value] for value in values},
                 conv_steps,
-                [shape[1:] for shape in shapes],
+                image_shapes,
                 read,
                 written,
             )
             frees = [value for value in read if last[value] <= values[-1]]
             self._stages.append(_Stage(program, read, written, step_values, frees))
-
-    @property
-    def native_calls(self) -> int:
-        return sum(isinstance(stage.run, Program) for stage in self._stages)
 
     def __call__(
         self, inputs: Sequence[Tensor], schedule: Schedule, seconds: dict[int, float] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,10 +18,16 @@ from convswap.runtime.liveness import images_in_cache
 from convswap.spec import ConvSpec, Shape
 
 PLAIN_TORCH = Choice("torch", "eager", {"layout": "nchw"})
+_DENSITY_STEP = 1.4
 
 
 def density_of(weight: Tensor) -> float:
     return int(torch.count_nonzero(weight)) / weight.numel()
+
+
+def density_class(density: float) -> float:
+    """Layers in one class are offered the same tilings and share their timings."""
+    return min(_DENSITY_STEP ** round(math.log(max(density, 1e-3), _DENSITY_STEP)), 1.0)
 
 
 def layer_specs(
@@ -55,7 +62,7 @@ def build_nearest(
         methods = [same, *methods]
     for method in methods:
         options = {key: value for key, value in choice.tiling.items() if key in method.options}
-        offered = method.tilings(registry.kernel_spec(spec), density_of(weight))
+        offered = method.tilings(registry.kernel_spec(spec), density_class(density_of(weight)))
         nearest = max(offered, key=lambda tiling: _likeness(tiling, choice.tiling), default={})
         adapted = Choice(method.name, method.method, {**nearest, **options}, choice.lossy)
         with contextlib.suppress(InputError):

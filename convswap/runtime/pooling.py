@@ -19,6 +19,12 @@ from convswap.region import Pool
 from convswap.spec import ConvSpec
 
 _RUN = 7
+_MAX_WINDOW = 64
+
+
+def can_pool(pool: Pool) -> bool:
+    """The kernel unrolls across a window and keeps several whole windows in scratch."""
+    return max(*pool.kernel, *pool.stride) <= _MAX_WINDOW
 
 
 def pool_step(pool: Pool, shape: ImageShape, target: Target) -> NativeStep:

@@ -40,15 +40,32 @@ class _Ready:
     last_call: int = 0
 
 
+class SizeNotice:
+    """Warns once, for all the runners that share it, that an input size is off the fast path."""
+
+    def __init__(self) -> None:
+        self._given = False
+
+    def give(self, cause: str) -> None:
+        if not self._given:
+            self._given = True
+            warnings.warn(
+                f"convswap runs PyTorch's convolution at this input size: {cause}. "
+                "To plan a size, pass it to optimize() in shapes=[...].",
+                stacklevel=2,
+            )
+
+
 class RegionRunner:
-    def __init__(self, region: Region, plans: Sequence[RegionPlan]) -> None:
-        self.region, self.plans = region, tuple(plans)
+    def __init__(
+        self, region: Region, plans: Sequence[RegionPlan], notice: SizeNotice | None = None
+    ) -> None:
+        self.region, self.plans, self._notice = region, tuple(plans), notice or SizeNotice()
         self._planned = {_sizes(plan.input_shapes) for plan in plans}
-        self._warned = False
         self.reset()
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.region, self.plans)
+        return type(self), (self.region, self.plans, self._notice)
 
     def reset(self) -> None:
         """Forget the packed weights."""
@@ -108,19 +125,20 @@ class RegionRunner:
         except InputError:
             return None
         if key[0] not in self._planned and not self._make_room(key[0], call):
-            self._warn_once(f"{UNPLANNED_SIZES} unplanned image sizes are already in use", key[0])
+            self._notice.give(f"{UNPLANNED_SIZES} unplanned sizes are already in use")
             return None
         with torch.no_grad(), fork_safe_torch():
             ready = self._ready[key] = self._build(plan, shapes)
         for value, name in ready.implementations.items():
             if name != plan.choices.get(value, PLAIN_TORCH).implementation:
-                self._warn_once(f"{self.region.convs[value].name} cannot run as planned", key[0])
+                self._notice.give(f"{self.region.convs[value].name} cannot run as planned")
                 break
         return ready
 
     def _make_room(self, sizes: _Sizes, call: int) -> bool:
-        unplanned = [key for key in self._ready if key[0] not in self._planned]
-        if len(unplanned) < UNPLANNED_SIZES:
+        unplanned = [key for key in list(self._ready) if key[0] not in self._planned]
+        # A region that a model calls at several scales sees as many sizes for each new image.
+        if len(unplanned) < UNPLANNED_SIZES * len(self._planned):
             return True
         if len(self._misses) > _REMEMBERED_MISSES:
             self._misses.clear()
@@ -137,24 +155,14 @@ class RegionRunner:
         convs = self.region.convs
         sample, _ = next(iter(convs.values())).weights()
         steps, names = {}, {}
-        for value, spec in layer_specs(
-            self.region, shapes, sample.dtype, sample.device.type
-        ).items():
+        specs = layer_specs(self.region, shapes, sample.dtype, sample.device.type)
+        for value, spec in specs.items():
             wanted = plan.choices.get(value, PLAIN_TORCH)
             choice, steps[value] = build_nearest(wanted, spec, *convs[value].weights())
             names[value] = choice.implementation
         schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
         executable = Executable(self.region, shapes, steps)
         return _Ready(executable, schedule, names, sample.dtype, sample.device)
-
-    def _warn_once(self, cause: str, sizes: _Sizes) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"convswap runs PyTorch's convolution for inputs of size {sizes[0]}: {cause}. "
-                "To plan a size, pass it to optimize() in shapes=[...].",
-                stacklevel=2,
-            )
 
 
 def _sizes(shapes: Sequence[Shape]) -> _Sizes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,15 @@ from convswap.jit.target import current_target
 from convswap.region import Combine, Concat, GlobalMean, Operation, Pointwise, Pool
 from convswap.runtime.arena import Use, place_values
 from convswap.runtime.elementwise import combine_step, copy_step, pointwise_step
-from convswap.runtime.pooling import global_mean_step, pool_step
+from convswap.runtime.pooling import can_pool, global_mean_step, pool_step
+
+
+def joins_stretch(operation: Operation, conv_step: Step | None, shape: ImageShape) -> bool:
+    """Whether there is a generated kernel for `operation`, whose largest input has `shape`."""
+    if conv_step is not None:
+        return isinstance(conv_step, NativeStep)
+    # Lane masks count in 32 bits.
+    return math.prod(shape) < 2**30 and (not isinstance(operation, Pool) or can_pool(operation))
 
 
 def build_stretch(

@@ -35,14 +35,14 @@ class Rehearsal:
         spec = next(iter(layers.values())).spec
         self._device, self._in_cache = spec.device, images_in_cache(region, shapes)
         # A few passes for each thread show as much as a larger batch would.
-        self.batch = shapes[0][0]
-        if spec.batch < self.batch:
-            self.batch = min(self.batch, max(2 * spec.batch, 4) * torch.get_num_threads())
+        self._batch = shapes[0][0]
+        if spec.batch < self._batch:
+            self._batch = min(self._batch, max(2 * spec.batch, 4) * torch.get_num_threads())
         self._layout = (
             torch.channels_last if outside is Kind.CHANNELS_LAST else torch.contiguous_format
         )
         self._inputs = [
-            random_tensor((self.batch, *shape[1:]), spec).contiguous(memory_format=self._layout)
+            random_tensor((self._batch, *shape[1:]), spec).contiguous(memory_format=self._layout)
             for shape in shapes[: region.input_count]
         ]
 
@@ -72,15 +72,15 @@ class Rehearsal:
         )
         return options[max(spreads, key=lambda n: spreads[n].speedup_over(spreads[0]).median)]
 
-    def refine(self, choices: Choices, schedule: Schedule) -> tuple[Choices, dict[int, float]]:
-        """Try each generated kernel's closest rivals in its place. Returns layers' times too."""
+    def refine(self, choices: Choices, schedule: Schedule) -> Choices:
+        """Try each generated kernel's closest rivals in its place."""
         rivals = {value: self._rivals(value, choice) for value, choice in choices.items()}
         variants = [
             {value: ranked[min(place, len(ranked) - 1)] for value, ranked in rivals.items()}
             for place in range(max(map(len, rivals.values())))
         ]
-        if self._device != "cpu":
-            return choices, {}
+        if len(variants) == 1:
+            return choices
         profiles: list[list[dict[int, float]]] = [[] for _ in variants]
 
         def record(number: int, executable: Executable) -> None:
@@ -95,19 +95,13 @@ class Rehearsal:
         )
         timed = [runs[2::2] for runs in profiles]
 
-        def seconds(value: int, number: int) -> float:
-            return statistics.median(run[value] for run in timed[number])
-
         def score(value: int, number: int) -> float:
             pairs = zip(timed[number], timed[0], strict=True)
             ratio = statistics.median(run[value] / max(first[value], 1e-9) for run, first in pairs)
             return ratio * handicap(variants[number][value])
 
         winners = {v: min(range(len(rivals[v])), key=functools.partial(score, v)) for v in choices}
-        return (
-            {value: variants[number][value] for value, number in winners.items()},
-            {value: seconds(value, number) for value, number in winners.items()},
-        )
+        return {value: variants[number][value] for value, number in winners.items()}
 
     def _rivals(self, value: int, choice: Choice) -> list[Choice]:
         if kind_of(choice) is not Kind.NATIVE:
@@ -124,12 +118,12 @@ class Rehearsal:
 
     def _schedules(self) -> list[Schedule]:
         threads, schedules = torch.get_num_threads(), [Schedule()]
-        if self.batch >= threads > 1:
+        if self._batch >= threads > 1:
             sizes = {max(self._in_cache // threads, 1), self._in_cache}
             schedules += [
-                Schedule(n, True) for n in sorted(sizes) if n == 1 or n * threads <= 2 * self.batch
+                Schedule(n, True) for n in sorted(sizes) if n == 1 or n * threads <= 2 * self._batch
             ]
-        if self.batch > self._in_cache:
+        if self._batch > self._in_cache:
             schedules.append(Schedule(2 * self._in_cache))
         return schedules
 

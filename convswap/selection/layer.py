@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,15 +10,13 @@ from convswap.convs.base import Step, Tiling
 from convswap.errors import ParityError
 from convswap.plan import Candidate, Choice, LayerDecision
 from convswap.region import Conv
-from convswap.runtime.layers import PLAIN_TORCH, build_choice, density_of
+from convswap.runtime.layers import PLAIN_TORCH, build_choice, density_class, density_of
 from convswap.selection import timing_cache
 from convswap.selection.rules import RuleSet
 from convswap.selection.trials import best_per_implementation, run_trials, verify
 from convswap.selection.verification import Probe
 from convswap.spec import ConvSpec
 
-# Layers whose densities are within this factor share their timings.
-_DENSITY_STEP = 1.4
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
 _TIE = 0.01
 
@@ -39,8 +36,8 @@ class Layer:
         self.trials: list[Candidate] = []
         self._steps: dict[str, Step] = {}
         self._propose()
-        bucket = round(math.log(max(self.density, 1e-3), _DENSITY_STEP))
-        self.key = repr((spec, bucket, self._proposals, self._required, policy.evict_bytes))
+        density = density_class(self.density)
+        self.key = repr((spec, density, self._proposals, self._required, policy.evict_bytes))
 
     def _propose(self) -> None:
         proposal = self._policy.rules.propose(self.conv.name, self.spec, 1 - self.density)
@@ -105,7 +102,7 @@ class Layer:
             self._steps[repr(choice)] = build_choice(choice, self.spec, *self.conv.weights())
         return self._steps[repr(choice)]
 
-    def decide(self, choice: Choice, in_place: float | None, batch: int) -> LayerDecision:
+    def decide(self, choice: Choice, batch: int) -> LayerDecision:
         """Check `choice` on this layer's own weights, which its timings may not have come from."""
         self._steps.clear()
         trials, reason = list(self.trials), ""
@@ -121,7 +118,7 @@ class Layer:
                     checked
                 ]
                 reason = f"{choice.implementation} {checked.reason}"
-                choice, in_place = PLAIN_TORCH, None
+                choice = PLAIN_TORCH
         scale = batch / self.spec.batch
         trials = [t if t.seconds is None else replace(t, seconds=t.seconds * scale) for t in trials]
         candidates = best_per_implementation(trials)
@@ -129,13 +126,12 @@ class Layer:
         candidates += [
             Candidate(n, reason=why) for n, why in self._untimed.items() if n not in tried
         ]
-        alone = next((trial.seconds for trial in trials if trial.choice == choice), None)
         return LayerDecision(
             name=self.conv.name,
             spec=replace(self.spec, batch=batch),
             sparsity=1 - self.density,
             choice=choice,
-            seconds=alone if in_place is None else in_place,
+            seconds=next((trial.seconds for trial in trials if trial.choice == choice), None),
             reason=reason or self._reason(choice, candidates),
             candidates=tuple(candidates),
         )
@@ -146,10 +142,10 @@ class Layer:
         timed = [candidate for candidate in candidates if candidate.seconds is not None]
         if len(timed) <= 1:
             reason = "the only candidate"
-        elif timed[0].implementation == choice.implementation:
+        elif timed[0].choice == choice:
             reason = "fastest"
         else:
-            reason = "fastest among its neighbours"
+            reason = "fastest in place"
         failures = [f"{c.implementation} {c.reason}" for c in candidates if c.failed_parity]
         declined = [self._note] if self._required is None and self._note else []
         return "; ".join([reason, *failures, *declined])

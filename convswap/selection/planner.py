@@ -65,11 +65,9 @@ def plan_regions(
     results: list[tuple[RegionPlan, list[LayerDecision]]] = []
     for call, region_shapes, layers in zip(calls, shapes, regions, strict=True):
         report("Confirming in place", len(results), len(calls))
-        choices, schedule, seconds = _choose(call, region_shapes, layers)
+        choices, schedule = _choose(call, region_shapes, layers)
         batch = region_shapes[0][0]
-        decisions = {
-            v: layer.decide(choices[v], seconds.get(v), batch) for v, layer in layers.items()
-        }
+        decisions = {v: layer.decide(choices[v], batch) for v, layer in layers.items()}
         plan = RegionPlan(
             tuple(region_shapes[: call.region.input_count]),
             {value: decision.choice for value, decision in decisions.items()},
@@ -90,17 +88,15 @@ def _layers(call: RegionCall, shapes: list[Shape], policy: Policy) -> dict[int, 
 
 def _choose(
     call: RegionCall, shapes: list[Shape], layers: dict[int, Layer]
-) -> tuple[Choices, Schedule, dict[int, float]]:
-    """Each layer's choice, the schedule, and each layer's seconds in place where they are known."""
+) -> tuple[Choices, Schedule]:
     if not layers:
-        return {}, Schedule(), {}
+        return {}, Schedule()
     spec = next(iter(layers.values())).spec
     contenders = [layer.contenders() for layer in layers.values()]
     wiring = [(type(operation).__name__, operation.inputs) for operation in call.region.operations]
     key = (wiring, shapes, call.channels_last, [layer.key for layer in layers.values()], contenders)
     if stored := timing_cache.recall(spec.device, *key):
-        choices, schedule, timed = stored
-        return dict(choices), Schedule(*schedule), dict(timed)
+        return dict(stored[0]), Schedule(**stored[1])
 
     outside = Kind.CHANNELS_LAST if call.channels_last else Kind.NCHW
     live = live_floats(call.region, shapes)
@@ -116,11 +112,9 @@ def _choose(
 
     rehearsal = Rehearsal(call.region, shapes, layers, outside)
     choices, schedule = rehearsal.fastest([dict(zip(layers, path, strict=True)) for path in paths])
-    choices, seconds = rehearsal.refine(choices, schedule)
-    seconds = {value: each * shapes[0][0] / rehearsal.batch for value, each in seconds.items()}
-    passes = (schedule.images_per_pass, schedule.pass_per_thread, schedule.cuda_graph)
-    timing_cache.remember((list(choices.items()), passes, list(seconds.items())), spec.device, *key)
-    return choices, schedule, seconds
+    choices = rehearsal.refine(choices, schedule)
+    timing_cache.remember((list(choices.items()), schedule), spec.device, *key)
+    return choices, schedule
 
 
 def _evict_bytes(calls: Sequence[RegionCall]) -> int:

@@ -16,7 +16,7 @@ from convswap.jit.memory import gather
 from convswap.jit.program import NativeStep
 from convswap.plan import Candidate, Choice
 from convswap.runtime.cuda_graph import without_launch_cost
-from convswap.runtime.layers import build_choice, density_of
+from convswap.runtime.layers import build_choice, density_class, density_of
 from convswap.selection.timer import time_interleaved
 from convswap.selection.verification import Probe
 from convswap.spec import ConvSpec
@@ -62,7 +62,7 @@ def run_trials(
     trials: list[Candidate] = []
     steps: dict[int, Step] = {}
     for name, options in proposals.items():
-        choices = list(_choices(name, options, spec, density_of(weight)))
+        choices = list(_choices(name, options, spec, density_class(density_of(weight))))
         if not choices:
             trials.append(Candidate(name, reason=registry.accepting(name, spec, options)[1]))
         for choice in choices:

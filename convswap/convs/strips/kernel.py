@@ -5,7 +5,8 @@
 Pixels are in the vector lanes. For each block of input channels, the strip's input is copied into
 a panel that stays in the nearest cache; the copy deals with padding, stride and the map's edges.
 A set of output rows then keeps its sums in registers while its weights stream past, in the order
-that its `Grouping` sets. Sums wait in scratch between blocks. Stores are masked to the pixels that exist.
+that its `Grouping` sets. Sums wait in scratch between blocks.
+Stores are masked to the pixels that exist.
 """
 
 from __future__ import annotations
