@@ -1,7 +1,7 @@
 """Optimise one small model from each convolutional family, and record what happened.
 
-    python bench/zoo.py --force shift    # crashes, parity, and the share of conv time replaced
-    python bench/zoo.py                  # speed, with the planner choosing
+    python bench/zoo.py --force shift --untuned   # parity, and the share of conv time replaced
+    python bench/zoo.py --quick                   # speed, with the planner choosing
 
 Results go to a file, a line per model, and a second run carries on where the first stopped.
 """
@@ -22,11 +22,15 @@ from torch import Tensor, nn
 
 import convswap
 from convswap.benchmarks.weights import enliven
+from convswap.graph.capture import capture
+from convswap.graph.forward import Plans
 from convswap.graph.inputs import default_shape, example_for
-from convswap.graph.survey import conv_calls
+from convswap.graph.parity import check_parity
+from convswap.graph.survey import Survey, conv_calls
 from convswap.graph.timing import time_models
-from convswap.graph.wrapper import implementations
+from convswap.graph.wrapper import assemble, implementations, plain_copy
 from convswap.models import load_model
+from convswap.plan import Choice, RegionPlan
 from convswap.suggest import first_line
 
 NAMES = Path(__file__).with_name("zoo.txt")
@@ -87,24 +91,54 @@ def replaced_share(model: nn.Module, fast: nn.Module, x: Tensor) -> float:
     return replaced / total
 
 
-def measure(name: str, force: str | None, side: int) -> Record:
-    model, x = prepare(name, side)
+def tuned(model: nn.Module, x: Tensor, force: str | None) -> tuple[nn.Module, Record]:
     fast = convswap.optimize(model, x, force=force)
     report = fast.report
-    speedup = report.speedup
-    if force is None:  # measured again, since the report's own figure decided what was returned
-        times = time_models({"eager": model, "fast": fast}, example_for(model, x), budget=0.3)
-        speedup = times["fast"].speedup_over(times["eager"]).median
-    return {
-        "input": list(x.shape),
+    return fast, {
         "parity": report.parity.passed and "parity" not in report.kept_original,
         "max_error": report.parity.max_error,
         "reverted": [r.name for r in report.layers if any(c.failed_parity for c in r.candidates)],
-        "share": replaced_share(model, fast, x),
-        "speedup": speedup,
         "kept_original": report.kept_original,
         "skipped": {each.name: each.reason for each in report.skipped},
     }
+
+
+def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]:
+    """`optimize` without the planner, which takes most of its time: each layer's first tiling."""
+    example = example_for(model, x)
+    captured = capture(model, example)
+    survey = Survey(model, captured.traces, [example])
+    plans: list[Plans] = [[[] for _ in range(count)] for count in survey.region_counts]
+    for visit in dict.fromkeys(survey.visits[0]):
+        convs = survey.sites[visit.trace, visit.index].region.convs
+        plan = RegionPlan(visit.shapes, dict.fromkeys(convs, Choice(force, "")))
+        plans[visit.trace][visit.index].append(plan)
+    reached = [regions if all(regions) else [] for regions in plans]
+    fast = assemble(plain_copy(model, share_parameters=True), captured.traces, reached, example)
+    parity = check_parity(fast, model, example)
+    return fast, {
+        "parity": parity.passed,
+        "max_error": parity.max_error,
+        "reverted": [],
+        "kept_original": "",
+        "skipped": {**captured.refusals, **survey.left},
+    }
+
+
+def measure(name: str, options: argparse.Namespace) -> Record:
+    model, x = prepare(name, options.size)
+    fast, found = (untuned if options.untuned else tuned)(model, x, options.force)
+    # Timed afresh, since the report's own figure decided what was returned.
+    times = time_models({"eager": model, "fast": fast}, example_for(model, x), budget=0.3)
+    speedup = times["fast"].speedup_over(times["eager"]).median
+    share = replaced_share(model, fast, x)
+    return {"input": list(x.shape), **found, "share": share, "speedup": speedup}
+
+
+def listed_models(quick: bool) -> list[str]:
+    text = NAMES.read_text()
+    lines = (text.partition("# Slow")[0] if quick else text).splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def read_results(path: Path, settings: Record) -> dict[str, Record]:
@@ -156,13 +190,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help=f"default: those in {NAMES.name}")
     parser.add_argument("--force", help="the implementation to use wherever it is valid")
-    parser.add_argument("--size", type=int, default=128, help="image side; 0 for each model's own")
+    parser.add_argument("--untuned", action="store_true", help="with --force: time no tilings")
+    parser.add_argument("--quick", action="store_true", help="leave out the slow models")
+    parser.add_argument("--size", type=int, default=64, help="image side; 0 for each model's own")
     parser.add_argument("--results", type=Path, default=Path("zoo-results.jsonl"))
     parser.add_argument("--retry", action="store_true", help="run again the models that crashed")
     options = parser.parse_args()
-    listed = [line for line in NAMES.read_text().splitlines() if line and line[0] != "#"]
-    names = options.models or listed
-    settings = {"force": options.force, "size": options.size, "threads": torch.get_num_threads()}
+    if options.untuned and not options.force:
+        parser.error("--untuned needs --force")
+    names = options.models or listed_models(options.quick)
+    settings = {name: getattr(options, name) for name in ("force", "untuned", "size")}
+    settings["threads"] = torch.get_num_threads()
     results = read_results(options.results, settings)
     for name in names:
         if name not in results or (options.retry and "error" in results[name]):
@@ -170,7 +208,7 @@ def main() -> int:
             append(options.results, {**record, "error": "the process ended during this model"})
             start = time.perf_counter()
             try:
-                record |= measure(name, options.force, options.size)
+                record |= measure(name, options)
             except Exception as error:
                 traceback.print_exc()
                 record["error"] = first_line(error)

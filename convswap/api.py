@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from convswap.errors import InputError
+from convswap.gpu import on_device
 from convswap.graph.capture import capture, run_or_explain
 from convswap.graph.findings import write_report
 from convswap.graph.inputs import Example, example_for
@@ -30,12 +31,13 @@ def swap_convolutions(
 ) -> OptimizedModel:
     """The pipeline. `model` is in `eval()` mode, and the result shares its parameters."""
     start = time.perf_counter()
-    captured = capture(model, examples[0])
-    survey = Survey(model, captured.traces, examples)  # folds, fuses and finds the regions
-    planned = plan(survey, policy, progress)  # rules propose; each is verified, then timed
-    forced = policy.force is not None
-    verdict = rewrite_and_judge(model, captured.traces, planned, examples, forced, progress)
-    report = write_report(model, examples, captured, survey, planned, policy, verdict)
+    with on_device(examples[0].image.device):
+        captured = capture(model, examples[0])
+        survey = Survey(model, captured.traces, examples)  # folds, fuses and finds the regions
+        planned = plan(survey, policy, progress)  # rules propose; each is verified, then timed
+        forced = policy.force is not None
+        verdict = rewrite_and_judge(model, captured.traces, planned, examples, forced, progress)
+        report = write_report(model, examples, captured, survey, planned, policy, verdict)
     verdict.model.report = replace(report, seconds=time.perf_counter() - start)
     return verdict.model
 

@@ -10,6 +10,7 @@ from graph_cases import (
     Classifier,
     Net,
     assert_behaves,
+    assert_same,
     block,
     conv,
     forced,
@@ -257,5 +258,7 @@ def test_the_baseline_is_folded_and_channels_last(model):
         baseline(x)
     assert not any("batch_norm" in event.name for event in profile.events())
     assert folded_baseline(block(), x)(x).is_contiguous(memory_format=torch.channels_last)
+    narrow, column = conv().bfloat16(), image(2, 10, 1).bfloat16()  # oneDNN gets this one wrong
+    assert_same(folded_baseline(narrow, column)(column), narrow(column), 0.02)
     viewing = Net(lambda m, x: m.body(x).view(x.size(0), -1), body=block()).eval()
     assert_behaves(folded_baseline(viewing, x), viewing, x)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from convswap.convs.stock import _breaks_channels_last
 from convswap.graph.capture import capture
 from convswap.graph.forward import Graph
 from convswap.graph.fusion import Fusion
@@ -17,15 +19,15 @@ from convswap.graph.patterns import arguments
 from convswap.graph.state import trial
 from convswap.graph.trace import Trace, attribute
 from convswap.graph.wrapper import assemble, plain_copy
-from convswap.region import Conv
+from convswap.region import Conv, shape_of
+from convswap.spec import Shape
 
 
 class _FoldedGraph(Graph):
-    """The traced graph with folded constants, and none of the guards that cost convswap time."""
+    """The traced graph with folded constants. It does not watch for changes to the model."""
 
     def review(self) -> Any:
-        self._review = self._review or super().review()
-        return self._review
+        return self._review or super().review()
 
     def _build(self) -> fx.GraphModule:
         fusion = Fusion(self.trace, self.module, epilogues=False)
@@ -62,10 +64,25 @@ def _fold(graph: fx.Graph, nodes: list[fx.Node], conv: Conv, held: dict[str, Ten
             if tensor is not None:
                 held[f"{first.name}_{name}"] = tensor
                 given[name] = graph.get_attr(f"{first.name}_{name}")
-        folded = graph.call_function(F.conv2d, (first.args[0], *given.values()))
+        risky = weight.is_cpu and weight.element_size() == 2
+        function = _avoiding_onednn_faults(conv) if risky else F.conv2d
+        folded = graph.call_function(function, (first.args[0], *given.values()))
     nodes[-1].replace_all_uses_with(folded)
     for node in reversed(nodes):
         graph.erase_node(node)
+
+
+def _avoiding_onednn_faults(conv: Conv) -> Callable[..., Tensor]:
+    @functools.cache
+    def unsafe(shape: Shape, dtype: torch.dtype) -> bool:
+        return _breaks_channels_last(conv.spec(shape, dtype, "cpu"))
+
+    def conv2d(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        if unsafe(shape_of(x), x.dtype):
+            x, weight = (t.clone(memory_format=torch.contiguous_format) for t in (x, weight))
+        return F.conv2d(x, weight, *rest)
+
+    return conv2d
 
 
 def folded_baseline(model: nn.Module, example_inputs: Any = None) -> nn.Module:

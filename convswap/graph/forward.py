@@ -22,7 +22,8 @@ from convswap.graph.stretches import Stretch, schedule
 from convswap.graph.trace import Trace
 from convswap.graph.watch import GLOBAL_HOOKS, Reach, Watch
 from convswap.plan import RegionPlan
-from convswap.region import Region, shape_of
+from convswap.region import shape_of
+from convswap.runtime.runner import RegionRunner, SizeNotice
 from convswap.spec import Shape
 
 Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
@@ -78,6 +79,20 @@ class _Review:
     program: fx.GraphModule | None
 
 
+class Notices:
+    """The warnings that the graphs of one model give, each once between them."""
+
+    def __init__(self) -> None:
+        self.sizes = SizeNotice()
+        self._given = False
+
+    def give(self, name: str, cause: str) -> None:
+        if not self._given:
+            self._given = True
+            message = f"convswap: {name} runs in plain PyTorch for this call, because {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 class StandIn:
     """A callable that takes the place of `__wrapped__`, for `inspect` and torch's exporters too."""
 
@@ -91,10 +106,10 @@ class StandIn:
 class Graph(StandIn):
     """Installed as `module.forward`, so that the module's own hooks still run around it."""
 
-    def __init__(self, module: nn.Module, trace: Trace, plans: Plans, warned: set[str]) -> None:
+    def __init__(self, module: nn.Module, trace: Trace, plans: Plans, notices: Notices) -> None:
         self.module, self.trace, self.plans = module, trace, plans
         self._own_forward = vars(module).get("forward")
-        self._warned = warned  # shared by a model's graphs
+        self._notices = notices
         self._review: _Review | None = None
         self._traced_settings: Any = None
         # A parent's code, or a hook, holds the module from the start.
@@ -200,26 +215,17 @@ class Graph(StandIn):
         return rewrite(order, fusion.flow, self.module, self._region_node)
 
     def _region_node(self, index: int, stretch: Stretch) -> nn.Module:
-        return RegionNode(stretch, _runner(stretch.region, self.plans[index]))
+        region, plans = stretch.region, self.plans[index]
+        if any(not set(plan.choices) <= set(region.convs) for plan in plans):
+            raise InputError("the plan names convolutions that its region does not have")
+        return RegionNode(stretch, RegionRunner(region, plans, self._notices.sizes))
 
     def _warn(self, cause: str) -> None:
-        if not self._warned:
-            self._warned.add(cause)
-            name = self.trace.path or "the model"
-            message = f"convswap: {name} runs in plain PyTorch for this call, because {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        self._notices.give(self.trace.path or "the model", cause)
 
     def __getstate__(self) -> dict[str, Any]:
         settings = "outdated" if self.review().outdated else None
         return {**vars(self), "_review": None, "_traced_settings": settings}
-
-
-def _runner(region: Region, plans: Sequence[RegionPlan]) -> Any:
-    from convswap.runtime.runner import RegionRunner
-
-    if any(not set(plan.choices) <= set(region.convs) for plan in plans):
-        raise InputError("the plan names convolutions that its region does not have")
-    return RegionRunner(region, plans)
 
 
 def _ordinary(tensor: Tensor) -> bool:

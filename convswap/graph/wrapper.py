@@ -11,7 +11,7 @@ from torch import nn
 
 from convswap.errors import InputError
 from convswap.graph.copying import copy_model
-from convswap.graph.forward import RUNS, Graph, Plans, RegionRun, StandIn
+from convswap.graph.forward import RUNS, Graph, Notices, Plans, RegionRun, StandIn
 from convswap.graph.inputs import Example
 from convswap.graph.structure import flatten
 from convswap.graph.trace import Trace
@@ -152,10 +152,10 @@ def assemble(
     """
     if len(plans) != len(traces) or len({trace.path for trace in traces}) != len(traces):
         raise InputError("each traced module needs one trace and one list of plans")
-    warned: set[str] = set()
+    notices = Notices()
     try:
         graphs = [
-            kind(model.get_submodule(trace.path), trace, list(planned), warned)
+            kind(model.get_submodule(trace.path), trace, list(planned), notices)
             for trace, planned in zip(traces, plans, strict=True)
         ]
         for graph in graphs:
