@@ -133,7 +133,6 @@ def test_the_planner_replays_only_where_that_measures_faster(monkeypatch, tmp_pa
     simulated_graphs.install(monkeypatch)
     monkeypatch.setenv("CONVSWAP_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(in_place, "time_interleaved", timer)
-    monkeypatch.setattr(in_place.Rehearsal, "refine", lambda self, choices, schedule: (choices, {}))
     call = planner.RegionCall(small_region("cpu"), [(1, 4, 6, 6)], torch.float64)
     for _ in ("measured", "recalled"):
         ((plan, _),) = planner.plan_regions([call], rules=load_rules(None))

@@ -9,6 +9,7 @@ from ops_cases import TOLERANCES
 
 from convswap.convs import registry
 from convswap.convs.fft_ops import pipeline
+from convswap.convs.generated import Generated
 from convswap.ellr import ELLR
 from convswap.errors import InputError
 from convswap.functional import _steps, fft_conv2d, shift_conv2d, sp_conv2d
@@ -79,6 +80,11 @@ def test_matches_conv2d(function, geometry, dtype):
     layer = Layer(function, geometry.get("groups", 1), dtype)
     layer.check(**geometry)
     layer.check(layer.x.contiguous(memory_format=torch.channels_last), **geometry)
+
+
+def test_float32_on_the_cpu_runs_a_generated_kernel(function, builds):
+    Layer(function).check()
+    assert [isinstance(each, Generated) for each in builds] == [True]
 
 
 def test_unbatched_empty_and_meta_inputs(function):

@@ -18,7 +18,7 @@ from convswap.errors import InputError
 from convswap.functional import _steps, shift_conv2d, sp_conv2d
 from convswap.graph import timing
 from convswap.graph.wrapper import graphs_of, implementations
-from convswap.selection import in_place, trials
+from convswap.selection import trials
 from convswap.selection.timer import Spread
 from convswap.spec import ConvSpec
 from convswap.tolerance import scaled_error
@@ -160,7 +160,6 @@ def test_a_whole_model(kernel, monkeypatch, tmp_path):
         monkeypatch.setattr(kernel, "tilings", lambda *layer: [largest(tilings(*layer))])
         for module in (trials, timing):
             monkeypatch.setattr(module, "time_interleaved", all_take_a_second)
-        monkeypatch.setattr(in_place.Rehearsal, "refine", lambda self, choices, _: (choices, {}))
     # Half precision also puts the generated CPU kernels out of the running.
     model = SmallResidual().eval().to(DEVICE, torch.float16)
     x = torch.randn(1, 3, 8, 8).to(DEVICE, torch.float16)

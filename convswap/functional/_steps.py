@@ -23,6 +23,7 @@ from convswap.convs.base import MEMORY_BOUND, Implementation, Step, Tiling
 from convswap.convs.fft_ops import FftOps, channel_sums, fitting_tiles
 from convswap.convs.fft_ops.geometry import WHOLE_IMAGE, Geometry
 from convswap.errors import InputError
+from convswap.jit.program import NativeStep
 from convswap.spec import ConvSpec
 
 MOST_ENTRIES = 512
@@ -149,13 +150,15 @@ def _pack(
         density = int(weight.count_nonzero()) / weight.numel()
         tiling = {**method.tilings(spec, density)[0], **options}
     step = registry.build_step(method, spec, weight, bias, tiling)
-    size = sum(each.nbytes for each in constants) + _packed_bytes(method, spec, tiling)
+    size = sum(each.nbytes for each in constants) + _packed_bytes(method, step, spec, tiling)
     return Packed(method, step, constants, size)
 
 
-def _packed_bytes(method: Implementation, spec: ConvSpec, tiling: Tiling) -> int:
+def _packed_bytes(method: Implementation, step: Step, spec: ConvSpec, tiling: Tiling) -> int:
     """About what a step holds: the spectra, or each weight in float32 with an index."""
-    if method.name == "fft":
+    if isinstance(step, NativeStep):
+        return sum(constant.nbytes for constant in step.constants)
+    if isinstance(method, FftOps):
         return Geometry.of(spec, tiling).spectra_bytes
     return 8 * math.prod(spec.weight_shape)
 
