@@ -6,6 +6,7 @@ value is a 4-D floating-point tensor, and no operation changes one in place.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -180,7 +181,25 @@ class Pointwise:
         return self.activation(torch.addcmul(shift[:, None, None], x, scale[:, None, None]))
 
 
-Operation = Conv | Pool | GlobalMean | Concat | Combine | Pointwise
+@dataclass(frozen=True)
+class Linear:
+    """`activation(F.linear(x.flatten(1), weight, bias))`, as a 1x1 map."""
+
+    inputs: tuple[int, ...]
+    weight_shape: Pair
+    weights: ConvWeights = field(compare=False, repr=False)
+    activation: Activation = IDENTITY
+
+    def out_shape(self, shape: Shape) -> Shape:
+        if math.prod(shape[1:]) != self.weight_shape[1]:
+            raise InputError(f"a linear layer of {self.weight_shape[1]} inputs was given {shape}")
+        return (shape[0], self.weight_shape[0], 1, 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.activation(F.linear(x.flatten(1), *self.weights()))[:, :, None, None]
+
+
+Operation = Conv | Pool | GlobalMean | Concat | Combine | Pointwise | Linear
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 from conv_cases import CASES, exact, random_layer
+from regions import Weights
 
 from convswap.convs.generated import Generated, distinct
 from convswap.convs.registry import implementations
 from convswap.jit.target import generating_for, host_target
-from convswap.region import Combine, GlobalMean, Pointwise, Pool
+from convswap.region import Combine, GlobalMean, Linear, Pointwise, Pool
 from convswap.runtime.stretch import operation_step
 from convswap.tolerance import scaled_error
 
@@ -66,6 +67,7 @@ def steps():
         (Pool((0,), "max", (3, 3), (2, 2), (1, 1), ceil_mode=True), [x]),
         (Pool((0,), "avg", (2, 3), (2, 1), (1, 1), count_include_pad=False), [x]),
         (GlobalMean((0,)), [x]),
+        (Linear((0,), (7, 1881), Weights((7, 1881), 0)), [x.repeat(3, 1, 1, 1)]),
         (Combine((0, 1), "mul"), [gate, x]),
         (Combine((0, 1), "add"), [x, x]),
         (Pointwise((0,), affine=lambda: tuple(gate.flatten(1))), [x]),

@@ -1,9 +1,11 @@
 """Small regions for the tests of the runtime and the planner."""
 
+import math
+
 import torch
 
 from convswap.plan import Choice, RegionPlan
-from convswap.region import Combine, Concat, Conv, GlobalMean, Pointwise, Pool, Region
+from convswap.region import Combine, Concat, Conv, GlobalMean, Linear, Pointwise, Pool, Region
 from convswap.spec import Activation
 
 RELU = Activation("relu")
@@ -12,7 +14,7 @@ RELU = Activation("relu")
 class Weights:
     def __init__(self, shape, zeros):
         self.weight = (
-            torch.randn(shape) * (torch.rand(shape) >= zeros) / (shape[1] * shape[2]) ** 0.5
+            torch.randn(shape) * (torch.rand(shape) >= zeros) / math.prod(shape[1:3]) ** 0.5
         )
         self.bias = torch.randn(shape[0])
 
@@ -36,7 +38,7 @@ def bottleneck(channels=32):
 
 
 def tangle():
-    """Nested and repeated concatenation, a gate, residuals that die or live on, three outputs."""
+    """Nested and repeated concatenation, a gate, residuals that die or live on, four outputs."""
     operations = (
         conv((0,), 8, 8, 3),  # 1
         conv((1, 1), 8, 8, 3),  # 2: added to its own input
@@ -52,8 +54,9 @@ def tangle():
         Combine((11, 7), "add", RELU),  # 12
         conv((12,), 34, 34, 3, groups=34),  # 13
         Concat((13, 12)),  # 14
+        Linear((8,), (7, 34), Weights((7, 34), 0), RELU),  # 15
     )
-    return Region(1, operations, (14, 5, 8))
+    return Region(1, operations, (14, 5, 8, 15))
 
 
 def plan_with(region, shape, name="ellr", method="strips", **schedule):

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from regions import bottleneck, conv, plan_with, tangle
+from regions import Weights, bottleneck, conv, plan_with, tangle
 
 from convswap.jit import launch, program
+from convswap.jit.target import generating_for, host_target
 from convswap.plan import Choice
-from convswap.region import Pool, Region
+from convswap.region import Linear, Pool, Region
 from convswap.runtime.runner import UNPLANNED_SIZES, RegionRunner
 from convswap.runtime.stretch import operation_step
 from convswap.tolerance import scaled_error
@@ -86,6 +87,16 @@ def test_a_huge_pooling_window_is_left_to_torch():
     assert_right(RegionRunner(region, [plan_with(region, (1, 4, 3, 3))]), torch.randn(1, 4, 3, 3))
 
 
+def test_a_large_linear_layer_takes_the_whole_batch(launches):
+    head = Linear((1,), (9, 36), Weights((9, 36), 0))
+    region = Region(1, (conv((0,), 4, 4), head), (2,))
+    runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3))])
+    with generating_for(replace(host_target(), l3_bytes=1024)):
+        assert_right(runner, torch.randn(6, 4, 3, 3))
+    assert len(launches) == 2
+    assert_right(runner, torch.randn(40, 4, 3, 3))
+
+
 def test_outputs_are_never_reused(block):
     (first,) = block(torch.randn(SHAPE))
     kept = first.clone()
@@ -152,7 +163,7 @@ def test_the_floating_point_mode_is_restored(block):
 
 _SCRIPT = """
 import os, signal, numpy, torch
-from regions import bottleneck, plan_with
+from regions import Weights, bottleneck, plan_with
 from convswap.runtime.runner import RegionRunner
 
 torch.set_num_threads(4)

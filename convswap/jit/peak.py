@@ -13,7 +13,7 @@ from convswap.jit.target import current_target
 _CHAINS = 12  # independent sums, enough to hide the instruction's latency
 
 
-def peak_probe(repeats: int = 50_000) -> tuple[Callable[[], object], int]:
+def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
     """A call to time, and the multiply-adds that it does on the current number of threads."""
     target, threads = current_target(), torch.get_num_threads()
     shape = (_CHAINS, 1, target.lanes)

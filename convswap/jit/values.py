@@ -138,6 +138,13 @@ class Vector(Value):
     def at_most(self, high: Vector | float) -> Vector:
         return self.builder.select(self.compare("ogt", high), self.builder.splat(high), self)
 
+    def sum_lanes(self) -> Vector:
+        """The sum of the lanes, in every lane."""
+        total, lanes = self, range(self.builder.lanes)
+        for level in range(self.builder.lanes.bit_length() - 1):
+            total += total.shuffle([lane ^ 1 << level for lane in lanes])
+        return total
+
     def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
         """Pick lanes from `self` followed by `other`."""
         picks = ", ".join(f"i32 {lane}" for lane in lanes)

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from convswap.convs.base import Step
 from convswap.jit.program import Program
-from convswap.region import Region
+from convswap.jit.target import current_target
+from convswap.region import Linear, Region
 from convswap.runtime.cuda_graph import Replay
+from convswap.runtime.linear import lone_linear_step
 from convswap.runtime.liveness import images_in_cache, last_readers
 from convswap.runtime.stretch import build_stretch, joins_stretch
 from convswap.spec import Shape
@@ -49,6 +51,8 @@ class Executable:
         operations = dict(enumerate(region.operations, region.input_count))
         image_shapes = [shape[1:] for shape in shapes]
 
+        generated = any(isinstance(step, NativeStep) for step in conv_steps.values())
+
         def joins(value: int) -> bool:
             operation = operations[value]
             largest = max(image_shapes[i] for i in operation.inputs)
@@ -62,6 +66,8 @@ class Executable:
                     inputs = operations[value].inputs
                     frees = [v for v in {*inputs, value} if last[v] == value]
                     step = conv_steps.get(value, operations[value])
+                    if generated and isinstance(step, Linear):
+                        step = lone_linear_step(step, image_shapes[inputs[0]], current_target())
                     self._stages.append(_Stage(step, inputs, [value], [value], frees))
                 continue
             read = sorted(

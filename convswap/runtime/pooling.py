@@ -62,9 +62,7 @@ def global_mean_step(shape: ImageShape, target: Target) -> NativeStep:
             for x in b.range(start, b.min(start + block, pixels), b.lanes):
                 part.value += (plane + x).load(b.mask(0, pixels - x) if pixels % b.lanes else None)
             total.value += part.value
-        mean = total.value / float(pixels)
-        for distance in (2**i for i in range(b.lanes.bit_length() - 1)):
-            mean += mean.shuffle([lane ^ distance for lane in range(b.lanes)])
+        mean = total.value.sum_lanes() / float(pixels)
         first = b.emit(Value, "float", f"extractelement {mean}, i32 0")
         b.do(f"store {first}, {b.output(image) + channel}")
     return NativeStep(b.finish())

@@ -10,9 +10,10 @@ from convswap.convs.base import Step
 from convswap.jit.kernel import ImageShape
 from convswap.jit.program import NativeStep, Program, image_bytes
 from convswap.jit.target import current_target
-from convswap.region import Combine, Concat, GlobalMean, Operation, Pointwise, Pool
+from convswap.region import Combine, Concat, GlobalMean, Linear, Operation, Pointwise, Pool
 from convswap.runtime.arena import Use, place_values
 from convswap.runtime.elementwise import combine_step, copy_step, pointwise_step
+from convswap.runtime.linear import is_large, linear_step
 from convswap.runtime.pooling import can_pool, global_mean_step, pool_step
 
 
@@ -20,6 +21,8 @@ def joins_stretch(operation: Operation, conv_step: Step | None, shape: ImageShap
     """Whether there is a generated kernel for `operation`, whose largest input has `shape`."""
     if conv_step is not None:
         return isinstance(conv_step, NativeStep)
+    if isinstance(operation, Linear):
+        return not is_large(operation, current_target())
     # Lane masks count in 32 bits.
     return math.prod(shape) < 2**30 and (not isinstance(operation, Pool) or can_pool(operation))
 
@@ -70,6 +73,8 @@ def operation_step(operation: Operation, shapes: list[ImageShape]) -> NativeStep
             return pool_step(operation, shapes[0], target)
         case GlobalMean():
             return global_mean_step(shapes[0], target)
+        case Linear():
+            return linear_step(operation, shapes[0], target)
         case Combine():
             return combine_step(operation, shapes, target)
         case Pointwise():
