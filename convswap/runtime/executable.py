@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from convswap.convs.base import Step
-from convswap.jit.program import Program
+from convswap.jit.program import NativeStep, Program
 from convswap.jit.target import current_target
 from convswap.region import Linear, Region
 from convswap.runtime.cuda_graph import Replay
