@@ -173,7 +173,7 @@ def test_the_terminal_report_fits_and_cuts_nothing(width):
         "it branches on its input",
         "needs a 3x3 kernel",
         "on, on both sides of parity and timing",
-        "compress_rate=50",
+        "compress_rate=50. Parity and accuracy were measured with compression off",
         "2x3x64x64: 10.0 ms",
     ],
 )
@@ -187,6 +187,12 @@ def test_unmeasured_accuracy_and_a_kept_original_are_stated():
     assert "Accuracy" not in in_words(PLAIN) and "TF32" not in in_words(PLAIN)
     kept = replace(PLAIN, kept_original="nothing was faster")
     assert kept.speedup == 1 and "nothing was faster" in in_words(kept)
+
+
+def test_evaluation_alone_is_not_called_pruning():
+    words = in_words(replace(PLAIN, pruning=replace(PRUNING, amount=0.0, accuracy=ACCURACY)))
+    assert "with no pruning" in words and "against the original model" in words
+    assert "Calibration" not in words
 
 
 def test_a_candidate_that_failed_parity_is_a_warning_and_never_the_runner_up():

@@ -42,7 +42,7 @@ def findings(report: Report) -> list[Fact]:
     facts = [Fact("Choices", _choices(report))]
     if report.pruning is not None:
         facts += pruning_facts(report.pruning)
-    facts.append(_parity(report.parity, pruned=report.pruning is not None))
+    facts.append(_parity(report.parity, pruned=bool(report.pruning and report.pruning.amount)))
     if report.lossy is not None:
         facts.append(Fact("Lossy FFT", _lossy(report)))
     facts += [Fact("Note", note) for note in report.notes]
@@ -181,10 +181,12 @@ def _parity(parity: Parity, pruned: bool) -> Fact:
 def _lossy(report: Report) -> str:
     assert report.lossy is not None
     options = dict.fromkeys(f"{k}={v}" for layer in report.layers for k, v in layer.lossy.items())
+    scored = report.pruning is not None and report.pruning.accuracy is not None
+    checked = "Parity and accuracy were measured" if scored else "Parity was checked"
     return (
         f"outputs change by up to {report.lossy.max_error:.1e} of their scale"
         f"{_mean_error(report.lossy.mean_relative_error)}, with {', '.join(options) or 'it on'}. "
-        "Parity was checked with compression off."
+        f"{checked} with compression off."
     )
 
 

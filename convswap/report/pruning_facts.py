@@ -9,6 +9,9 @@ SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
 
 
 def pruning_facts(summary: PruningSummary) -> list[Fact]:
+    warnings = [Fact("Warning", warning, alarming=True) for warning in summary.warnings]
+    if summary.accuracy is not None and not (summary.amount or summary.pattern or summary.search):
+        return [Fact("Accuracy", f"with no pruning, {_accuracy(summary.accuracy)}"), *warnings]
     pattern = f", pattern {summary.pattern}" if summary.pattern else ""
     facts = [
         Fact(
@@ -30,7 +33,7 @@ def pruning_facts(summary: PruningSummary) -> list[Fact]:
         facts.append(Fact("Accuracy", _accuracy(summary.accuracy)))
     if summary.search is not None:
         facts.append(_search(summary.search))
-    return facts + [Fact("Warning", warning, alarming=True) for warning in summary.warnings]
+    return facts + warnings
 
 
 def search_rows(search: Search) -> list[tuple[str, ...]]:
