@@ -9,6 +9,7 @@ from ops_cases import ACTIVATIONS, TOLERANCES, check, random_specs, tensors_for
 from convswap.convs import registry
 from convswap.convs.fft_ops import pipeline, time_phases
 from convswap.convs.fft_ops.geometry import Geometry, transform_size
+from convswap.convs.fft_ops.small_maps import SmallMapPipeline
 from convswap.convs.fft_ops.spectrum import Rings
 from convswap.errors import InputError
 from convswap.spec import ConvSpec
@@ -46,6 +47,19 @@ def single_bands(self, batch):
     return pipeline.split_into_pieces(batch, self.geometry.rows.count, 1)
 
 
+@pytest.mark.parametrize("rate", [0, 50])
+def test_small_maps_give_what_the_fft_does(rate):
+    for spec in random_specs(60, largest=6, dtype=torch.float64, groups=1, padding_mode="zeros"):
+        weight, _, (x, *_) = tensors_for(spec)
+        grad = torch.randn(spec.out_shape, dtype=x.dtype)
+        results = []
+        for kind in (SmallMapPipeline, pipeline.Pipeline):
+            way = kind(spec, {"compress_rate": rate}, x.device)
+            y = way.convolve_band(slice(0, 1), x, way.pack(weight))
+            results.append((y, *way.gradients(grad, x, weight)))
+        torch.testing.assert_close(*results)
+
+
 def test_transform_sizes():
     assert [transform_size(n, False) for n in (1, 7, 11, 13, 33, 226)] == [1, 7, 12, 14, 35, 240]
     assert [transform_size(n, True) for n in (1, 2, 3, 32, 33)] == [1, 2, 4, 32, 64]
@@ -58,9 +72,10 @@ def test_small_maps_get_the_smallest_circular_size(pixels, size):
 
 @pytest.mark.parametrize("options", [{}, {"tile": 8}, *LOSSY], ids=str)
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_non_finite_input_never_comes_out_finite(poison, options):
+@pytest.mark.parametrize("pixels", [4, 15])
+def test_non_finite_input_never_comes_out_finite(pixels, poison, options):
     for activation in ACTIVATIONS:
-        spec = replace(SAME, activation=activation, dtype=torch.float32)
+        spec = replace(SAME, in_size=(pixels, pixels), activation=activation, dtype=torch.float32)
         weight, bias, (x,) = tensors_for(spec, density=1)
         x[1, 0, 0, 0] = poison
         y = FFT.build(spec, weight, bias, options)(x)

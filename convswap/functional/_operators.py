@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from convswap.convs.base import Tiling
-from convswap.convs.fft_ops.pipeline import Pipeline
+from convswap.convs.fft_ops.small_maps import pipeline_for
 from convswap.convs.torch_ops import split_padding
 from convswap.ellr import check_indices, check_layout, scatter_rows, stored_slots
 from convswap.errors import InputError
@@ -84,7 +84,7 @@ def _fft_gradients(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple
     tiling = fft_tiling(spec, _fft_options(*rest[1 + _GEOMETRY :]))
     with torch.autocast(spec.device, enabled=False):
         if tiling is not None:
-            return Pipeline(spec, tiling, x.device).gradients(grad, x, weight)
+            return pipeline_for(spec, tiling, x.device).gradients(grad, x, weight)
         # The forward pass fitted the memory bound with another method, so it was exact.
         grad_x, grad_weight = _direct_gradients(spec, grad, x, weight, (True, True))
     return grad_x.contiguous(), grad_weight.contiguous()

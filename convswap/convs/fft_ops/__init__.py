@@ -15,7 +15,7 @@ from torch import Tensor
 from convswap.convs.base import Implementation, Step, Tiling
 from convswap.convs.fft_ops.geometry import WHOLE_IMAGE, Geometry
 from convswap.convs.fft_ops.phases import time_phases
-from convswap.convs.fft_ops.pipeline import Pipeline
+from convswap.convs.fft_ops.small_maps import pipeline_for
 from convswap.convs.torch_ops import decline_unless_float, piecewise_step
 from convswap.spec import ConvSpec
 
@@ -42,7 +42,7 @@ class FftOps(Implementation):
         return [{"tile": tile, "channel_sum": each} for tile in tiles for each in sums]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
-        pipeline = Pipeline(spec, tiling, weight.device)
+        pipeline = pipeline_for(spec, tiling, weight.device)
         return piecewise_step(spec, bias, partial(pipeline.convolve, pipeline.pack(weight)))
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:

@@ -82,6 +82,12 @@ class Geometry:
         return self.rows.size, self.columns.size
 
     @property
+    def whole_image(self) -> bool:
+        """Whether one transform, from the input's first pixel on, gives exactly the output."""
+        starts_at_zero = self.rows.origin == self.columns.origin == 0
+        return starts_at_zero and (self.rows.outputs, self.columns.outputs) == self.spec.out_size
+
+    @property
     def bins(self) -> int:
         """Complex numbers in the half spectrum of one transform."""
         return self.rows.size * (self.columns.size // 2 + 1)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from convswap.convs.base import Tiling
-from convswap.convs.fft_ops.pipeline import Pipeline
+from convswap.convs.fft_ops.small_maps import pipeline_for
 from convswap.convs.registry import kernel_spec
 from convswap.selection.timer import Spread, time_interleaved
 from convswap.spec import ConvSpec
@@ -20,7 +20,7 @@ def time_phases(
     """Seconds for the whole batch. The bias belongs to the epilogue, which is no phase."""
     if spec.padding_mode != "zeros":
         x = spec.pad(x)
-    pipeline = Pipeline(kernel_spec(spec), tiling, weight.device)
+    pipeline = pipeline_for(kernel_spec(spec), tiling, weight.device)
     packed = pipeline.pack(weight.detach())
     totals: dict[str, np.ndarray] = {}
     for images, band in pipeline.pieces(len(x)):

@@ -118,17 +118,18 @@ class Pipeline:
         return sums
 
     def _inverse(self, sums: Tensor) -> Tensor:
-        """To `[tiles, outputs, height, width]`."""
+        """To `[tiles, outputs, valid rows, width]`."""
         if self.kept_bins is not None:
             kept, sums = sums, sums.new_zeros((*sums.shape[:3], self.geometry.bins))
             sums[..., self.kept_bins] = kept
-        size = self.geometry.size
-        return torch.fft.irfft2(sums.flatten(1, 2).unflatten(2, (size[0], -1)), size)
+        rows, columns = self.geometry.rows, self.geometry.columns
+        down = torch.fft.ifft(sums.flatten(1, 2).unflatten(2, (rows.size, -1)), dim=2)
+        return torch.fft.irfft(down[:, :, : rows.hop : rows.stride], columns.size)
 
     def _crop(self, band: slice, tiles: Tensor) -> Tensor:
         """To `[images, outputs, rows, columns]`."""
-        rows, columns = self.geometry.rows, self.geometry.columns
-        valid = tiles[:, :, : rows.hop : rows.stride, : columns.hop : columns.stride]
+        columns = self.geometry.columns
+        valid = tiles[..., : columns.hop : columns.stride]
         grid = valid.unflatten(0, (-1, band.stop - band.start, columns.count))
         joined = grid.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
         wanted = self.output_rows(band)

@@ -7,13 +7,14 @@ treats every direction alike and keeps the result real. Zero frequency is always
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from convswap.convs.base import Tiling
-from convswap.convs.fft_ops.geometry import Axis, Geometry
+from convswap.convs.fft_ops.geometry import Geometry
 from convswap.convs.torch_ops import working_dtype
 from convswap.errors import InputError
 
@@ -23,7 +24,7 @@ class Rings:
     """The bins of a half spectrum, low frequencies first."""
 
     order: Tensor  # flat positions in the half spectrum
-    multiplicity: Tensor  # 2 where a bin also stands for its mirror image
+    multiplicity: Tensor
     ring_start: Tensor  # for each bin, the place in `order` where its ring begins
 
     @classmethod
@@ -32,8 +33,8 @@ class Rings:
         # In integers, so that equal distances compare equal.
         distance = (rows.minimum(height - rows) * width)[:, None] ** 2 + (columns * height) ** 2
         distance, order = distance.flatten().sort(stable=True)
-        multiplicity = torch.where(2 * columns % width == 0, 1, 2).repeat(height)
-        return cls(order, multiplicity[order], torch.searchsorted(distance, distance))
+        counts = multiplicity(height, width, device)
+        return cls(order, counts[order], torch.searchsorted(distance, distance))
 
     def covering(self, amounts: Tensor, percent: float) -> Tensor:
         """Marks the fewest low rings that hold `percent` of `amounts`, given per bin in order."""
@@ -54,6 +55,12 @@ class Rings:
         return torch.empty_like(ordered).index_copy_(-1, self.order, ordered)
 
 
+def multiplicity(height: int, width: int, device: torch.device) -> Tensor:
+    """For each bin of a half spectrum: 2 if it also stands for its mirror image, else 1."""
+    columns = torch.arange(width // 2 + 1, device=device)
+    return torch.where(2 * columns % width == 0, 1, 2).repeat(height)
+
+
 def lossy_settings(options: Tiling) -> tuple[float, float]:
     """`compress_rate` and `preserve_energy`, checked."""
     rate, energy = options.get("compress_rate", 0), options.get("preserve_energy", 100)
@@ -71,12 +78,13 @@ def weight_spectra(weight: Tensor, geometry: Geometry) -> Tensor:
     """
     rows, columns = geometry.rows, geometry.columns
     dtype = working_dtype(weight.dtype).to_complex()
-    down = _waves(rows, rows.size).to(weight.device, dtype)
-    across = _waves(columns, columns.size // 2 + 1).to(weight.device, dtype)
+    down = waves(rows.offsets, rows.size, rows.size).to(weight.device, dtype)
+    across = waves(columns.offsets, columns.size, columns.size // 2 + 1).to(weight.device, dtype)
     taps = weight[:, :, rows.taps, columns.taps].to(dtype)
     return torch.einsum("ocrs,sw,rh->ochw", taps, across, down).flatten(2)
 
 
-def _waves(axis: Axis, frequencies: int) -> Tensor:
-    turns = torch.tensor(axis.offsets)[:, None] * torch.arange(frequencies) % axis.size
-    return torch.exp(2j * math.pi / axis.size * turns.double())
+def waves(positions: Sequence[int], size: int, frequencies: int) -> Tensor:
+    """`exp(2 pi i * position * frequency / size)`, in double precision."""
+    turns = torch.tensor(positions)[:, None] * torch.arange(frequencies) % size
+    return torch.exp(2j * math.pi / size * turns.double())
