@@ -41,16 +41,15 @@ class Depthwise(Generated[SlidingLayout]):
         target = current_target()
         # Registers hold the run's sums and the inputs that the next taps use again.
         runs = [(target.registers - 4) // (1 + min(spec.stride[1], 2)), 8]
-        return distinct(
-            [
-                {"run": balanced(spec.out_size[1], run), "window_bytes": target.l1_bytes // 2}
-                for run in runs
-            ]
-        )
+        rows = sliding.segment_rows(spec, target)
+        return distinct([{"run": balanced(spec.out_size[1], run), "rows": rows} for run in runs])
 
     def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> SlidingLayout:
-        run, window = tiling_number(tiling, "run", 16), tiling_number(tiling, "window_bytes", 2**22)
-        return SlidingLayout.fitting(spec, target, run, window)
+        run, rows = (
+            tiling_number(tiling, "run", 16),
+            tiling_number(tiling, "rows", spec.out_size[0]),
+        )
+        return SlidingLayout.fitting(spec, target, run, rows)
 
     def pack(self, layout: SlidingLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         lanes = layout.target.lanes

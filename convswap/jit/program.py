@@ -17,7 +17,7 @@ from torch import Tensor
 from convswap.errors import InputError
 from convswap.jit.kernel import ImageShape, Kernel
 from convswap.jit.launch import launch, yield_address
-from convswap.jit.memory import CACHE_LINE, allocate, gather, round_up
+from convswap.jit.memory import CACHE_LINE, advise_huge_pages, allocate, gather, round_up
 from convswap.jit.sequencer import (
     IN_ARENA,
     OPERAND_WORDS,
@@ -27,6 +27,9 @@ from convswap.jit.sequencer import (
     sequencer,
 )
 
+_CPU = torch.device("cpu")
+# Allocators keep and reuse smaller blocks.
+_FRESHLY_MAPPED_BYTES = 32 * 2**20
 # Idle workspaces, shared by all programs. A call takes one, so concurrent calls never share.
 _workspaces: list[tuple[NDArray[np.uint8], int]] = []
 
@@ -98,10 +101,14 @@ class Program:
         return outputs
 
     def new_outputs(self, batch: int) -> list[Tensor]:
-        return [
-            torch.empty((batch, *shape), dtype=torch.float32, device="cpu")
+        outputs = [
+            torch.empty(batch, *shape, dtype=torch.float32, device=_CPU)
             for shape in self.output_shapes
         ]
+        for output in outputs:
+            if output.nbytes >= _FRESHLY_MAPPED_BYTES:
+                advise_huge_pages(output.data_ptr(), output.nbytes)
+        return outputs
 
     def profile(
         self, tensors: Sequence[Tensor], images_per_pass: int = 0, pass_per_thread: bool = False

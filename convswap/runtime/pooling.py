@@ -37,7 +37,7 @@ def pool_step(pool: Pool, shape: ImageShape, target: Target) -> NativeStep:
     )
     padding = (pool.padding[0], bottom, pool.padding[1], right)
     spec = ConvSpec(1, channels, channels, (height, width), pool.kernel, pool.stride, padding)
-    layout = SlidingLayout.fitting(spec, target, _RUN, target.l1_bytes // 2)
+    layout = SlidingLayout.fitting(spec, target, _RUN, sliding.segment_rows(spec, target))
     if pool.kind == "max":
         return NativeStep(sliding.generate(layout, _largest, fill=-math.inf))
     # Long enough for the pixels beyond the map that the last segment computes and drops.

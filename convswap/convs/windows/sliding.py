@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from convswap.convs.generated import conv_builder
 from convswap.convs.windows.segments import Segment, Segments, balanced
 from convswap.jit.kernel import Kernel, KernelBuilder
@@ -13,7 +15,7 @@ from convswap.jit.target import Target
 from convswap.jit.values import Index, Int, Pointer, Vector
 from convswap.spec import ConvSpec
 
-_WIDEST_SEGMENT = 64
+_WIDEST_SEGMENT = 128
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,27 @@ class SlidingLayout:
     run: int  # neighbouring output pixels that are computed together
 
     @classmethod
-    def fitting(
-        cls, spec: ConvSpec, target: Target, most_run: int, window_bytes: int
-    ) -> SlidingLayout:
-        height, width = spec.out_size
-        columns = balanced(width, _WIDEST_SEGMENT)
+    def fitting(cls, spec: ConvSpec, target: Target, most_run: int, rows: int) -> SlidingLayout:
+        columns = balanced(spec.out_size[1], _WIDEST_SEGMENT)
         run = balanced(columns, most_run)
-        columns = round_up(columns, run)
-        row_bytes = Segments.direct(spec, (1, columns)).window[1] * target.vector_bytes
-        rows = (window_bytes // row_bytes - spec.span[0]) // spec.stride[0] + 1
-        # Neighbouring windows overlap, and shorter ones would mostly be overlap.
-        rows = max(rows, 2 * (spec.span[0] - 1) // spec.stride[0])
-        return cls(Segments.direct(spec, (balanced(height, rows), columns)), target, run)
+        size = (balanced(spec.out_size[0], rows), round_up(columns, run))
+        return cls(Segments.direct(spec, size), target, run)
+
+
+def segment_rows(spec: ConvSpec, target: Target) -> int:
+    """Tall segments read long runs of each plane, but must fit in cache and share out evenly."""
+    one_row = SlidingLayout.fitting(spec, target, 1, 1).segments
+    window_rows = target.l2_bytes // 4 // (one_row.window[1] * target.vector_bytes)
+    tallest = max((window_rows - spec.span[0]) // spec.stride[0] + 1, 1)
+    height, threads = spec.out_size[0], torch.get_num_threads()
+    columns = max(spec.batch, 1) * one_row.across * ceil_div(spec.out_channels, target.lanes)
+
+    def busiest_thread(rows: int) -> int:
+        """In rows, counting a segment's overlap with the next and its start as more rows."""
+        turns = ceil_div(columns * ceil_div(height, rows), threads)
+        return turns * (balanced(height, rows) + spec.span[0] // 2 + 2)
+
+    return balanced(height, min(range(min(tallest, height), 0, -1), key=busiest_thread))
 
 
 @dataclass(frozen=True)
