@@ -133,16 +133,18 @@ class Winograd(Transformed):
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         cache = current_target().l2_bytes
+        # A short band stays in cache beside small weights; a long one streams large weights less.
+        shapes = [(2, cache // 4), (4, cache), (2, cache)]
         return distinct(
             [
                 self.tiling(spec, {"tile": tile}, vectors, band_bytes)
                 for tile in self._tiles(spec)[:2]
-                for vectors, band_bytes in ((2, cache * 5 // 8), (4, cache // 4))
+                for vectors, band_bytes in shapes
             ]
         )
 
     def _tiles(self, spec: ConvSpec) -> list[int]:
-        """Tile sizes within the memory bound, the cheapest first."""
+        """Tile sizes within the memory bound, the cheapest first, without the hopeless ones."""
 
         def cost(tile: int) -> float:
             # Fetching a byte of weights from memory takes about as long as 4 multiply-adds.
@@ -150,7 +152,8 @@ class Winograd(Transformed):
             return self.multiply_adds(spec, 1.0, shape) + 4 * self.weight_bytes(spec, shape)
 
         fitting = [t for t in _POINT_PAIRS if self.weight_bytes(spec, {"tile": t}) <= MEMORY_BOUND]
-        return sorted(fitting, key=cost)
+        least = min(map(cost, fitting), default=0)
+        return sorted((tile for tile in fitting if cost(tile) <= 1.5 * least), key=cost)
 
 
 IMPLEMENTATIONS = [Winograd()]

@@ -31,6 +31,7 @@ from convswap.jit.values import Index, Pointer
 from convswap.spec import ConvSpec, Pair
 
 _WIDEST_SEGMENT = 64
+_LONGEST_BAND = 64
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,13 @@ class Transformed(Generated[TransformedLayout]):
         total, threads = max(spec.batch, 1) * segments.per_image, torch.get_num_threads()
         out_vectors = ceil_div(spec.out_channels, lanes)
         vectors = balanced(out_vectors, min(vectors, total * out_vectors // threads))
-        band = balanced(total, min(fitting, 64, total * ceil_div(out_vectors, vectors) // threads))
+        chunks = ceil_div(out_vectors, vectors)
+
+        def busiest_thread(band: int) -> float:
+            """In segments. Going over the weights once more counts as half of one."""
+            return ceil_div(ceil_div(total, band) * chunks, threads) * (band + 0.5)
+
+        band = min(range(max(min(fitting, total, _LONGEST_BAND), 1), 0, -1), key=busiest_thread)
         return {**shape, "vectors": vectors, "band": band}
 
     def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
@@ -103,7 +110,10 @@ class Transformed(Generated[TransformedLayout]):
         if self.weight_bytes(spec, tiling) > MEMORY_BOUND:
             raise InputError("the transformed weights would exceed the memory bound")
         transform = self.transform(spec, tiling)
-        vectors, band = tiling_number(tiling, "vectors", 8), tiling_number(tiling, "band", 64)
+        vectors, band = (
+            tiling_number(tiling, "vectors", 8),
+            tiling_number(tiling, "band", _LONGEST_BAND),
+        )
         segments, tiles = _segments(spec, transform)
         most = most_pixels(vectors, transform.parts, target)
         lengths = (
