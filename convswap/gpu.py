@@ -24,7 +24,7 @@ def uses_tf32(dtype: torch.dtype, device: torch.device | str) -> bool:
     if dtype != torch.float32 or not has_tensor_float(device):
         return False
     # Unlike `allow_tf32`, this can be read whichever of torch's two interfaces set it.
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

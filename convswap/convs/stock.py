@@ -31,7 +31,7 @@ class Eager(Implementation):
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
         layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
-        inner = torch.contiguous_format if _breaks_channels_last(spec) else layout
+        inner = torch.contiguous_format if breaks_channels_last(spec) else layout
         weight = weight.contiguous(memory_format=inner)
         padding, pad_rest = split_padding(spec)
         geometry = (spec.stride, padding, spec.dilation, spec.groups)
@@ -51,7 +51,7 @@ class OneDnn(Implementation):
     def decline(self, spec: ConvSpec) -> str | None:
         if spec.device != "cpu" or not torch.backends.mkldnn.is_available():
             return "oneDNN needs a CPU build of torch that includes it"
-        if _breaks_channels_last(spec):
+        if breaks_channels_last(spec):
             return "oneDNN is unreliable for this shape in half precision"
         return None if _onednn_runs(spec.dtype) else f"oneDNN has no {spec.dtype} on this CPU"
 
@@ -94,7 +94,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _breaks_channels_last(spec: ConvSpec) -> bool:
+def breaks_channels_last(spec: ConvSpec) -> bool:
     """Shapes on which oneDNN's half-precision channels_last kernels give garbage or crash."""
     windows_in_padding = any(pad >= spec.span[side // 2] for side, pad in enumerate(spec.padding))
     half_on_cpu = spec.device == "cpu" and spec.dtype.itemsize == 2

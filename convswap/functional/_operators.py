@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from convswap.convs.base import Tiling
+from convswap.convs.fft_ops import FftOps
 from convswap.convs.fft_ops.small_maps import pipeline_for
 from convswap.convs.torch_ops import split_padding
 from convswap.ellr import check_indices, check_layout, scatter_rows, stored_slots
@@ -143,7 +144,7 @@ def _fft_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if not torch.is_grad_enabled():
         return _with_bias(ctx, grad, *_fft_gradients(grad, x, weight, None, *ctx.settings))
     # A second derivative is wanted, which torch's own gradient kernels have.
-    if _fft_options(*ctx.settings[_GEOMETRY:-1], False):
+    if _fft_options(*ctx.settings[_GEOMETRY:]).keys() & FftOps.lossy_options:
         raise InputError("a lossy fft_conv2d has no second derivative: use create_graph=False")
     return _shift_backward(ctx, grad)
 

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from convswap.convs.stock import _breaks_channels_last
+from convswap.convs.stock import breaks_channels_last
 from convswap.graph.capture import capture
 from convswap.graph.forward import Graph
 from convswap.graph.fusion import Fusion
 from convswap.graph.inputs import Example, example_for
 from convswap.graph.patterns import arguments
+from convswap.graph.rewrite import graph_module
 from convswap.graph.state import trial
 from convswap.graph.trace import Trace, attribute
 from convswap.graph.wrapper import assemble, plain_copy
@@ -44,7 +45,7 @@ class _FoldedGraph(Graph):
                 node.target = node.name
             elif node.op == "call_method" and node.target == "view" and _takes_sizes(node):
                 node.target = "reshape"
-        return fx.GraphModule(held, graph, "Folded")
+        return graph_module(held, graph)
 
 
 def _takes_sizes(view: fx.Node) -> bool:
@@ -75,7 +76,7 @@ def _fold(graph: fx.Graph, nodes: list[fx.Node], conv: Conv, held: dict[str, Ten
 def _avoiding_onednn_faults(conv: Conv) -> Callable[..., Tensor]:
     @functools.cache
     def unsafe(shape: Shape, dtype: torch.dtype) -> bool:
-        return _breaks_channels_last(conv.spec(shape, dtype, "cpu"))
+        return breaks_channels_last(conv.spec(shape, dtype, "cpu"))
 
     def conv2d(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         if unsafe(shape_of(x), x.dtype):
