@@ -185,6 +185,11 @@ def _has_memory(tensor: Tensor) -> bool:
         return False
 
 
+def release_workspaces() -> None:
+    """Give back the arenas that no call is using."""
+    _workspaces.clear()
+
+
 def _take_workspace(size: int) -> tuple[NDArray[np.uint8], int]:
     """A block of at least `size` bytes, with its address."""
     with contextlib.suppress(IndexError):

@@ -55,9 +55,9 @@ def linear_step(linear: Linear, shape: ImageShape, target: Target) -> NativeStep
         for k in b.range(0, features, b.lanes):
             mask = b.mask(0, features - k) if features % b.lanes else None
             rows = [weights + (k * _ROWS + row * b.lanes) for row in range(_ROWS)]
-            for row in rows:
-                (row + _PREFETCH_FLOATS).prefetch()
-            loaded = [row.load() for row in rows]
+            for start in rows:
+                (start + _PREFETCH_FLOATS).prefetch()
+            loaded = [start.load() for start in rows]
             for i, totals in enumerate(sums):
                 x = (b.input(0, first_image + i) + k).load(mask)
                 for total, weight in zip(totals, loaded, strict=True):

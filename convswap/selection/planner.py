@@ -11,6 +11,7 @@ import torch
 from convswap.convs.base import Tiling
 from convswap.convs.registry import implementation_names
 from convswap.errors import InputError
+from convswap.jit.program import release_workspaces
 from convswap.jit.target import current_target
 from convswap.plan import Candidate, LayerDecision, RegionPlan
 from convswap.region import Region
@@ -22,6 +23,7 @@ from convswap.selection.in_place import Choices, Rehearsal
 from convswap.selection.layer import Layer, Policy
 from convswap.selection.layouts import Kind, cheapest_path, conversion_seconds, kind_of
 from convswap.selection.rules import RuleSet
+from convswap.selection.trials import ballast
 from convswap.spec import Shape
 from convswap.suggest import unknown
 
@@ -77,6 +79,9 @@ def plan_regions(
         )
         results.append((plan, list(decisions.values())))
     report("Confirming in place", len(calls), len(calls))
+    # Some of the candidates needed far more memory than the chosen ones will.
+    release_workspaces()
+    ballast.cache_clear()
     return results
 
 

@@ -160,6 +160,7 @@ class _Race:
             buffers = [*probe.inputs, probe.inputs[0].new_zeros(spec.out_shape)]
             return [torch.from_numpy(array) for array in gather([x.numpy() for x in buffers])]
 
+        call: Callable[..., object]
         for number, step in steps.items():
             if not in_network:
                 tensors, call = probe.inputs, functools.partial(_as_nchw, step)
@@ -204,13 +205,13 @@ class _Race:
         return {number: spread.median for number, spread in spreads.items()}
 
     def _evict(self, number: int) -> None:
-        _ballast(self._evict_bytes).sum()
+        ballast(self._evict_bytes).sum()
         for activations in self._tensors[number]:  # the layer before has only just written these
             activations.sum()
 
 
 @functools.lru_cache(maxsize=1)
-def _ballast(size: int) -> Tensor:
+def ballast(size: int) -> Tensor:
     return torch.ones(size // 4, dtype=torch.float32, device="cpu")
 
 

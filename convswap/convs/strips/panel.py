@@ -16,9 +16,9 @@ _WIDEST_SHUFFLED_STRIDE = 4
 class Strip:
     def __init__(self, b: Builder, layout: StripLayout, number: Index) -> None:
         self._b, self._layout = b, layout
-        if layout.stack_strips * layout.stacks == 1:
-            level, stack = 0, 0
-        else:
+        level: Index = 0
+        stack: Index = 0
+        if layout.stack_strips * layout.stacks > 1:
             level, stack = b.integer(number).split(layout.stacks)
         only_long = layout.long_strips == layout.stack_strips
         self.is_long: Flag | bool = only_long or level < layout.long_strips
