@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from graph_cases import (
 )
 from torch import nn
 
+from convswap.graph.wrapper import graphs_of
 from convswap.selection import timer
 
 FAST = ["shift", "shift"]
@@ -278,6 +280,23 @@ def test_many_shapes_keep_memory_flat(model):
 
     settled = sweep(range(24, 14, -1))
     assert sweep(range(14, 4, -1)) <= settled
+
+
+def test_packed_weights_are_freed_without_the_collector(model):
+    def runner(fast):
+        return weakref.ref(graphs_of(fast)[0].review().program.region_0.runner)
+
+    fast = forced(model)
+    gc.disable()
+    try:
+        replaced = runner(fast)
+        load(fast, model)
+        assert replaced() is None
+        last = runner(fast)
+        del fast
+        assert last() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_share_one_model(fast, model):

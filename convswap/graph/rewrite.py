@@ -44,7 +44,13 @@ def rewrite(
             graph.erase_node(copied)
         elif node.op == "get_attr":
             held[node.name] = attribute(module, str(node.target))
-    return fx.GraphModule(held, graph, "Rewritten")
+    return graph_module(held, graph)
+
+
+def graph_module(held: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    module = fx.GraphModule(held, graph, "Rewritten")
+    graph.owning_module = None  # without this cycle, packed weights are freed as soon as unused
+    return module
 
 
 def _copy(graph: fx.Graph, node: fx.Node, copies: dict[fx.Node, fx.Node], flow: Flow) -> fx.Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import random
 import types
 from collections import deque
@@ -22,7 +23,10 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 # nn.Module's own bookkeeping, and the slot where a graph stands in for the class's `forward`.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - set(_TABLES)
 _CONTAINERS = (dict, list, set, deque)
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.fx.Graph)
+_NOT_STATE = (
+    *(type, types.ModuleType, types.FunctionType, types.MethodType),
+    *(Tensor, torch.fx.Graph, logging.Logger),
+)
 
 
 def derived_weight(hook: object) -> str | None:
@@ -54,7 +58,7 @@ def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, 
     """Every mutable container that holds the module's state, and the keys in it that do not count.
 
     Other objects are opened one level deep: enough for a configuration, and short of everything
-    that a logger leads to.
+    that a trainer leads to.
     """
     seen: set[int] = set()
     pending: list[tuple[Any, bool]] = [(item, True) for item in (module, *also)]
@@ -71,7 +75,7 @@ def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, 
             if not isinstance(item, tuple):
                 yield item, set()
             pending += [(value, open_objects) for value in members(item)]
-        elif open_objects and hasattr(item, "__dict__") and not isinstance(item, (Tensor, *_CODE)):
+        elif open_objects and hasattr(item, "__dict__") and not isinstance(item, _NOT_STATE):
             pending.append((vars(item), False))
 
 

@@ -77,10 +77,7 @@ class Signature:
     def tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor] | None:
         """The tensors in the placeholders' order, or None if the other arguments differ."""
         tensors, arguments = flatten(_by_name(self.positional, self.defaults, args, kwargs))
-        try:
-            return tensors if arguments == self.arguments else None
-        except ValueError:  # an array where the example had something else
-            return None
+        return tensors if arguments == self.arguments else None
 
 
 def _by_name(

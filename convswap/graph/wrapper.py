@@ -93,6 +93,11 @@ class OptimizedModel(nn.Module):
         for graph in self._convswap_graphs:
             graph.review()  # before anything can change the copy
 
+    def __del__(self) -> None:
+        # The model and its graphs refer to each other, and would hold packed weights for long.
+        if "_convswap_graphs" in vars(self):
+            self._forget()
+
     def __repr__(self) -> str:
         return f"Optimized{self._convswap_model!r}"
 
