@@ -23,8 +23,9 @@ from typer.testing import CliRunner
 
 import convswap
 from convswap.cli.main import app
+from convswap.graph.inputs import example_for
 from convswap.graph.wrapper import implementations
-from convswap.saving import read_report, weights
+from convswap.saving import probe, read_report, weights
 from convswap.selection import timer
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
@@ -253,9 +254,18 @@ def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
+def test_outputs_that_rounding_can_flip_are_left_out_of_the_probe():
+    class Ties(nn.Module):
+        def forward(self, x):
+            return x + 1, x.flatten().argsort()
+
+    made, _ = probe.make(Ties(), example_for(Ties(), X), X.device, 1e-3)
+    assert [output.index for output in made.outputs] == [0]
+
+
 def test_the_example_is_not_in_the_file(saved):
-    probe = contents(saved[1])[1]["probe/input/0"]
-    assert probe.shape == (1, 3, 16, 16) and probe.dtype == torch.int8
+    stored = contents(saved[1])[1]["probe/input/0"]
+    assert stored.shape == (1, 3, 16, 16) and stored.dtype == torch.int8
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

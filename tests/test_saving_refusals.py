@@ -98,9 +98,11 @@ CRAFTED = [
     (step("torch.zeros", [HUGE, HUGE]), "absurd size"),
     (step("torch.Tensor.expand", INPUT, HUGE, -1, -1, -1), "absurd size"),
     (step("torch.Tensor.repeat", INPUT, 1, 1, HUGE, 1), "absurd size"),
-    (step("torch.nn.functional.pad", INPUT, [HUGE] * 4), "absurd size"),
-    (step("torch.nn.functional.pad", INPUT, [0] * 7 + [HUGE * 10]), "absurd size"),
+    (step("torch.nn.functional.pad", INPUT, [1000] * 6), "absurd size"),
+    (step("torch.nn.functional.pad", INPUT, [0] * 4 + [1000] * 4), "absurd size"),
     (step("torch.nn.functional.conv2d", INPUT, KERNEL, None, 1, HUGE), "absurd size"),
+    (step("torch.nn.functional.conv2d", INPUT, KERNEL, None, 2**31), "absurd size of window"),
+    (step("torch.nn.functional.max_pool2d", INPUT, 2, stride=[HUGE] * 2), "absurd size of window"),
     (step("torch.nn.functional.interpolate", INPUT, scale_factor=1e4), "absurd size"),
     (step("torch.nn.functional.adaptive_avg_pool2d", INPUT, HUGE), "absurd size"),
     (weight("sparse.weight", shape=[HUGE] * 4), "no mask of that length"),
@@ -112,6 +114,7 @@ CRAFTED = [
     (tensor("weights/sparse.weight.mask", lambda mask: mask | 1), "do not agree"),
     (tensor("weights/sparse.weight.values", lambda values: values[1:]), "do not agree"),
     (tensor("weights/sparse.weight.values", torch.neg), "stored probe"),
+    (tensor("weights/head.bias", torch.Tensor.long), "cannot be trainable"),
     (tensor("probe/output/0", lambda output: output + 0.1), "stored probe"),
     (lambda m, t: m["probe"].update(tolerance=1e9), "tolerance"),
     (lambda m, t: m["plan"][0].update(input_shapes=[[2**40] * 4]), "absurd size"),
@@ -123,7 +126,27 @@ def test_a_crafted_file_is_refused(tmp_path, change, complaint):
     refused(rewritten(SOURCE, tmp_path / "file", change), complaint)
 
 
-ODD = [None, True, 0, -1, 1, 2, 3, 7, 2**31, 2**62, -(2**63), 10**30, 0.5, 1e300, "", "x", "a.b"]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1,
+    2,
+    3,
+    7,
+    300,
+    1024,
+    2**31,
+    2**62,
+    -(2**63),
+    10**30,
+    0.5,
+    1e300,
+    "",
+    "x",
+    "a.b",
+]
 ODD += ["\ud800", "\0", [], [[]], [0], [HUGE] * 4, {}, INPUT, KERNEL, {"value": 5}, {"tuple": []}]
 ODD += [{"float": "nan"}, {"dtype": "int8"}, {"slice": [0, 0, 1]}, {"fields": [["keys", INPUT]]}]
 DTYPES = [torch.int64, torch.bool, torch.float16, torch.uint8, torch.complex64, torch.float64]
@@ -161,7 +184,7 @@ def test_fuzzed_manifests_are_refused_or_right(tmp_path):
         path = rewritten(SOURCE, tmp_path / "file", lambda m, t, c=chance: mutate(c, m, t))
         try:
             loaded = convswap.load(path)
-            result = loaded(X)
+            result = loaded(X.clone())  # an added step may write into it
             str(loaded.report)
         except convswap.ConvswapError:
             outcomes.append("refused")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from convswap.errors import ConvswapError, ParityError
-from convswap.gpu import uses_tf32
+from convswap.gpu import TF32_EPSILON, uses_tf32
 from convswap.selection.timer import Spread
 
 Row = dict[str, Any]
@@ -55,6 +55,8 @@ def require_close(error: float, tolerance: float) -> None:
 
 def allowed_error(float32_tolerance: float, x: Tensor, eager_error: float) -> float:
     """Coarse arithmetic is held to twice what eager PyTorch loses in it."""
+    if uses_tf32(x.dtype, x.device):  # which cuDNN leaves out on some layers
+        float32_tolerance = max(float32_tolerance, TF32_EPSILON)
     return max(float32_tolerance, 2 * eager_error) if is_coarse(x) else float32_tolerance
 
 

@@ -44,7 +44,7 @@ def measure_model(
     progress: Progress,
 ) -> Iterator[list[Row]]:
     """For each batch size, a row per engine. `image` is a batch of one that `model` takes."""
-    case = {"input": "x".join(map(str, image.shape[1:])), "dtype": dtype_name(image.dtype)}
+    case: Row = {"input": "x".join(map(str, image.shape[1:])), "dtype": dtype_name(image.dtype)}
     case |= {"sparsity": conv_sparsity(model)}
     with torch.no_grad():
         bytes_per_image = peak_bytes(lambda: model(image), image.device.type)

@@ -29,7 +29,7 @@ def draw_sweep(figure: Any, rows: Sequence[Row], axis: str, title: str, path: Pa
     from matplotlib.ticker import LogLocator, NullFormatter
 
     plot = figure.subplots()
-    timed = [row for row in rows if "speedup" in row]
+    timed = [row for row in rows if "speedup" in row and "method" in row]  # no baselines
     several_dtypes = len({row["dtype"] for row in timed}) > 1
     for name, dtype in dict.fromkeys((row["implementation"], row["dtype"]) for row in timed):
         line = [row for row in timed if (row["implementation"], row["dtype"]) == (name, dtype)]

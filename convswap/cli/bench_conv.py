@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -98,7 +99,7 @@ PRESETS = {
         32, 3, 64, (224, 224), 7, 2, implementations="shift,picker,torch", dtypes="float32,float16"
     ),
 }
-SWEEPS = {
+SWEEPS: dict[Sweep, tuple[Callable[[str, str], list[Any]], str]] = {
     Sweep.sparsity: (bench.fractions, "0,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95"),
     Sweep.kernel: (bench.whole_numbers, "1,3,5,7,9,11,15,21,31"),
 }
@@ -227,7 +228,7 @@ def _points(case: Case, sweep: Sweep | None, values: str | None, plot: Path | No
             raise InputError("--values and --plot need --sweep sparsity or --sweep kernel")
         return [case]
     parse, default = SWEEPS[sweep]
-    points: list[Any] = parse("--values", default if values is None else values)
+    points = parse("--values", default if values is None else values)
     return [replace(case, **{sweep.value: point}) for point in points]
 
 

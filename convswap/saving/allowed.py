@@ -16,12 +16,14 @@ from torch import Tensor
 
 from convswap.errors import InputError
 from convswap.graph.operations import function_named
+from convswap.graph.structure import flatten
 from convswap.graph.trace import map_argument
 
 Bound = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], int]
 
 _TORCH, _METHOD, _FUNCTIONAL = "torch.", "torch.Tensor.", "torch.nn.functional."
 _LARGEST_EXPONENT = 64
+_LARGEST_WINDOW = 1024
 
 
 def tensors_in(argument: Any) -> list[Tensor]:
@@ -65,6 +67,14 @@ def _size_by_empty_batch(function: Any, args: Sequence[Any], kwargs: dict[str, A
     return _size_on_meta(function, args, kwargs)
 
 
+def _size_of_sliding(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """These become generated code, whose offsets a huge stride overflows on even a tiny map."""
+    geometry = args[1:6], [value for key, value in kwargs.items() if key != "groups"]
+    if any(abs(number) > _LARGEST_WINDOW for number in flatten(geometry, int)[0]):
+        raise InputError("it declares an absurd size of window, stride, padding or dilation")
+    return _size_by_empty_batch(function, args, kwargs)
+
+
 def _size_of_indexing(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     indices = args[1] if isinstance(args[1], tuple) else (args[1],)
     if all(index is None or type(index) in (int, slice, type(...)) for index in indices):
@@ -82,7 +92,7 @@ def _size_of_parts(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return _arguments_size(None, args, kwargs) + 64 * max([*args[0].shape, *counts], default=0)
 
 
-def _size_of_windows(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+def _size_times_window(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     window = max((n for n in (*args, *kwargs.values()) if type(n) is int), default=1)
     return _arguments_size(None, args, kwargs) * window
 
@@ -123,10 +133,8 @@ _NOT_GROWING = """
     zeros_like full_like
 """
 _TYPES_AND_SIZES = "to type_as float double half bfloat16 long int bool size dim numel"
-_BATCHED = """
-    conv2d conv_transpose2d linear max_pool2d avg_pool2d lp_pool2d adaptive_avg_pool2d
-    adaptive_max_pool2d interpolate pad unfold
-"""
+_BATCHED = "linear adaptive_avg_pool2d adaptive_max_pool2d interpolate"
+_SLIDING = "conv2d conv_transpose2d max_pool2d avg_pool2d lp_pool2d pad unfold"
 _OTHERS = """
     arange linspace zeros ones full eye new_zeros new_ones new_full repeat tile gather index_select
     matmul __matmul__ mm bmm addmm baddbmm outer einsum meshgrid where conv1d conv3d max_pool1d
@@ -144,16 +152,17 @@ _BOUNDS: dict[str, Bound] = {
     **_named([_METHOD, _TORCH, "torch.functional."], "chunk split unbind", _size_of_parts),
     **_named([_METHOD], "expand expand_as unfold", _size_of_view),
     **_named([_FUNCTIONAL], _BATCHED, _size_by_empty_batch),
+    **_named([_FUNCTIONAL], _SLIDING, _size_of_sliding),
     **_named(_EVERYWHERE, _OTHERS, _size_on_meta),
     **_named(["torch.linalg.", "torch.functional."], "vector_norm norm", _arguments_size),
     **_named(["torch.functional."], "einsum meshgrid", _size_on_meta),
-    "torch.nn.functional.local_response_norm": _size_of_windows,
+    "torch.nn.functional.local_response_norm": _size_times_window,
     **_named(["operator."], _NUMBERS, _size_of_number),
     **_named(["math."], "ceil floor trunc", _size_of_number),
     **_named(["convswap."], "expect expect_length view_attribute", _arguments_size),
     "operator.getitem": _size_of_indexing,
     "convswap.assign": _size_of_indexing,
-    "convswap.pad_same": _size_by_empty_batch,
+    "convswap.pad_same": _size_of_sliding,
     "convswap.round": _size_of_number,
     "torch._assert": _arguments_size,
 }

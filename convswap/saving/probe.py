@@ -25,7 +25,7 @@ from convswap.tolerance import MODEL_TOLERANCE, scaled_error
 # Real inputs are stored as 8-bit multiples of this, which every floating-point type holds exactly.
 _STEP = 1 / 32
 _SAMPLES = 4096
-_NUDGE = 1 + 2**-16
+_NUDGE = 2**-16
 _LOOSEST_TOLERANCE = 0.5
 
 
@@ -35,12 +35,13 @@ def make(
     """`shapes` is the optimised call, with no data in its tensors."""
     example, outputs = _first_accepted(model, shapes, device)
     tolerance = min(tolerance, _LOOSEST_TOLERANCE)
-    nudged = _outputs(model, example.map(lambda t: t * _NUDGE if t.is_floating_point() else t))
+    above, below = (_outputs(model, example.map(partial(_nudged, sign=s))) for s in (1, -1))
     # What rounding can flip, such as the order of near-equal scores, differs between machines.
     steady = {
         index: output
-        for index, (output, other) in enumerate(zip(outputs, nudged, strict=False))
-        if output.numel() and scaled_error(_sample(other), _sample(output)) <= tolerance / 2
+        for index, (output, *others) in enumerate(zip(outputs, above, below, strict=False))
+        if output.numel()
+        and all(scaled_error(_sample(each), _sample(output)) <= tolerance / 2 for each in others)
     }
     tensors, call = flatten((list(example.args), example.kwargs))
     links = (Link("value", number) for number in range(len(tensors)))
@@ -56,6 +57,14 @@ def make(
     )
     stored = {f"probe/input/{i}": _stored(tensor) for i, tensor in enumerate(tensors)}
     return probe, stored | {f"probe/output/{i}": _sample(each) for i, each in steady.items()}
+
+
+def _nudged(tensor: Tensor, sign: int) -> Tensor:
+    """Moved by far more than rounding would, each element in its own direction."""
+    if not tensor.is_floating_point():
+        return tensor
+    directions = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)).sign()
+    return tensor * (1 + sign * _NUDGE * directions).to(tensor)
 
 
 def _has_own_class(structure: Structure) -> bool:

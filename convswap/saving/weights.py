@@ -93,6 +93,8 @@ def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
     values = stored.get(key if weight.encoding == "dense" else f"{key}.values")
     if values is None or values.dtype not in DTYPES.values():
         raise InputError("its values are missing")
+    if weight.trainable and not (values.is_floating_point() or values.is_complex()):
+        raise InputError(f"{values.dtype} cannot be trainable")
     if weight.encoding == "dense":
         if values.shape != weight.shape:
             raise InputError(f"it declares {weight.shape}, and holds {tuple(values.shape)}")

@@ -129,10 +129,12 @@ def serve(path: str) -> None:
         jt.flags.no_grad = 1
         model = translate(jt, path)
         reply({"onednn": jt.compile_extern.use_mkl})
-        while sys.stdin.buffer.peek(1):
+        while True:
             if (array := pickle.load(sys.stdin.buffer)) is not None:
                 x = jt.array(array)
             reply(model(x))
+    except EOFError:
+        return
     except Exception as error:
         reply(f"{type(error).__name__}: {error}")
 
