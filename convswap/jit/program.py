@@ -96,7 +96,7 @@ class Program:
     ) -> list[Tensor]:
         batch = self._check(inputs, self.input_shapes)
         outputs = self.new_outputs(batch)
-        tensors = [x.resolve_neg().contiguous() for x in inputs] + outputs
+        tensors = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs] + outputs
         self._launch(tensors, batch, images_per_pass, pass_per_thread)
         return outputs
 
@@ -180,7 +180,7 @@ class Program:
 def _has_memory(tensor: Tensor) -> bool:
     """False for fake, traced and freed tensors."""
     try:
-        return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() > 0
+        return tensor.data_ptr() > 4 * int(tensor.storage_offset())
     except RuntimeError:
         return False
 

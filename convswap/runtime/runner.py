@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -75,15 +76,20 @@ class RegionRunner:
         self._locks: dict[int, threading.Lock] = {}
 
     def __call__(self, *inputs: Tensor, channels_last: bool = False) -> tuple[Tensor, ...] | None:
-        if any(x.dim() != 4 or x.layout != torch.strided for x in inputs):
+        # Each call into torch costs microseconds here, since the last run has emptied the caches.
+        for x in inputs:
+            if x.dim() != 4 or x.layout is not torch.strided:
+                return None
+        if (ready := self._find([shape_of(x) for x in inputs])) is None:
             return None
-        ready = self._find([shape_of(x) for x in inputs])
-        if ready is None or any(x.dtype != ready.dtype or x.device != ready.device for x in inputs):
-            return None
-        with torch.no_grad():
+        for x in inputs:
+            if x.dtype is not ready.dtype or x.device != ready.device:
+                return None
+        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             outputs = ready.executable(inputs, ready.schedule)
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        return tuple(output.contiguous(memory_format=layout) for output in outputs)
+        if channels_last:
+            return tuple(y.contiguous(memory_format=torch.channels_last) for y in outputs)
+        return tuple(map(Tensor.contiguous, outputs))
 
     def implementations(self, *input_shapes: Shape) -> dict[int, str]:
         """What really runs at these shapes. Empty where the original computation does."""
