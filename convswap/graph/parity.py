@@ -193,7 +193,7 @@ class _Choices(TorchFunctionMode):
         results = [torch.tensor(result)] if name == "__bool__" else flatten(result)[0]
         chosen = [t for t in results if name in _ROUNDINGS or not t.is_floating_point()]
         if given and chosen and not any(t.is_complex() for t in chosen):
-            self.made.append((name, *map_tensors(Tensor.clone, (given, chosen))))
+            self.made.append((name, [t.clone() for t in given], [t.clone() for t in chosen]))
         return result
 
 

@@ -119,9 +119,9 @@ class Snapshot:
             if _differs(container, saved, set()):
                 container.clear()
                 (container.extend if hasattr(container, "extend") else container.update)(saved)
-        for tensor, version, saved in self._tensors.values():
-            if tensor._version != version and tensor.shape == saved.shape:
-                tensor.detach().copy_(saved)
+        for tensor, version, values in self._tensors.values():
+            if tensor._version != version and tensor.shape == values.shape:
+                tensor.detach().copy_(values)
 
 
 def _differs(container: Any, saved: Any, ignored: set[str]) -> bool:

@@ -39,7 +39,7 @@ class Structure(NamedTuple):
         items = dict(zip(self.keys, children, strict=True))
         if self.form == "mapping":
             # Hugging Face's outputs are mappings and dataclasses at once.
-            return self.kind(**items) if dataclasses.is_dataclass(self.kind) else self.kind(items)
+            return self.kind(items) if self.kind in (dict, OrderedDict) else self.kind(**items)
         record = object.__new__(self.kind)  # __post_init__ has had its effect already
         for name, child in items.items():
             object.__setattr__(record, name, child)

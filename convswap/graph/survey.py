@@ -79,16 +79,21 @@ class _ConvSpy(TorchFunctionMode):
             weight = given["weight"]
             call = ConvCall(
                 calling_module(self.names),
-                *(shape_of(t if t.dim() == 4 else t[None]) for t in (given["input"], result)),
+                _batched_shape(given["input"]),
+                _batched_shape(result),
                 kernel=shape_of(weight)[2:],
                 stride=pair(given.get("stride")) or (1, 1),
                 dilation=pair(given.get("dilation")) or (1, 1),
                 groups=int(given.get("groups", 1)),
                 sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
                 seconds=seconds,
-            )  # type: ignore[misc,arg-type]
+            )
             self.calls.append(call)
         return result
+
+
+def _batched_shape(tensor: Tensor) -> Shape:
+    return shape_of(tensor if tensor.dim() == 4 else tensor[None])
 
 
 def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:

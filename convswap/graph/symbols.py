@@ -79,13 +79,13 @@ for _convert in (bool, int, float, operator.index, hash, format, str, repr):
 
 
 # torch's argument parser takes its own symbolic types wherever it takes a number.
-class _Int(Symbol, torch.SymInt): ...  # type: ignore[misc]
+class _Int(Symbol, torch.SymInt): ...  # type: ignore[misc,override]
 
 
-class _Float(Symbol, torch.SymFloat): ...  # type: ignore[misc]
+class _Float(Symbol, torch.SymFloat): ...  # type: ignore[misc,override]
 
 
-class _Bool(Symbol, torch.SymBool): ...  # type: ignore[misc]
+class _Bool(Symbol, torch.SymBool): ...  # type: ignore[misc,override]
 
 
 def symbol(recorder: Recorder, ref: Ref, value: Any, steady: bool = False) -> Symbol:

@@ -55,7 +55,7 @@ def rewrite_and_judge(
     if not any(planned.plans):
         return original("it has no convolution that can be swapped")
     fast = build(planned.exact)
-    parities = []
+    parities: list[Parity] = []
     for example in examples:
         progress("Checking parity", len(parities), len(examples))
         parities.append(check_parity(fast, model, example))
