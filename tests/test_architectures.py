@@ -82,7 +82,7 @@ def hugging_face_detr():
     return transformers.DetrForObjectDetection(config)
 
 
-# The maker, and whether the model is one region from its stem to its global pool.
+# The maker, and whether the model is one region from its stem to its classifier.
 MODELS = {
     "resnet": (partial(timm.create_model, "test_resnet"), True),
     "efficientnet": (same_padding_efficientnet, True),
@@ -113,6 +113,6 @@ def test_every_convolution_is_replaced_and_the_result_is_the_same(name):
     if one_region:
         ((graph, regions),) = [(graph, len(graph.plans)) for graph in graphs_of(fast)]
         assert (graph.trace.path, regions) == ("", 1)
-        assert len(graph.review().program.graph.nodes) < 12
+        assert len(graph.review().program.graph.nodes) < 10
     for attribute in ("pretrained_cfg", "num_classes", "config"):
         assert getattr(fast, attribute, None) == getattr(model, attribute, None)

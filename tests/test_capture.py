@@ -31,7 +31,7 @@ from convswap.graph.fusion import Fusion
 from convswap.graph.inputs import example_for
 from convswap.graph.stretches import Stretch, schedule
 from convswap.graph.wrapper import graphs_of
-from convswap.region import Combine, Conv, GlobalMean
+from convswap.region import Combine, Conv, GlobalMean, Linear
 
 
 def paths(fast):
@@ -67,6 +67,30 @@ def test_handwritten_swish_and_gates_stay_in_the_region():
     (region,) = regions(Net(forward, a=conv(), b=conv()).eval(), image())
     assert [type(op) for op in region.operations] == [Conv, GlobalMean, Conv, Combine, GlobalMean]
     assert region.operations[0].activation.kind == "silu"
+
+
+@pytest.mark.parametrize(
+    "flatten", [lambda y: y.flatten(1), lambda y: y.view(y.size(0), -1), lambda y: y.view(-1, 200)]
+)
+def test_a_classifier_joins_the_region(flatten):
+    head = nn.Sequential(nn.Linear(200, 7), nn.ReLU(True), nn.Dropout(), nn.Linear(7, 3, False))
+    model = Net(lambda m, x: m.head(flatten(m.conv(x))).sin_(), conv=conv(stride=2), head=head)
+    (region,) = regions(model.eval(), image())
+    assert [(type(op), op.activation.kind) for op in region.operations] == [
+        (Conv, "identity"),
+        (Linear, "relu"),
+        (Linear, "identity"),
+    ]
+    assert len(region.outputs) == 1
+    assert_behaves(forced(model), model, image(3))
+
+
+@pytest.mark.filterwarnings("ignore:convswap")
+@pytest.mark.parametrize("between", [nn.Identity(), nn.Tanh()])
+def test_a_view_that_splits_larger_images_into_rows_still_does(between):
+    parts = {"conv": conv(), "between": between, "fc": nn.Linear(800, 3)}
+    model = Net(lambda m, x: m.fc(m.between(m.conv(x)).view(-1, 800)), **parts).eval()
+    assert_behaves(forced(model), model, image(2, 20, 10))
 
 
 def test_folded_constants_have_no_subnormals():

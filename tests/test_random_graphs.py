@@ -46,6 +46,8 @@ STATEMENTS = [
     lambda m, a, b: m.conv(a).add_(b),
     lambda m, a, b: a.sin_(),
     overwrite_half,
+    lambda m, a, b: a * m.fc(b.mean((2, 3))).sigmoid_()[..., None, None],
+    lambda m, a, b: a + m.fc(m.fc(b.mean((2, 3))).relu_()).cos_()[..., None, None],
 ]
 
 
@@ -63,7 +65,8 @@ def random_model(seed):
         return values[-1], values[seed % 12], values[-2].sum()
 
     gain = nn.Parameter(torch.randn(CHANNELS, 1, 1))
-    return randomised(Net(forward, conv=conv(bias=True), norm=nn.BatchNorm2d(CHANNELS), gain=gain))
+    parts = {"norm": nn.BatchNorm2d(CHANNELS), "fc": nn.Linear(CHANNELS, CHANNELS)}
+    return randomised(Net(forward, conv=conv(bias=True), gain=gain, **parts))
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 20) for start in range(0, 60, 20)], ids=str)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx, nn
 
-from convswap.graph.flow import Flow, operation_of, value_of, writes
+from convswap.graph.flow import Flow, evaluate, operation_of
 from convswap.graph.folding import folded_weights, scale_and_shift
-from convswap.graph.patterns import Affine, Patterns, arguments, is_spatial_mean, pair, shape
-from convswap.graph.trace import Step, Trace, Value
-from convswap.region import Combine, Conv, Operation, Pointwise
+from convswap.graph.idioms import respell_heads, respell_products_and_means
+from convswap.graph.patterns import Affine, Patterns, arguments, pair, shape
+from convswap.graph.trace import Trace
+from convswap.region import Combine, Conv, Linear, Operation, Pointwise
 from convswap.spec import IDENTITY, Activation
 
 
@@ -32,7 +32,9 @@ class Fusion:
 
     def __init__(self, trace: Trace, module: nn.Module, *, epilogues: bool = True) -> None:
         self.graph = trace.graph()
-        _simplify(self.graph)
+        respell_products_and_means(self.graph)
+        if epilogues:
+            respell_heads(self.graph)
         self.flow = Flow(self.graph)
         self.left: dict[str, str] = {}  # convolutions that stay as they are, with the reason
         self._module, self._epilogues = module, epilogues
@@ -49,6 +51,8 @@ class Fusion:
     def _start(self, node: fx.Node) -> Fused | None:
         if operation_of(node) == "conv2d":
             return self._conv(node)
+        if operation_of(node) == "map_linear":
+            return self._linear(node)
         if affine := self._match.affine(node):
             return self._pointwise(node, affine)
         if activation := self._match.activation(node):
@@ -101,7 +105,22 @@ class Fusion:
         constants = partial(
             scale_and_shift, self._module, affines, value.shape[1], value.dtype, self._device
         )
-        return Fused(nodes, [first.source], Pointwise((), self._take_activation(nodes), constants))
+        # Cached because, outside generated code, the runtime asks for these at every call.
+        pointwise = Pointwise((), self._take_activation(nodes), cache(constants))
+        return Fused(nodes, [first.source], pointwise)
+
+    def _linear(self, node: fx.Node) -> Fused | None:
+        weight: Any
+        bias: Any
+        source, weight, bias = node.args
+        outputs, features = shape(weight)
+        constant = self._match.is_constant(weight) and self._match.is_constant(bias)
+        plain = outputs and features and (bias is None or shape(bias) == (outputs,))
+        if not (constant and plain and self._match.is_map(source, node)):
+            return None
+        nodes, weights = [node], cache(partial(evaluate, (weight, bias), self._module))
+        linear = Linear((), (outputs, features), weights, self._take_activation(nodes))
+        return Fused(nodes, [source], linear)
 
     def _conv(self, node: fx.Node) -> Fused | None:
         name = node.meta["step"].scope
@@ -156,44 +175,3 @@ class Fusion:
             return None
         top, bottom, left, right = map(sum, zip(padding[0], conv.padding, strict=True))
         return replace(conv, padding=(top, bottom, left, right), padding_mode=padding[1])
-
-
-def _simplify(graph: fx.Graph) -> None:
-    """Respell common idioms as the operations that patterns know."""
-    flow = Flow(graph)
-    for node in list(graph.nodes):
-        if operation_of(node) == "mean":
-            _keep_mean_dims(graph, node)
-        elif operation_of(node) == "mul" and len(node.args) == 2 and not writes(node):
-            for x, factor in (node.args, node.args[::-1]):
-                alone = value_of(factor) and len(factor.users) == 1 and not writes(factor)
-                if alone and flow.epoch[factor] == flow.epoch[node] and _absorb(node, x, factor):
-                    graph.erase_node(factor)
-                    break
-
-
-def _absorb(product: fx.Node, x: Any, factor: fx.Node) -> bool:
-    if operation_of(factor) == "expand_as" and factor.args[1:] == (x,):
-        product.args = (x, factor.args[0])
-        return True
-    if operation_of(factor) == "sigmoid" and factor.args == (x,):
-        product.op, product.target, product.args = "call_function", F.silu, (x,)
-        product.meta["step"] = replace(product.meta["step"], target="torch.nn.functional.silu")
-        return True
-    return False
-
-
-def _keep_mean_dims(graph: fx.Graph, node: fx.Node) -> None:
-    given = arguments(node, dim=None, keepdim=False)
-    if given is None or given["keepdim"] or not is_spatial_mean(given["dim"]):
-        return
-    source = value_of(node.args[0])
-    if source is None or len(source.shape) != 4:
-        return
-    with graph.inserting_before(node):
-        mean = graph.call_method("mean", (node.args[0], (2, 3), True))
-    value = Value((*source.shape[:2], 1, 1), source.dtype)
-    mean.meta["step"] = Step("call_method", "mean", value=value)
-    node.op, node.target, node.args, node.kwargs = "call_method", "flatten", (mean, 1), {}
-    flat = replace(node.meta["step"].value, shares=True)
-    node.meta["step"] = Step("call_method", "flatten", value=flat)

@@ -15,6 +15,7 @@ from convswap.region import Concat, GlobalMean, Pool
 from convswap.spec import Activation, Padding, Pair
 
 _PLAIN_ACTIVATIONS = ("relu", "sigmoid", "silu", "hardsigmoid", "hardswish")
+ACTIVATIONS = (*_PLAIN_ACTIVATIONS, "relu6", "gelu", "leaky_relu", "hardtanh", "clamp", "clip")
 _ALIASES = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub"}
 _SPATIAL = ({2, 3}, {-1, -2}, {2, -1}, {3, -2})
 

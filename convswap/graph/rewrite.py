@@ -49,6 +49,7 @@ def rewrite(
 
 def graph_module(held: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
     module = fx.GraphModule(held, graph, "Rewritten")
+    vars(module).update(held)  # found without nn.Module's slow `__getattr__`
     graph.owning_module = None  # without this cycle, packed weights are freed as soon as unused
     return module
 

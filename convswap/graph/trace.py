@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from convswap.graph.operations import function_named
-from convswap.graph.structure import LITERALS, Structure, flatten
+from convswap.graph.structure import LITERALS, SLOT, Structure, flatten
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,14 @@ class Signature:
         tensors, arguments = flatten(_by_name(positional, defaults, args, kwargs))
         return cls(positional, defaults, arguments, tuple(map(TensorType.of, tensors)))
 
+    @cached_property
+    def _one_tensor(self) -> bool:
+        return self.arguments.keys == self.positional[:1] and self.arguments.children == (SLOT,)
+
     def tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor] | None:
         """The tensors in the placeholders' order, or None if the other arguments differ."""
+        if not kwargs and len(args) == 1 and self._one_tensor and type(args[0]) is Tensor:
+            return [args[0]]
         tensors, arguments = flatten(_by_name(self.positional, self.defaults, args, kwargs))
         return tensors if arguments == self.arguments else None
 

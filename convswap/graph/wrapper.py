@@ -35,15 +35,20 @@ class _Entry(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model
-        if (
-            model.training
-            or not torch.is_grad_enabled()
-            or any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
-        ):
+        if not torch.is_grad_enabled() or model.training or _requires_grad(args, kwargs):
             return model(*args, **kwargs)
         # Otherwise the first layer left in Python would make all later ones track gradients.
-        with torch.no_grad():
+        torch._C._set_grad_enabled(False)
+        try:
             return model(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(True)
+
+
+def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor:
+        return args[0].requires_grad
+    return any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
 
 
 class OptimizedModel(nn.Module):
