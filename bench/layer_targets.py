@@ -81,9 +81,8 @@ def measure(spec: ConvSpec, case: Case) -> Row:
         "nchw": lambda: F.conv2d(x, weight, *geometry),
         "channels_last": lambda: F.conv2d(*last, *geometry),
     }
-    # A short call is timed after an untimed one, as in a loop, and not in another's wake.
-    lead_in = int(spec.batch == 1)
-    seconds = time_interleaved(calls, budget=2 / len(case.specs), lead_in=lead_in)
+    # Each call is timed after an untimed one, as in a loop, and not in another's wake.
+    seconds = time_interleaved(calls, budget=2 / len(case.specs), lead_in=1)
     stock = min(seconds["nchw"], seconds["channels_last"], key=lambda spread: spread.median)
     return {
         "ran": choice.implementation,

@@ -76,7 +76,7 @@ def test_any_sparsity(implementation, zeros):
 
 
 @every_generated
-@pytest.mark.parametrize("edge", [4, 8, 16, 32, 64, 112])
+@pytest.mark.parametrize("edge", [4, 8, 16, 32, 64, 112, 132])
 def test_sizes_around_tile_edges(implementation, edge):
     for size in (edge - 1, edge, edge + 1):
         specs = [

@@ -29,6 +29,7 @@ class TiledFourier(Transformed):
 
     name = "fft"
     rank = 4
+    widest_segment = 64
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         if spec.groups != 1:

@@ -117,6 +117,7 @@ def _sum(terms: Iterable[tuple[float, Vector]]) -> Vector:
 class Winograd(Transformed):
     name = "winograd"
     rank = 3
+    widest_segment = 132
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         if (spec.kernel, spec.stride, spec.dilation, spec.groups) != ((3, 3), (1, 1), (1, 1), 1):

@@ -30,7 +30,6 @@ from convswap.jit.target import Target, current_target
 from convswap.jit.values import Index, Pointer
 from convswap.spec import ConvSpec, Pair
 
-_WIDEST_SEGMENT = 64
 _LONGEST_BAND = 64
 
 
@@ -79,13 +78,14 @@ class Transformed(Generated[TransformedLayout]):
     """Tilings name a `transform` by their own keys, and add `vectors` and `band`."""
 
     method = "tiles"
+    widest_segment: int  # in pixels
 
     @abstractmethod
     def transform(self, spec: ConvSpec, tiling: Tiling) -> Transform: ...
 
     def tiling(self, spec: ConvSpec, shape: Tiling, vectors: int, band_bytes: int) -> Tiling:
         transform, lanes = self.transform(spec, shape), current_target().lanes
-        segments, tiles = _segments(spec, transform)
+        segments, tiles = _segments(spec, transform, self.widest_segment)
         channels = round_up(spec.in_channels, lanes)
         fitting = band_bytes // (4 * tiles * transform.points * transform.parts * channels)
         # Threads share out bands times chunks, so many threads need smaller ones.
@@ -114,7 +114,7 @@ class Transformed(Generated[TransformedLayout]):
             tiling_number(tiling, "vectors", 8),
             tiling_number(tiling, "band", _LONGEST_BAND),
         )
-        segments, tiles = _segments(spec, transform)
+        segments, tiles = _segments(spec, transform, self.widest_segment)
         most = most_pixels(vectors, transform.parts, target)
         lengths = (
             range(most, most // 2 - 1, -1) if band * tiles > most > 1 else [min(most, band * tiles)]
@@ -140,9 +140,9 @@ class Transformed(Generated[TransformedLayout]):
         return tiles * transform.points * transform.parts**2 * spec.in_channels * spec.out_channels
 
 
-def _segments(spec: ConvSpec, transform: Transform) -> tuple[Segments, int]:
+def _segments(spec: ConvSpec, transform: Transform, widest: int) -> tuple[Segments, int]:
     (rows, columns), (in_rows, in_columns) = transform.out_size, transform.in_size
-    tiles = balanced(ceil_div(spec.out_size[1], columns), _WIDEST_SEGMENT // columns)
+    tiles = balanced(ceil_div(spec.out_size[1], columns), widest // columns)
     window = (in_rows, (tiles - 1) * columns * spec.stride[1] + in_columns)
     return Segments(spec, (rows, tiles * columns), window), tiles
 
