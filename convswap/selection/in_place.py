@@ -123,6 +123,8 @@ class Rehearsal:
             schedules += [
                 Schedule(n, True) for n in sorted(sizes) if n == 1 or n * threads <= 2 * self._batch
             ]
+        if min(self._batch, self._in_cache) > 1:  # others may be using the shared cache too
+            schedules.append(Schedule(min(self._batch, self._in_cache) // 2))
         if self._batch > self._in_cache:
             schedules.append(Schedule(2 * self._in_cache))
         return schedules
