@@ -7,8 +7,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,24 +15,12 @@ from torch import Tensor
 
 from convswap.errors import InputError
 from convswap.pruning.batches import Batch, Signature
+from convswap.pruning.collages import collage
 from convswap.pruning.folders import ImageFolder, read_picture
+from convswap.pruning.photographs import Photographs
 from convswap.pruning.preprocessing import Preprocessing
 from convswap.pruning.spool import spool
 
-# Files of the scikit-image wheel; the functions in skimage.data might download.
-_PHOTOGRAPHS = (
-    "astronaut.png",
-    "chelsea.png",
-    "coffee.png",
-    "motorcycle_left.png",
-    "rocket.jpg",
-    "camera.png",
-    "grass.png",
-    "ihc.png",
-    "coins.png",
-    "gravel.png",
-    "brick.png",
-)
 _MOST_IMAGES = 1024
 _MOST_HELD_OUT = 16
 _SPOOL_BYTES = 1 << 30
@@ -111,31 +97,22 @@ def _builtin(
     if len(shape) not in (3, 4):
         raise InputError(f"the built-in photographs cannot fill an input of shape {shape}")
     views = preprocessing or Preprocessing(3, shape[-2], shape[-1], (0.0,), (1.0,), known=False)
-    pictures = _photographs()
+    pictures = Photographs()
 
     def view(index: int) -> Tensor:
         rng = random.Random(f"{seed} {index}")
-        pixels = views.random_view(pictures[index % len(pictures)], rng, least_area=0.1)
+        pixels = views.random_view(collage(pictures.pick, rng), rng, least_area=0.7)
         return pixels[torch.arange(shape[-3]) % len(pixels)]
 
     return Calibration(
         "builtin",
-        f"crops of {len(pictures)} built-in photographs from scikit-image",
+        f"collages of {len(pictures)} built-in photographs from scikit-image",
         len(pictures),
         _batches_of(view, range(_MOST_IMAGES), signature),
         _batches_of(view, range(-_MOST_HELD_OUT, 0), signature),
-        "further crops of the built-in photographs",
+        "further collages of the built-in photographs",
         [f"{complaint} Expect a loss of accuracy."] if misfit else [],
     )
-
-
-def _photographs() -> list[Image.Image]:
-    package = find_spec("skimage")
-    folder = Path(package.origin).parent / "data" if package and package.origin else None
-    paths = [folder / name for name in _PHOTOGRAPHS if folder and (folder / name).is_file()]
-    if not paths:
-        raise InputError("the built-in photographs are missing; install scikit-image")
-    return [read_picture(path) for path in paths]
 
 
 def _from_folder(
@@ -148,12 +125,17 @@ def _from_folder(
     held_out = min(len(paths) // 16, _MOST_HELD_OUT)
     fitted = paths[: len(paths) - held_out]
 
+    def pick(rng: random.Random) -> Image.Image:
+        return read_picture(rng.choice(fitted))
+
     def view(index: int) -> Tensor:
-        """Each picture as it would be evaluated, and after them random crops."""
-        picture = read_picture(paths[index] if index < 0 else fitted[index % len(fitted)])
+        """Each picture as it would be evaluated, and after them random crops and collages."""
         if index < len(fitted):
-            return preprocessing.centre(picture)
-        return preprocessing.random_view(picture, random.Random(f"{seed} {index}"), least_area=0.3)
+            return preprocessing.centre(read_picture(paths[index]))
+        rng = random.Random(f"{seed} {index}")
+        if index % 3:
+            return preprocessing.random_view(collage(pick, rng), rng, least_area=0.7)
+        return preprocessing.random_view(pick(rng), rng, least_area=0.3)
 
     checked = range(-held_out, 0) if held_out else range(len(paths))
     return Calibration(

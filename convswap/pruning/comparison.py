@@ -61,15 +61,17 @@ class Comparison:
         for batch in batches:
             before, after = (batch.matching(model).call(model) for model in self._models)
             self.images += len(batch)
+            old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
+            if old_scores is not None and new_scores is not None:
+                self._add_predictions(old_scores, new_scores, batch)
+                # A shift of all of an image's scores changes nothing.
+                before, after = (s - s.mean(1, keepdim=True) for s in (old_scores, new_scores))
             for old, new in zip(float_tensors(before), float_tensors(after), strict=False):
                 if old.shape == new.shape and old.numel():
                     old, new = old.cpu().double(), new.cpu().double()
                     self._squared_error += float((new - old).square().sum())
                     centre = old.mean() if old.numel() > len(batch) else 0
                     self._squared_spread += float((old - centre).square().sum())
-            old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
-            if old_scores is not None and new_scores is not None:
-                self._add_predictions(old_scores, new_scores, batch)
         return self
 
     def _add_predictions(self, before: Tensor, after: Tensor, batch: Batch) -> None:

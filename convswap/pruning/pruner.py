@@ -24,8 +24,26 @@ from convswap.pruning.solver import Effort
 from convswap.pruning.sweep import Sweep
 
 # A few photographs from another domain deserve little trust, and the default has to be quick.
-BUILTIN_EFFORT = Effort(64, 8, 0.1, 0.3, (0.2, 0.8), 4)
-FULL_EFFORT = Effort(768, 32, 0.01, 0.3, (0.07, 0.15, 0.3, 0.6, 1.2), 6)
+BUILTIN_EFFORT = Effort(
+    images=96,
+    samples_per_tap=8,
+    damping=0.1,
+    scarcity_damping=0.3,
+    penalties=(0.15, 0.7),
+    iterations=4,
+    least_variance=0.5,
+    repairs_shortcuts=False,
+)
+FULL_EFFORT = Effort(
+    images=768,
+    samples_per_tap=32,
+    damping=0.04,
+    scarcity_damping=0.4,
+    penalties=(0.1, 0.35, 1.0),
+    iterations=7,
+    least_variance=0.25,
+    repairs_shortcuts=True,
+)
 _SENSITIVITY_IMAGES = 32
 
 

@@ -64,7 +64,7 @@ class Refit:
         """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
         squares = (product(rows, moments.inputs) * rows).sum(2, keepdim=True)
         scale = (moments.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
-        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING) ** self._effort.rescale
+        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
         self._sweep.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
         if self._offset is not None:
             tensor, sign = self._offset
@@ -105,12 +105,12 @@ class Refit:
         count = math.ceil(self._share * y.numel() / y.shape[1])
         pixels = sample_pixels(y, count, self._generator)
         targets = at_pixels(y, pixels) - (0 if bias is None else bias)
-        if shortcut := _shortcut(tape, position):
+        if self._effort.repairs_shortcuts and (shortcut := _shortcut(tape, position)):
             slot, gain = shortcut
             wanted, actual = pair.original.values[slot], pair.pruned.values[slot]
             if actual.shape == wanted.shape:
                 drift = at_pixels(wanted, pixels) - at_pixels(actual, pixels)
-                targets += drift * gain * self._effort.residual
+                targets += drift * gain
         return pixels, targets
 
 

@@ -90,7 +90,7 @@ class Searcher:
         )
 
     def _confirm(self, tried: list[Candidate]) -> tuple[Candidate, Accuracy | None]:
-        """The fastest candidate that also passes on the other half. The unpruned one always does."""
+        """The fastest candidate that passes on the other half too, or else the unpruned one."""
         for candidate in sorted(tried, key=lambda one: one.seconds):
             if candidate.model is None:
                 continue

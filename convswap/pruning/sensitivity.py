@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,11 @@ from convswap.pruning.tape import Replay, Step, Tape
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
 _SAMPLES_PER_BATCH = 1024
 _MOST_CHANNELS = 1024  # whose correlations are measured
-KNOBS = dict(red=1.0, coh=1.0, imp=0.5, floor=0.1, shrink=0.1)
+# A few images leave many channels silent, so no channel counts for less than these shares of the
+# layer's average.
+_LEAST_IMPORTANCE = 0.1
+_LEAST_VARIANCE = 0.25
+_UNPREDICTABLE = 0.1  # the share of an input's variance that its neighbours are never trusted with
 
 
 @dataclass(frozen=True)
@@ -52,11 +57,6 @@ def measure(
         _backpropagate_noise(tape, Replay(tape, values, {}), list(probes.values()), generator)
         advance()
     reached = {name: probe for name, probe in probes.items() if probe.usable()}
-    KNOBS["probes"] = reached
-    return combine(reached)
-
-
-def combine(reached):
     gains = [probe.gain() for probe in reached.values() if probe.gain() > 0]
     typical = float(np.median(gains)) if gains else 1.0
     return {name: probe.sensitivity(typical) for name, probe in reached.items()}
@@ -74,7 +74,7 @@ def _backpropagate_noise(
                 replay.advance(position)
                 step, probe = tape.steps[position], watchers[position]
                 x = replay.resolve(step.args[0]).detach()
-                replay.step(lambda y, x=x, step=step, probe=probe: probe.watch(x, step, y, anchor))  # type: ignore[misc]
+                replay.step(partial(probe.watch, x, step, anchor))
             replay.advance(len(tape.steps))
         except RuntimeError:  # an operation that autograd refuses
             return
@@ -100,7 +100,7 @@ class _Probe:
         self._gradient_energy = weight.new_zeros(len(weight))
         self._coherent = self._incoherent = 0.0
 
-    def watch(self, x: Tensor, step: Step, y: Tensor, anchor: Tensor) -> Tensor:
+    def watch(self, x: Tensor, step: Step, anchor: Tensor, y: Tensor) -> Tensor:
         if not y.numel():
             return y
         self._groups, self._calls = step.args[8], self._calls + 1
@@ -118,22 +118,25 @@ class _Probe:
         self._covariance = self._covariance + product(centre, centre)[0]
         taps = by_tap[:128].transpose(0, 1).flatten(1)
         self._tap_covariance = self._tap_covariance + taps @ taps.T
-        with torch.no_grad():
-            w = self.weight
-            removed = w * (w.abs() < w.abs().mean())
-            err = step.operation(x - x.mean((0, 2, 3), keepdim=True), removed, None, *step.args[3:])
+        error = self._typical_error(x, step)
 
         def note_gradient(gradient: Tensor) -> None:
-            self._gradient_energy += gradient.square().sum((0, 2, 3))
-            self._coherent += float((gradient * err).sum((2, 3)).square().sum())
-            self._incoherent += float(
-                (gradient.square().sum((0, 2, 3)) * err.square().mean((0, 2, 3))).sum()
-            )
+            energy = gradient.square().sum((0, 2, 3))
+            self._gradient_energy += energy
+            # Errors that agree across a map add up, and so do more harm than independent ones.
+            self._coherent += float((gradient * error).sum((2, 3)).square().sum())
+            self._incoherent += float(energy @ error.square().mean((0, 2, 3)))
 
         if not y.requires_grad:
             y = y + anchor
         y.register_hook(note_gradient)
         return y
+
+    def _typical_error(self, x: Tensor, step: Step) -> Tensor:
+        """What the output loses with the smaller weights, apart from its mean."""
+        magnitude = self.weight.abs()
+        smaller = self.weight * (magnitude < magnitude.mean())
+        return step.operation(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *step.args[3:])
 
     def usable(self) -> bool:
         totals = (self._input_variance, self._output_variance, self._gradient_energy)
@@ -147,23 +150,18 @@ class _Probe:
         variance = self._output_variance.double() / self._calls
         even = 1 / (variance + 0.01 * variance.mean() + 1e-30) / len(variance)
         gain = self.gain()
-        # A few images misjudge single channels, so none is taken to be unimportant.
-        importance = KNOBS["floor"] * gain * even + self._gradient_energy
+        importance = _LEAST_IMPORTANCE * gain * even + self._gradient_energy
         if gain <= 0:
             importance = typical_gain * even
         peak = float(importance.max())
         importance = (importance / peak).float().view(self._groups, -1, 1)
         inputs = self._input_variance / self._calls
-        inputs = inputs + 0.01 * inputs.mean() + 1e-20
+        inputs = inputs + _LEAST_VARIANCE * inputs.mean() + 1e-20
         energy = as_rows(self.weight, self._groups).square() * inputs * importance
         coherence = self._coherent / self._incoherent if self._incoherent else 1.0
-        errors = (
-            _removed(energy)
-            * peak
-            * self._irreplaceable() ** KNOBS["red"]
-            * coherence ** KNOBS["coh"]
-        )
-        return Sensitivity(importance ** KNOBS["imp"], inputs, errors)
+        errors = _removed(energy) * peak * self._irreplaceable() * coherence
+        # Single channels are measured too roughly to be believed in full.
+        return Sensitivity(importance.sqrt(), inputs, errors)
 
     def _irreplaceable(self) -> np.ndarray:
         """At each level, the share of a removed input's variance that the others cannot predict.
@@ -172,7 +170,7 @@ class _Probe:
         freedom equal the subset's size, so the eigenvalues of the correlations decide it.
         """
         spectrum = np.outer(_spectrum(self._covariance), _spectrum(self._tap_covariance)).ravel()
-        spectrum = (1 - KNOBS["shrink"]) * spectrum + KNOBS["shrink"]
+        spectrum = (1 - _UNPREDICTABLE) * spectrum + _UNPREDICTABLE
         ridges = np.geomspace(1e-4, 1e3, 64)
         sparsity = np.array([(ridge / (spectrum + ridge)).mean() for ridge in ridges])
         return np.interp(LEVELS, sparsity, ridges * (1 - sparsity) / sparsity)

@@ -21,8 +21,8 @@ class Effort:
     scarcity_damping: float  # further pull, times taps per sample
     penalties: tuple[float, ...]  # rising, so that the mask first moves freely and then settles
     iterations: int  # at each penalty
-    residual: float = 1.0
-    rescale: float = 1.0
+    least_variance: float  # credited to every input, as a share of the layer's average
+    repairs_shortcuts: bool  # whether a layer aims at the residual sum that it feeds
 
 
 def reconstruct(
@@ -31,7 +31,7 @@ def reconstruct(
     """Rows that meet the quota and best predict the targets, weighted by each row's importance."""
     variance = moments.inputs.diagonal(dim1=1, dim2=2).clamp_min(0)
     # The floor keeps a weight whose input happened to be silent from looking free to remove.
-    scale = (variance + 0.01 * variance.mean() + 1e-20).sqrt().unsqueeze(1)
+    scale = (variance + effort.least_variance * variance.mean() + 1e-20).sqrt().unsqueeze(1)
     covariance = moments.inputs / scale / scale.mT
     original, allowed = rows * scale, rows != 0
     damping = effort.damping + effort.scarcity_damping * rows.shape[2] / moments.count

@@ -22,7 +22,7 @@ class OutputChange:
 
     data: str  # in words, such as "16 held-out calibration inputs"
     images: int
-    relative_error: float | None  # root mean square, over the original's
+    relative_error: float | None  # root mean square, over the spread of the original's outputs
     agreement: float | None  # share of top-1 predictions that stay the same, from 0 to 1
     kl_divergence: float | None  # of the pruned predictions from the original's, in nats
 
