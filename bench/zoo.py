@@ -119,7 +119,6 @@ def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]
     return fast, {
         "parity": parity.passed,
         "max_error": parity.max_error,
-        "reverted": [],
         "kept_original": "",
         "skipped": {**captured.refusals, **survey.left},
     }
@@ -168,9 +167,9 @@ def summarise(records: list[Record], forced: bool) -> bool:
     faults = {
         "crashed": [r for r in records if "error" in r],
         "failed parity": [r for r in done if not r["parity"]],
-        "had a layer reverted for parity": [r for r in done if r["reverted"]],
     }
     if not forced:
+        faults["had a layer reverted for parity"] = [r for r in done if r["reverted"]]
         faults["are slower than eager"] = [r for r in done if r["speedup"] < NOISE]
     print(f"\n{len(done)} of {len(records)} architectures ran")
     for what, found in faults.items():
