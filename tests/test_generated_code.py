@@ -54,6 +54,8 @@ def test_each_target_compiles_to_its_own_instructions(name):
             text = assembly(step.kernel.source, target)
             assert re.search(wanted, text)
             assert unwanted is None or unwanted not in text
+            # Constants can be loaded any distance from the code.
+            assert not re.search(r"\(%rip\)|\badrp\b", text)
             # A call would be to a symbol that nothing resolves.
             assert not re.search(r"^\s+(callq?|bl)\s", text, re.MULTILINE)
 

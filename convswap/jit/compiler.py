@@ -14,6 +14,10 @@ from convswap import cache as disk
 from convswap.jit.builder import ENTRY_POINT
 from convswap.jit.target import Target
 
+# The loader may put code and its constants more than 2 GiB apart, and aborts the process if a
+# relative address then does not fit. The large code model has none.
+_CODE_OPTIONS = {"opt": 2, "reloc": "static", "codemodel": "large", "jit": True}
+
 # llvmlite shares one LLVM context, and a fork must not copy it half changed.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -37,7 +41,8 @@ _loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictio
 
 
 def compile_source(source: str, target: Target) -> MachineCode:
-    key = f"{llvmlite.__version__} {target.triple} {target.cpu} {target.features}\n{source}"
+    machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, target.features)
+    key = f"{machine_key}\n{source}"
     with _lock:
         if code := _loaded.get(key):
             return code
@@ -67,7 +72,7 @@ def _initialise() -> None:
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=target.cpu, features=target.features, **_CODE_OPTIONS
     )
 
 
