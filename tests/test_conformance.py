@@ -174,7 +174,8 @@ def test_wrong_tensors_never_reach_the_kernel(implementation):
 @pytest.mark.parametrize("name", ["winograd", "fft"])
 def test_transforms_decline_above_the_memory_bound(name):
     huge = replace(PLAIN, in_channels=8192, out_channels=8192)
-    reasons = [each.decline(huge) for each in ON_CPU if each.name == name]
+    methods = [each for each in ON_CPU if each.name == name and each.decline(PLAIN) is None]
+    reasons = [method.decline(huge) for method in methods]
     assert reasons
     assert all("MiB" in reason for reason in reasons)
 

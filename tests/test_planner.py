@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -117,6 +118,19 @@ def test_a_full_disk_leaves_no_partial_entry(own_cache, monkeypatch):
     cache.write("kernels", "key", b"payload")
     assert cache.read("kernels", "key") is None
     assert not list((own_cache / "kernels").iterdir())
+
+
+def test_concurrent_and_killed_writers_never_show_half_an_entry(own_cache):
+    payloads = [bytes([number]) * 200_000 for number in range(4)]
+    cache.write("kernels", "key", payloads[0])
+    (own_cache / "kernels" / "killed.partial").write_bytes(b"half")
+
+    def write_and_read(payload):
+        cache.write("kernels", "key", payload)
+        return cache.read("kernels", "key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, payloads * 20)) <= set(payloads)
 
 
 def test_an_entry_under_another_key_is_refused(own_cache):
