@@ -216,6 +216,11 @@ def test_damage_is_announced():
         convswap.prune(Net(), 0.98, calibration="none")
 
 
+def test_heavy_pruning_on_the_photographs_is_announced():
+    _, summary = prune_with_summary(Net(blocks=1), 0.7)
+    assert any("too few" in warning for warning in summary.warnings)
+
+
 def test_the_photographs_are_not_used_unasked_where_they_do_not_suit():
     unknown = Net()
     del unknown.pretrained_cfg

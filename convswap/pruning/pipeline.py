@@ -30,6 +30,8 @@ from convswap.pruning.request import Request
 from convswap.pruning.search import Searcher
 from convswap.pruning.summary import Accuracy, OutputChange, PrunedLayer, PruningSummary, Score
 
+_MOST_FOR_BUILTIN = 0.6
+
 
 def prune(
     model: nn.Module,
@@ -151,7 +153,7 @@ class _Job:
             change=change,
             accuracy=accuracy,
             search=search,
-            warnings=(*damage_warnings(change, accuracy), *self._other_warnings()),
+            warnings=(*damage_warnings(change, accuracy), *self._other_warnings(amount)),
         )
 
     def _already_pruned(self) -> bool:
@@ -177,7 +179,7 @@ class _Job:
             accuracy = dataclasses.replace(accuracy, score=score or self._measure.score(pruned))
         return change, accuracy
 
-    def _other_warnings(self) -> list[str]:
+    def _other_warnings(self, amount: float) -> list[str]:
         found = self._warnings + (self._data.warnings() if self._data else [])
         if self._idle:
             return found
@@ -186,6 +188,12 @@ class _Job:
             found.append(
                 f"Layers that did not run, or that transform their weights first, were pruned by "
                 f"magnitude alone: {', '.join(unobserved[:3])}{', ...' * (len(unobserved) > 3)}"
+            )
+        unmeasured = not (self._data or self._measure)
+        if unmeasured and self._calibration.kind == "builtin" and amount > _MOST_FOR_BUILTIN:
+            found.append(
+                f"The built-in photographs are too few for pruning beyond {_MOST_FOR_BUILTIN:.0%}, "
+                "so accuracy has probably suffered. Give --calibration and --eval."
             )
         if self._data and _same_data(self._request.calibration, self._request.eval_data):
             found.append("The evaluation data is the calibration data, which flatters the result.")
