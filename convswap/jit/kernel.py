@@ -10,7 +10,10 @@ A kernel does its thread's share and returns: it never allocates, launches or wa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from convswap.jit.builder import Builder
@@ -35,6 +38,26 @@ class Kernel:
 
     def compile(self) -> MachineCode:
         return compile_source(self.source, self.target)
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[Callable[[Kernel], None]]:
+    """Kernels given to the function compile on another thread, and stay loaded for the block."""
+    waiting: queue.SimpleQueue[Kernel | None] = queue.SimpleQueue()
+    loaded: list[MachineCode] = []
+
+    def work() -> None:
+        while (kernel := waiting.get()) is not None:
+            with contextlib.suppress(RuntimeError):  # whoever needs the kernel will meet it again
+                loaded.append(kernel.compile())
+
+    thread = threading.Thread(target=work, name="convswap compiler", daemon=True)
+    thread.start()
+    try:
+        yield waiting.put
+    finally:
+        waiting.put(None)
+        thread.join()
 
 
 class KernelBuilder(Builder):

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from convswap.errors import InputError
+from convswap.jit.kernel import compiling_ahead
 from convswap.jit.launch import fork_safe_torch
+from convswap.jit.program import NativeStep
 from convswap.plan import RegionPlan
 from convswap.region import Region, shape_of
 from convswap.runtime.executable import Executable, Schedule
@@ -162,12 +164,15 @@ class RegionRunner:
         sample, _ = next(iter(convs.values())).weights()
         steps, names = {}, {}
         specs = layer_specs(self.region, shapes, sample.dtype, sample.device.type)
-        for value, spec in specs.items():
-            wanted = plan.choices.get(value, PLAIN_TORCH)
-            choice, steps[value] = build_nearest(wanted, spec, *convs[value].weights())
-            names[value] = choice.implementation
+        with compiling_ahead() as compile_soon:  # while the next layers' weights are packed
+            for value, spec in specs.items():
+                wanted = plan.choices.get(value, PLAIN_TORCH)
+                choice, step = build_nearest(wanted, spec, *convs[value].weights())
+                steps[value], names[value] = step, choice.implementation
+                if isinstance(step, NativeStep):
+                    compile_soon(step.kernel)
+            executable = Executable(self.region, shapes, steps)
         schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
-        executable = Executable(self.region, shapes, steps)
         return _Ready(executable, schedule, names, sample.dtype, sample.device)
 
 
