@@ -118,7 +118,7 @@ def _builtin(
 def _from_folder(
     folder: ImageFolder, signature: Signature, preprocessing: Preprocessing, seed: int
 ) -> Calibration:
-    paths = []
+    paths: list[Path] = []
     for path in random.Random(seed).sample(folder.paths, len(folder.paths)):
         if len(paths) < _MOST_IMAGES and folder.read(path):
             paths.append(path)

@@ -12,8 +12,14 @@ from convswap.errors import InputError
 from convswap.pruning.folders import read_picture
 
 # Read as files, since the functions in skimage.data might download.
-_SCENES = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
-_SCENES += ("camera.png",)
+_SCENES = (
+    "astronaut.png",
+    "chelsea.png",
+    "coffee.png",
+    "motorcycle_left.png",
+    "rocket.jpg",
+    "camera.png",
+)
 _TEXTURES = ("grass.png", "ihc.png", "coins.png", "gravel.png", "brick.png")
 
 
