@@ -54,7 +54,7 @@ class Searcher:
     def run(self, pruner: Pruner) -> tuple[Candidate, Search]:
         start = sparsity(find_layers(self._original, ()))
         unpruned = Candidate(start, 0.0, self._time(self._original), self._original)
-        unpruned.score = self._measure and self._measure.score(None)
+        unpruned.score = self._measure.score(None) if self._measure else None
         tried = [unpruned]
         amounts = [amount for amount in _AMOUNTS if start < amount < pruner.most()]
         while amounts:
@@ -83,7 +83,7 @@ class Searcher:
 
     def _try(self, pruner: Pruner, amount: float) -> Candidate:
         model = pruner.prune(amount)
-        score = self._measure and self._measure.score(model)
+        score = self._measure.score(model) if self._measure else None
         drop = score.drop if score else self._drop(self._accuracy(model, _SEARCH_HALF))
         return Candidate(
             amount, drop, self._time(model), model if self._allows(drop) else None, score
