@@ -42,6 +42,12 @@ def test_zeros_go_where_they_buy_time():
     assert winograd < 0.3 and early > 0.55 and late < 0.6
 
 
+def test_accuracy_comes_before_time_at_high_sparsity():
+    claims = [claim(64, 64, 1, 14, sensitivity=1.05), claim(64, 64, 1, 7)]
+    large_map, small_map = shares(claims, 0.75)
+    assert large_map < 0.75 < small_map
+
+
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.floats(0.01, 0.999), st.lists(st.sampled_from([0, 1e-9, 1, 1e6]), min_size=3, max_size=3))
 def test_the_counts_add_up(amount, sensitivities):

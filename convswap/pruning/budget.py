@@ -12,8 +12,9 @@ from convswap.pruning.costs import gains_from_zeros, layer_cost
 from convswap.pruning.layers import Layer
 from convswap.pruning.sensitivity import LEVELS
 
-# The result should take this share of the time that the same sparsity in every layer would.
-_TIME_GOAL = 0.9
+# The result may take this multiple of the time that the same sparsity in every layer would.
+# Moving zeros to where they save time costs little accuracy at first, and several points later.
+_TIME_GOAL_BY_SPARSITY = {0.5: 0.9, 0.7: 1.1}
 # No layer is left with less than this share of the average density.
 _LEAST_DENSITY = 0.25
 
@@ -55,7 +56,8 @@ def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
     uniform = even(np.ones((len(claims), 1), dtype=bool))
     pays = [c.cost(s) < c.cost(0 * s) for c, s in zip(claims, uniform / sizes, strict=True)]
     # Where every layer gains from zeros, there are none to move to a better place.
-    goal = min(time(uniform), max(_TIME_GOAL * time(uniform), time(even(np.array(pays)[:, None]))))
+    within_reach = min(time(uniform), time(even(np.array(pays)[:, None])))
+    goal = max(_time_goal(zeros / sizes.sum()) * time(uniform), within_reach)
 
     best = _cheapest(options, errors, zeros)
     if time(best) > goal:
@@ -68,6 +70,11 @@ def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
             else:
                 low = price
     return best.tolist()
+
+
+def _time_goal(sparsity: float) -> float:
+    goals = _TIME_GOAL_BY_SPARSITY
+    return float(np.interp(sparsity, list(goals), list(goals.values())))
 
 
 def _ceilings(

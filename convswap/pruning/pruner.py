@@ -19,6 +19,7 @@ from convswap.pruning.layers import Layer
 from convswap.pruning.masks import Pattern, Quota
 from convswap.pruning.network import Network
 from convswap.pruning.progress import Progress
+from convswap.pruning.refinement import refine
 from convswap.pruning.refit import Refit, by_magnitude
 from convswap.pruning.solver import Effort
 from convswap.pruning.sweep import Sweep
@@ -27,24 +28,23 @@ from convswap.pruning.sweep import Sweep
 BUILTIN_EFFORT = Effort(
     images=96,
     samples_per_tap=8,
-    damping=0.1,
+    damping=0.05,
     scarcity_damping=0.3,
     penalties=(0.15, 0.7),
     iterations=4,
-    least_variance=0.5,
     repairs_shortcuts=False,
 )
 FULL_EFFORT = Effort(
     images=768,
     samples_per_tap=32,
-    damping=0.04,
+    damping=0.02,
     scarcity_damping=0.4,
-    penalties=(0.1, 0.35, 1.0),
-    iterations=7,
-    least_variance=0.25,
+    penalties=(0.1, 0.2, 0.35, 0.6, 1.0),
+    iterations=12,
     repairs_shortcuts=True,
 )
 _SENSITIVITY_IMAGES = 32
+_REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the time it takes
 
 
 class Pruner:
@@ -58,7 +58,7 @@ class Pruner:
         progress: Progress,
     ) -> None:
         self._model, self._layers, self._calibration = model, layers, calibration
-        self._seed, self._progress, self._batch_size = seed, progress, signature.batch_size
+        self._seed, self._progress, self._signature = seed, progress, signature
         self._effort = BUILTIN_EFFORT if calibration.kind == "builtin" else FULL_EFFORT
         first = calibration.batches[0]() if calibration.batches else signature.example
         self.network = Network(model, first)
@@ -84,6 +84,9 @@ class Pruner:
             quotas = dict(self._divide(goal, free))
         pruned = plain_copy(self._model)
         replaced = self._sweep(quotas) if quotas else {}
+        amount = goal.sparsity if isinstance(goal, Pattern) else goal
+        if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
+            replaced |= self._refine(free, replaced)
         tensors = _tensors(pruned)
         for name, tensor in _tensors(self.network.model).items():
             if id(tensor) in replaced:
@@ -130,17 +133,32 @@ class Pruner:
             if quota == layer.zeros and (not sweep.replaced or not self._calibration.batches):
                 continue  # nothing to remove, and no earlier error to make up for
             if self._calibration.batches and self._calls(layer):
-                refit = Refit(sweep, network.tape, weight, self._effort, generator)
+                images = self._calibration.images
+                refit = Refit(sweep, network.tape, weight, self._effort, images, generator)
                 refit.prune(quota, sensitivities[layer.name])
             else:
                 sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivities[layer.name])
         self._progress("Pruning", len(in_order), len(in_order))
         return sweep.replaced
 
+    def _refine(self, free: Sequence[Layer], replaced: dict[int, Tensor]) -> dict[int, Tensor]:
+        weights = [self.network.weight(layer.name) for layer in free]
+        generator = torch.Generator().manual_seed(self._seed)
+        return refine(
+            self.network,
+            self._signature,
+            self._calibration,
+            weights,
+            replaced,
+            generator,
+            self._progress,
+        )
+
     @cached_property
     def _sensitivities(self) -> dict[str, sensitivity.Sensitivity]:
         free = {layer.name: layer for layer in self._layers if not layer.note}
-        batches = self._calibration.batches[: math.ceil(_SENSITIVITY_IMAGES / self._batch_size)]
+        count = math.ceil(_SENSITIVITY_IMAGES / self._signature.batch_size)
+        batches = self._calibration.batches[:count]
         done = itertools.count(1)
         measured = sensitivity.measure(
             self.network,

@@ -18,6 +18,8 @@ from convswap.pruning.tape import Slot, Tape, aten
 
 _LARGEST_COVARIANCE = 6144**2
 _LEAST_SAMPLES = 16384
+# Counted in distinct images: crops and collages add samples, but no new subjects.
+_FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
 _LARGEST_RESCALING = 4.0
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
@@ -31,7 +33,13 @@ def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tens
 
 class Refit:
     def __init__(
-        self, sweep: Sweep, tape: Tape, weight: Tensor, effort: Effort, generator: torch.Generator
+        self,
+        sweep: Sweep,
+        tape: Tape,
+        weight: Tensor,
+        effort: Effort,
+        distinct_images: int,
+        generator: torch.Generator,
     ) -> None:
         self._sweep, self._weight, self._effort, self._generator = sweep, weight, effort, generator
         steps = [tape.steps[position] for position in tape.calls(weight)]
@@ -39,6 +47,8 @@ class Refit:
         self._offset = _offset(tape, weight)
         self._taps = weight[0].numel()
         pixels = sum(tape.shapes[step.results[0]][2:].numel() for step in steps if step.results[0])
+        few = min(_FEW_PIXELS, _FEW_PIXELS_PER_FILTER * len(weight))
+        self._doubt = min(few / max(distinct_images * pixels, 1), 1) ** 3
         samples = max(effort.samples_per_tap * self._taps, _LEAST_SAMPLES)
         images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
         self._share = min(samples / (pixels * max(sweep.admit(weight, images), 1)), 1)
@@ -52,7 +62,9 @@ class Refit:
                 self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
                 return
             rows = as_rows(weight, self._groups)
-            rows = reconstruct(rows, moments, sensitivity.importance, quota, self._effort)
+            rows = reconstruct(
+                rows, moments, sensitivity.importance, quota, self._effort, self._doubt
+            )
             self._match_statistics(as_weight(rows, weight), rows, moments)
         else:
             masked = self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)

@@ -1,14 +1,28 @@
-"""Sparse least squares for one layer, by the alternating direction method of multipliers."""
+"""Sparse least squares for one layer, by the alternating direction method of multipliers.
+
+A filter responds most to an input shaped like itself. A few hundred images hold few such inputs,
+so plain least squares mutes the detectors of whatever they do not show. Each row is therefore
+also fitted on its own original weights, as if they were one more input.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.pruning.masks import Quota, survivors
 from convswap.pruning.moments import Moments, product
+
+# What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
+# calibration photographs.
+_OWN_PATTERN = 5.0
+_DOUBT_DAMPING = 0.12
+_DOUBT_VARIANCE = 0.75
+_LEAST_VARIANCE = 0.25  # credited to every input, as a share of the layer's average
 
 
 @dataclass(frozen=True)
@@ -21,34 +35,42 @@ class Effort:
     scarcity_damping: float  # further pull, times taps per sample
     penalties: tuple[float, ...]  # rising, so that the mask first moves freely and then settles
     iterations: int  # at each penalty
-    least_variance: float  # credited to every input, as a share of the layer's average
     repairs_shortcuts: bool  # whether a layer aims at the residual sum that it feeds
 
 
 def reconstruct(
-    rows: Tensor, moments: Moments, importance: Tensor, quota: Quota, effort: Effort
+    rows: Tensor, moments: Moments, importance: Tensor, quota: Quota, effort: Effort, doubt: float
 ) -> Tensor:
-    """Rows that meet the quota and best predict the targets, weighted by each row's importance."""
+    """Rows that meet the quota and best predict the targets, weighted by each row's importance.
+
+    As `doubt` rises from 0 to 1, the original weights count for more and the data for less.
+    """
     variance = moments.inputs.diagonal(dim1=1, dim2=2).clamp_min(0)
     # The floor keeps a weight whose input happened to be silent from looking free to remove.
-    scale = (variance + effort.least_variance * variance.mean() + 1e-20).sqrt().unsqueeze(1)
+    floor = (_LEAST_VARIANCE + _DOUBT_VARIANCE * doubt) * variance.mean()
+    scale = (variance + floor + 1e-20).sqrt().unsqueeze(1)
     covariance = moments.inputs / scale / scale.mT
     original, allowed = rows * scale, rows != 0
-    damping = effort.damping + effort.scarcity_damping * rows.shape[2] / moments.count
-    goal = moments.cross / scale + damping * original
+    damping = effort.damping + _DOUBT_DAMPING * doubt
+    damping += effort.scarcity_damping * rows.shape[2] / moments.count
+    goal = moments.cross / scale + (damping + _OWN_PATTERN * doubt) * original
     covariance.diagonal(dim1=1, dim2=2).add_(damping)
+    pattern = F.normalize(original, dim=2, eps=1e-30) * (_OWN_PATTERN * doubt) ** 0.5
 
     if quota == 0 and allowed.all():
-        fitted = torch.cholesky_solve(goal.mT, torch.linalg.cholesky(covariance)).mT
-        mask = allowed
+        fitted, mask = _solver(covariance, pattern, 0)(goal), allowed
     else:
-        fitted, mask = _alternate(covariance, goal, original, allowed, importance, quota, effort)
+        fitted, mask = _alternate(
+            covariance, pattern, goal, original, allowed, importance, quota, effort
+        )
+        fitted = _polish(covariance, pattern, goal, fitted, mask, effort.iterations + 2)
     # A survivor that came out as exactly zero would break the count.
     return torch.where(mask & (fitted == 0), rows, fitted / scale)
 
 
 def _alternate(
     covariance: Tensor,
+    pattern: Tensor,
     goal: Tensor,
     sparse: Tensor,
     allowed: Tensor,
@@ -60,11 +82,9 @@ def _alternate(
     weighting = importance.sqrt()
     dual, mask = torch.zeros_like(sparse), allowed
     for stage, penalty in enumerate(effort.penalties):
-        shifted = covariance.clone()
-        shifted.diagonal(dim1=1, dim2=2).add_(penalty)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT
+        solve = _solver(covariance, pattern, penalty)
         for iteration in range(effort.iterations):
-            dense = product(torch.add(goal - dual, sparse, alpha=penalty), inverse)
+            dense = solve(torch.add(goal - dual, sparse, alpha=penalty))
             wanted = torch.add(dense, dual, alpha=1 / penalty)
             now = quota
             if stage == 0 and isinstance(quota, int):
@@ -72,17 +92,45 @@ def _alternate(
             mask = survivors(wanted.abs().mul_(weighting), allowed, now)
             sparse = wanted * mask
             dual = wanted.sub_(sparse).mul_(penalty)
-    return _polish(covariance, goal, sparse, mask, effort.iterations), mask
+    return sparse, mask
 
 
-def _polish(covariance: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int) -> Tensor:
+def _solver(covariance: Tensor, pattern: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+    """Solves each row's `(covariance + penalty + outer(pattern, pattern)) row = goal`.
+
+    The rows share one inverse, and Sherman-Morrison adds each one's pattern to it.
+    """
+    shifted = covariance.clone()
+    shifted.diagonal(dim1=1, dim2=2).add_(penalty)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT
+    correction = product(pattern, inverse)
+    correction /= 1 + _dot(correction, pattern)
+
+    def solve(goal: Tensor) -> Tensor:
+        rows = product(goal, inverse)
+        return rows.addcmul_(correction, _dot(rows, pattern), value=-1)
+
+    return solve
+
+
+def _polish(
+    covariance: Tensor, pattern: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
+) -> Tensor:
     """Conjugate gradients on the surviving weights, for all rows at once."""
-    residual = (goal - product(rows, covariance)) * mask
-    direction, energy = residual, residual.square().sum(2, keepdim=True)
+
+    def bend(vectors: Tensor) -> Tensor:
+        return product(vectors, covariance).addcmul_(pattern, _dot(vectors, pattern))
+
+    residual = (goal - bend(rows)) * mask
+    direction, energy = residual, _dot(residual, residual)
     for _ in range(steps):
-        bent = product(direction, covariance) * mask
-        step = energy / (direction * bent).sum(2, keepdim=True).clamp_min(1e-30)
+        bent = bend(direction) * mask
+        step = energy / _dot(direction, bent).clamp_min(1e-30)
         rows, residual = rows + step * direction, residual - step * bent
-        previous, energy = energy, residual.square().sum(2, keepdim=True)
+        previous, energy = energy, _dot(residual, residual)
         direction = residual + energy / previous.clamp_min(1e-30) * direction
     return rows
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(2, keepdim=True)

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from pruning_cases import Net, convs, images
+
+import convswap
+from convswap.pruning import pruner, refinement
+from convswap.pruning.batches import Batch
+from convswap.pruning.network import Network
+from convswap.pruning.tail import find_tail
+
+pytestmark = pytest.mark.filterwarnings("ignore:Pruning")
+
+
+def with_and_without(monkeypatch, model, **options):
+    data = images(64)
+    refined = convswap.prune(model, 0.7, calibration=data, **options)
+    monkeypatch.setattr(pruner, "refine", lambda *_: {})
+    return refined, convswap.prune(model, 0.7, calibration=data, **options)
+
+
+def changed(first, second):
+    ours, theirs = first.state_dict(), second.state_dict()
+    return [name for name in ours if not torch.equal(ours[name], theirs[name])]
+
+
+@torch.no_grad()
+def test_the_tail_alone_gives_the_models_scores():
+    model, batch = Net(blocks=4), Batch((images(4),))
+    tape, values = Network(model, batch).start(batch)
+    tail = find_tail(tape)
+    last_map, scores = tail.run(tail.entry_from(values, {}), {})
+    torch.testing.assert_close(last_map, model.features(batch.image))
+    torch.testing.assert_close(scores, model(batch.image))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
+    monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
+    monkeypatch.setitem(refinement._STEPS, dtype, 150)
+    model, unseen = Net(blocks=4), images(256)
+    refined, plain = with_and_without(monkeypatch, model)
+    assert changed(refined, plain) == ["blocks.3.first.0.weight", "blocks.3.second.0.weight"]
+    for ours, theirs in zip(convs(refined), convs(plain), strict=True):
+        assert torch.equal(ours.weight == 0, theirs.weight == 0)
+    errors = [(one.features(unseen) - model.features(unseen)).norm() for one in (refined, plain)]
+    assert errors[0] < errors[1]
+
+
+def test_kept_layers_are_not_refined(monkeypatch):
+    refined, plain = with_and_without(monkeypatch, Net(blocks=4), keep="blocks.3.second")
+    assert changed(refined, plain) == ["blocks.3.first.0.weight"]
+
+
+def test_a_refinement_that_does_harm_is_dropped(monkeypatch):
+    monkeypatch.setattr(refinement, "_RATE", 1e3)
+    monkeypatch.setattr(refinement, "_STEPS", dict.fromkeys(refinement._STEPS, 5))
+    assert changed(*with_and_without(monkeypatch, Net(blocks=4))) == []
+
+
+def test_a_model_without_class_scores_is_not_refined(monkeypatch):
+    class Backbone(Net):
+        forward = Net.features
+
+    assert changed(*with_and_without(monkeypatch, Backbone(blocks=4))) == []
+
+
+def test_the_seed_fixes_the_refined_weights(monkeypatch):
+    monkeypatch.setattr(refinement, "_STEPS", dict.fromkeys(refinement._STEPS, 40))
+    model, data = Net(blocks=4), images(32)
+    assert changed(*(convswap.prune(model, 0.7, calibration=data) for _ in range(2))) == []
