@@ -8,12 +8,15 @@ from torch import Tensor
 
 _ROWS_PER_PRODUCT = 2048
 _PANEL = 768
+_STRIP = 64  # rows transposed at a time, so that they stay in the cache
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.mT` for stacks of matrices."""
     if len(a) > 1 or a.device.type != "cpu" or min(*a.shape[1:], b.shape[1]) < 64:
         return a @ b.mT
+    if b.shape[1] > 2 * a.shape[1]:  # each call repacks the filters, so they should be the smaller
+        return product(b, a).mT.contiguous()
     # As a 1x1 convolution this goes to oneDNN, which is twice as fast as MKL on AMD processors.
     pixels = a.contiguous().unsqueeze(2).permute(0, 3, 1, 2)
     return F.conv2d(pixels, b[0, :, :, None, None]).permute(0, 2, 3, 1).squeeze(2)
@@ -40,14 +43,16 @@ class Moments:
         assert self._origin is not None
         taps, offset = self._taps, self._sum / self.count
         mean = self._origin + offset
+        for start in range(_PANEL, taps, _PANEL):
+            panel = slice(start, min(start + _PANEL, taps))
+            self._products[:, :start, panel] = self._products[:, panel, :start].mT
         second = self._products.div_(self.count).baddbmm_(offset, offset[:, :taps].mT, alpha=-1)
         squares = self._squares / self.count - offset[:, taps:] ** 2
         if not centred:
             second.baddbmm_(mean, mean[:, :taps].mT)
             squares += mean[:, taps:] ** 2
-        lower = second[:, :taps].tril()
-        self.inputs = lower + lower.tril(-1).mT  # [group, tap, tap]
-        self.cross = second[:, taps:].clone()  # [group, output, tap]
+        self.inputs = second[:, :taps]  # [group, tap, tap]
+        self.cross = second[:, taps:]  # [group, output, tap]
         self.target_squares = squares.clamp_min(0)  # [group, output, 1]
         self.input_mean, self.target_mean = mean[:, :taps], mean[:, taps:]
         del self._products
@@ -55,7 +60,8 @@ class Moments:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        samples = torch.cat(self._waiting, dim=1).mT.contiguous()
+        strips = (strip for part in self._waiting for strip in part.split(_STRIP, dim=1))
+        samples = torch.cat([strip.mT for strip in strips], dim=2)
         self._waiting, taps = [], self._taps
         if self._origin is None:
             # Sums about a rough mean keep their precision in float32.
