@@ -20,30 +20,31 @@ from convswap.pruning.masks import Pattern, Quota
 from convswap.pruning.network import Network
 from convswap.pruning.progress import Progress
 from convswap.pruning.refinement import refine
-from convswap.pruning.refit import Refit, by_magnitude
+from convswap.pruning.refit import Refit, by_magnitude, scarcity
 from convswap.pruning.solver import Effort
 from convswap.pruning.sweep import Sweep
 
 # A few photographs from another domain deserve little trust, and the default has to be quick.
 BUILTIN_EFFORT = Effort(
-    images=96,
-    samples_per_tap=8,
+    images=64,
+    sensitivity_images=16,
+    least_samples=8192,
+    samples_per_tap=4,
     damping=0.05,
     scarcity_damping=0.3,
-    penalties=(0.15, 0.7),
-    iterations=4,
+    iterations=6,
     repairs_shortcuts=False,
 )
 FULL_EFFORT = Effort(
-    images=768,
-    samples_per_tap=32,
+    images=640,
+    sensitivity_images=32,
+    least_samples=16384,
+    samples_per_tap=24,
     damping=0.02,
     scarcity_damping=0.4,
-    penalties=(0.1, 0.2, 0.35, 0.6, 1.0),
-    iterations=12,
+    iterations=16,
     repairs_shortcuts=True,
 )
-_SENSITIVITY_IMAGES = 32
 _REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the time it takes
 
 
@@ -113,12 +114,17 @@ class Pruner:
             if seen and not self._calls(layer):
                 extra = min(max(math.ceil(share * layer.weights) - layer.zeros, 0), spare)
                 quotas[layer.name], spare = layer.zeros + extra, spare - extra
-        claims = [
-            budget.Claim(layer, self._pixels(layer), self._sensitivities[layer.name].errors)
-            for layer in seen or free
-        ]
+        claims = [self._claim(layer) for layer in seen or free]
         counts = budget.divide(claims, zeros - sum(quotas.values()))
         return quotas | {c.layer.name: count for c, count in zip(claims, counts, strict=True)}
+
+    def _claim(self, layer: Layer) -> budget.Claim:
+        pixels, errors = self._pixels(layer), self._sensitivities[layer.name].errors
+        if self._calibration.batches and pixels:
+            # A layer fitted on few pixels does worse on other images than its own suggest.
+            shortage = scarcity(layer.conv.out_channels, self._calibration.images * sum(pixels))
+            errors = errors * math.sqrt(1 + shortage)
+        return budget.Claim(layer, pixels, errors)
 
     def _sweep(self, quotas: dict[str, Quota]) -> dict[int, Tensor]:
         network, sensitivities = self.network, self._sensitivities
@@ -157,7 +163,7 @@ class Pruner:
     @cached_property
     def _sensitivities(self) -> dict[str, sensitivity.Sensitivity]:
         free = {layer.name: layer for layer in self._layers if not layer.note}
-        count = math.ceil(_SENSITIVITY_IMAGES / self._signature.batch_size)
+        count = math.ceil(self._effort.sensitivity_images / self._signature.batch_size)
         batches = self._calibration.batches[:count]
         done = itertools.count(1)
         measured = sensitivity.measure(

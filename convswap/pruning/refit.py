@@ -17,12 +17,18 @@ from convswap.pruning.sweep import Pair, Sweep
 from convswap.pruning.tape import Slot, Tape, aten
 
 _LARGEST_COVARIANCE = 6144**2
-_LEAST_SAMPLES = 16384
-# Counted in distinct images: crops and collages add samples, but no new subjects.
 _FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
 _LARGEST_RESCALING = 4.0
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
+
+
+def scarcity(filters: int, pixels: float) -> float:
+    """From 1 up, a layer sees too few output pixels to be fitted on them alone.
+
+    They are counted in distinct images: crops and collages add samples, but no new subjects.
+    """
+    return min(_FEW_PIXELS, _FEW_PIXELS_PER_FILTER * filters) / max(pixels, 1)
 
 
 def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tensor:
@@ -47,9 +53,8 @@ class Refit:
         self._offset = _offset(tape, weight)
         self._taps = weight[0].numel()
         pixels = sum(tape.shapes[step.results[0]][2:].numel() for step in steps if step.results[0])
-        few = min(_FEW_PIXELS, _FEW_PIXELS_PER_FILTER * len(weight))
-        self._doubt = min(few / max(distinct_images * pixels, 1), 1) ** 3
-        samples = max(effort.samples_per_tap * self._taps, _LEAST_SAMPLES)
+        self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
+        samples = max(effort.samples_per_tap * self._taps, effort.least_samples)
         images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
         self._share = min(samples / (pixels * max(sweep.admit(weight, images), 1)), 1)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,6 +24,12 @@ _OWN_PATTERN = 5.0
 _DOUBT_DAMPING = 0.12
 _DOUBT_VARIANCE = 0.75
 _LEAST_VARIANCE = 0.25  # credited to every input, as a share of the layer's average
+# The penalty rises, so that the mask first moves freely and then settles. One inverse serves every
+# iteration: the difference in penalty is made up from the previous dense rows.
+_FIRST_PENALTY, _INVERTED_PENALTY, _LAST_PENALTY = 0.15, 0.45, 0.7
+_RELAXATION = 1.3  # overshooting each dense step converges sooner
+_RAMP = 0.3  # the share of the iterations over which the zeros come in
+_POLISHING_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -30,11 +37,12 @@ class Effort:
     """How hard to fit, and how far to trust the data."""
 
     images: int
+    sensitivity_images: int
+    least_samples: int
     samples_per_tap: int
     damping: float  # pull towards the original weights, whatever the number of samples
     scarcity_damping: float  # further pull, times taps per sample
-    penalties: tuple[float, ...]  # rising, so that the mask first moves freely and then settles
-    iterations: int  # at each penalty
+    iterations: int
     repairs_shortcuts: bool  # whether a layer aims at the residual sum that it feeds
 
 
@@ -49,7 +57,7 @@ def reconstruct(
     # The floor keeps a weight whose input happened to be silent from looking free to remove.
     floor = (_LEAST_VARIANCE + _DOUBT_VARIANCE * doubt) * variance.mean()
     scale = (variance + floor + 1e-20).sqrt().unsqueeze(1)
-    covariance = moments.inputs / scale / scale.mT
+    covariance = (moments.inputs / scale).div_(scale.mT)
     original, allowed = rows * scale, rows != 0
     damping = effort.damping + _DOUBT_DAMPING * doubt
     damping += effort.scarcity_damping * rows.shape[2] / moments.count
@@ -63,7 +71,7 @@ def reconstruct(
         fitted, mask = _alternate(
             covariance, pattern, goal, original, allowed, importance, quota, effort
         )
-        fitted = _polish(covariance, pattern, goal, fitted, mask, effort.iterations + 2)
+        fitted = _polish(covariance, pattern, goal, fitted, mask, _POLISHING_STEPS)
     # A survivor that came out as exactly zero would break the count.
     return torch.where(mask & (fitted == 0), rows, fitted / scale)
 
@@ -80,18 +88,19 @@ def _alternate(
 ) -> tuple[Tensor, Tensor]:
     """Alternate between the best dense rows near the sparse ones, and the nearest sparse rows."""
     weighting = importance.sqrt()
-    dual, mask = torch.zeros_like(sparse), allowed
-    for stage, penalty in enumerate(effort.penalties):
-        solve = _solver(covariance, pattern, penalty)
-        for iteration in range(effort.iterations):
-            dense = solve(torch.add(goal - dual, sparse, alpha=penalty))
-            wanted = torch.add(dense, dual, alpha=1 / penalty)
-            now = quota
-            if stage == 0 and isinstance(quota, int):
-                now = round(quota * (1 - (1 - (iteration + 1) / effort.iterations) ** 3))
-            mask = survivors(wanted.abs().mul_(weighting), allowed, now)
-            sparse = wanted * mask
-            dual = wanted.sub_(sparse).mul_(penalty)
+    solve = _solver(covariance, pattern, _INVERTED_PENALTY)
+    dense, dual, mask = sparse, torch.zeros_like(sparse), allowed
+    penalties = np.geomspace(_FIRST_PENALTY, _LAST_PENALTY, effort.iterations).tolist()
+    for done, penalty in enumerate(penalties, start=1):
+        pull = (goal - dual).add_(sparse, alpha=penalty)
+        dense = solve(pull.add_(dense, alpha=_INVERTED_PENALTY - penalty))
+        wanted = sparse.lerp(dense, _RELAXATION).add_(dual, alpha=1 / penalty)
+        now = quota
+        if isinstance(quota, int):
+            now = round(quota * (1 - max(1 - done / (_RAMP * effort.iterations), 0) ** 3))
+        mask = survivors(wanted.abs().mul_(weighting), allowed, now)
+        sparse = wanted * mask
+        dual = wanted.sub_(sparse).mul_(penalty)
     return sparse, mask
 
 
