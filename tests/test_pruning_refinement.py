@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from pruning_cases import Net, convs, images
@@ -6,6 +8,7 @@ import convswap
 from convswap.pruning import pruner, refinement
 from convswap.pruning.batches import Batch
 from convswap.pruning.network import Network
+from convswap.pruning.pipeline import prune_with_summary
 from convswap.pruning.tail import find_tail
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning")
@@ -16,6 +19,11 @@ def with_and_without(monkeypatch, model, **options):
     refined = convswap.prune(model, 0.7, calibration=data, **options)
     monkeypatch.setattr(pruner, "refine", lambda *_: {})
     return refined, convswap.prune(model, 0.7, calibration=data, **options)
+
+
+def reschedule(monkeypatch, **changes):
+    for dtype, schedule in list(refinement._SCHEDULES.items()):
+        monkeypatch.setitem(refinement._SCHEDULES, dtype, dataclasses.replace(schedule, **changes))
 
 
 def changed(first, second):
@@ -36,7 +44,7 @@ def test_the_tail_alone_gives_the_models_scores():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
     monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
-    monkeypatch.setitem(refinement._STEPS, dtype, 150)
+    reschedule(monkeypatch, steps=150)
     model, unseen = Net(blocks=4), images(256)
     refined, plain = with_and_without(monkeypatch, model)
     assert changed(refined, plain) == ["blocks.3.first.0.weight", "blocks.3.second.0.weight"]
@@ -52,8 +60,7 @@ def test_kept_layers_are_not_refined(monkeypatch):
 
 
 def test_a_refinement_that_does_harm_is_dropped(monkeypatch):
-    monkeypatch.setattr(refinement, "_RATE", 1e3)
-    monkeypatch.setattr(refinement, "_STEPS", dict.fromkeys(refinement._STEPS, 5))
+    reschedule(monkeypatch, rate=1e3, steps=5)
     assert changed(*with_and_without(monkeypatch, Net(blocks=4))) == []
 
 
@@ -65,6 +72,33 @@ def test_a_model_without_class_scores_is_not_refined(monkeypatch):
 
 
 def test_the_seed_fixes_the_refined_weights(monkeypatch):
-    monkeypatch.setattr(refinement, "_STEPS", dict.fromkeys(refinement._STEPS, 40))
+    reschedule(monkeypatch, steps=40)
     model, data = Net(blocks=4), images(32)
     assert changed(*(convswap.prune(model, 0.7, calibration=data) for _ in range(2))) == []
+
+
+@pytest.mark.parametrize(
+    ("amount", "rate", "refined"), [(0.7, 0.004, True), (0.7, 1e3, False), (0.5, 0.004, False)]
+)
+def test_the_summary_says_whether_refinement_was_kept(monkeypatch, amount, rate, refined):
+    reschedule(monkeypatch, steps=100, rate=rate)
+    _, summary = prune_with_summary(Net(blocks=4), amount, calibration=images(64))
+    assert ("refinement" in summary.method) == refined
+
+
+def test_a_tail_that_autograd_refuses_is_not_refined(monkeypatch):
+    class Refused(Net):
+        def forward(self, x):
+            scores = super().forward(x)
+            return torch.special.zeta(scores.square() + 2, 1.0)
+
+    assert changed(*with_and_without(monkeypatch, Refused(blocks=4))) == []
+
+
+def test_a_failure_during_refinement_is_not_swallowed():
+    def progress(stage, done, total):
+        if stage == "Refining" and done == 2:
+            raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        convswap.prune(Net(blocks=4), 0.7, calibration=images(32), progress=progress)

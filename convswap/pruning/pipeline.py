@@ -140,7 +140,7 @@ class _Job:
             amount=amount,
             sparsity=sparsity(layers),
             pattern=str(goal) if isinstance(goal, Pattern) else None,
-            method="none" if self._idle else self._pruner.method,
+            method="none" if self._idle else self._pruner.method(amount),
             calibration=self._calibration.kind,
             calibration_description=self._calibration.description,
             calibration_images=self._calibration.images,

@@ -63,9 +63,15 @@ class Pruner:
         self._effort = BUILTIN_EFFORT if calibration.kind == "builtin" else FULL_EFFORT
         first = calibration.batches[0]() if calibration.batches else signature.example
         self.network = Network(model, first)
-        self.method = "magnitude"
-        if calibration.batches:
-            self.method = "layer-wise reconstruction and statistics matching"
+        self._refined: set[float] = set()  # the amounts whose refinement was kept
+
+    def method(self, amount: float) -> str:
+        """How the model was pruned by this amount."""
+        if not self._calibration.batches:
+            return "magnitude"
+        if amount in self._refined:
+            return "layer-wise reconstruction, statistics matching and refinement"
+        return "layer-wise reconstruction and statistics matching"
 
     def unobserved(self) -> list[str]:
         """Layers that the model never convolves with as they are, so that data cannot help."""
@@ -87,7 +93,10 @@ class Pruner:
         replaced = self._sweep(quotas) if quotas else {}
         amount = goal.sparsity if isinstance(goal, Pattern) else goal
         if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
-            replaced |= self._refine(free, replaced)
+            refined = self._refine(free, replaced)
+            replaced |= refined
+            if refined:
+                self._refined.add(amount)
         tensors = _tensors(pruned)
         for name, tensor in _tensors(self.network.model).items():
             if id(tensor) in replaced:
