@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import convswap
 from convswap.errors import InputError
-from convswap.pruning import prune_with_summary, refit, sweep, tape
+from convswap.pruning import prune_with_summary, pruner, refit, sweep, tape
 from convswap.pruning.summary import PruningSummary
 
 
@@ -54,6 +54,27 @@ def test_reconstruction_is_far_better_than_magnitude():
         for data in (images(64), "none")
     ]
     assert errors[0] < errors[1] / 3
+
+
+def test_a_layer_that_sees_few_pixels_takes_fewer_zeros(monkeypatch):
+    large, small = nn.Conv2d(4, 4, 5, padding=2), nn.Conv2d(4, 4, 5, padding=2)
+    model, data = nn.Sequential(large, nn.AvgPool2d(6), small), images(4, channels=4)
+    options = {"calibration": data, "example_inputs": data[:1]}
+    wary = zero_share(prune(model, 0.5, **options)[2])
+    monkeypatch.setattr(pruner, "scarcity", lambda *_: 0)
+    assert wary < zero_share(prune(model, 0.5, **options)[2])
+
+
+def test_a_residual_branch_is_not_amplified_to_match_the_drift(monkeypatch):
+    model, data, unseen = Net(), images(64), images(64)
+
+    def error():
+        pruned = prune(model, 0.55, calibration=data)
+        return relative_error(pruned.features(unseen), model.features(unseen))
+
+    restrained = error()
+    monkeypatch.setattr(refit, "_RESCALING_POWER_FOR_SUMS", 1)
+    assert restrained < error()
 
 
 def test_a_layer_too_wide_to_reconstruct_gets_the_original_statistics(monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 from convswap.pruning.budget import Claim, divide
 from convswap.pruning.layers import Layer
 from convswap.pruning.masks import survivors
-from convswap.pruning.moments import Moments
+from convswap.pruning.moments import Moments, product
 from convswap.pruning.sensitivity import LEVELS
 
 
@@ -65,7 +65,7 @@ def test_equal_scores_empty_no_row():
 
 
 @pytest.mark.parametrize("centred", [True, False])
-@pytest.mark.parametrize(("groups", "taps"), [(1, 900), (3, 5)])
+@pytest.mark.parametrize(("groups", "taps"), [(1, 1600), (3, 5)])
 def test_streamed_moments_equal_float64_ones(centred, groups, taps):
     x, y = torch.randn(groups, 3000, taps) + 100, torch.randn(groups, 3000, 4) - 50
     moments = Moments()
@@ -75,3 +75,10 @@ def test_streamed_moments_equal_float64_ones(centred, groups, taps):
     x, y = (v.double() - centred * v.double().mean(1, keepdim=True) for v in (x, y))
     torch.testing.assert_close(moments.inputs, (x.mT @ x / 3000).float())
     torch.testing.assert_close(moments.cross, (y.mT @ x / 3000).float())
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(64, 200), (200, 64), (70, 70), (3, 200)])
+def test_products_equal_float64_ones(rows, columns):
+    a, b = torch.randn(1, rows, 80), torch.randn(1, columns, 80)
+    expected = (a.double() @ b.double().mT).float()
+    torch.testing.assert_close(product(a, b), expected, atol=1e-4, rtol=1e-4)

@@ -21,7 +21,8 @@ def with_and_without(monkeypatch, model, **options):
     return refined, convswap.prune(model, 0.7, calibration=data, **options)
 
 
-def reschedule(monkeypatch, **changes):
+def reschedule(monkeypatch, steps, **changes):
+    changes["steps_by_sparsity"] = {0.7: steps}
     for dtype, schedule in list(refinement._SCHEDULES.items()):
         monkeypatch.setitem(refinement._SCHEDULES, dtype, dataclasses.replace(schedule, **changes))
 
@@ -44,7 +45,7 @@ def test_the_tail_alone_gives_the_models_scores():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
     monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
-    reschedule(monkeypatch, steps=150)
+    reschedule(monkeypatch, steps=320)
     model, unseen = Net(blocks=4), images(256)
     refined, plain = with_and_without(monkeypatch, model)
     assert changed(refined, plain) == ["blocks.3.first.0.weight", "blocks.3.second.0.weight"]

@@ -33,7 +33,6 @@ BUILTIN_EFFORT = Effort(
     damping=0.05,
     scarcity_damping=0.3,
     iterations=6,
-    repairs_shortcuts=False,
 )
 FULL_EFFORT = Effort(
     images=640,
@@ -43,7 +42,6 @@ FULL_EFFORT = Effort(
     damping=0.02,
     scarcity_damping=0.4,
     iterations=16,
-    repairs_shortcuts=True,
 )
 _REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the time it takes
 
@@ -93,7 +91,7 @@ class Pruner:
         replaced = self._sweep(quotas) if quotas else {}
         amount = goal.sparsity if isinstance(goal, Pattern) else goal
         if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
-            refined = self._refine(free, replaced)
+            refined = self._refine(free, replaced, amount)
             replaced |= refined
             if refined:
                 self._refined.add(amount)
@@ -156,7 +154,9 @@ class Pruner:
         self._progress("Pruning", len(in_order), len(in_order))
         return sweep.replaced
 
-    def _refine(self, free: Sequence[Layer], replaced: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _refine(
+        self, free: Sequence[Layer], replaced: dict[int, Tensor], amount: float
+    ) -> dict[int, Tensor]:
         weights = [self.network.weight(layer.name) for layer in free]
         generator = torch.Generator().manual_seed(self._seed)
         return refine(
@@ -165,6 +165,7 @@ class Pruner:
             self._calibration,
             weights,
             replaced,
+            amount,
             generator,
             self._progress,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,12 +19,19 @@ from convswap.pruning.progress import Progress
 @dataclass(frozen=True)
 class Schedule:
     batch: int
-    steps: int
+    steps_by_sparsity: Mapping[float, int]
     rate: float  # Adam's, as a share of the typical surviving weight
+
+    def steps(self, sparsity: float) -> int:
+        known = self.steps_by_sparsity
+        return round(np.interp(sparsity, list(known), list(known.values())))
 
 
 # float32 affords fewer inputs, and gains more from them in smaller steps.
-_SCHEDULES = {torch.bfloat16: Schedule(16, 600, 0.006), torch.float32: Schedule(8, 320, 0.002)}
+_SCHEDULES = {
+    torch.bfloat16: Schedule(16, {0.7: 600}, 0.006),
+    torch.float32: Schedule(8, {0.7: 320, 0.8: 500}, 0.002),
+}
 _WARM_UP_STEPS = 10
 _CHECKED = 64  # inputs that decide whether the result is kept
 
@@ -34,6 +42,7 @@ def refine(
     calibration: Calibration,
     weights: Sequence[Tensor],
     replaced: Mapping[int, Tensor],
+    sparsity: float,
     generator: torch.Generator,
     progress: Progress,
 ) -> dict[int, Tensor]:
@@ -47,7 +56,7 @@ def refine(
         start = {id(w): replaced.get(id(w), w) for w in weights if maps.tail.owns(w)}
         lessons = Lessons(maps, replaced, dtype, generator)
         if _differentiable(lessons, start):
-            return _descend(lessons, start, schedule, progress)
+            return _descend(lessons, start, schedule, schedule.steps(sparsity), progress)
     return {}
 
 
@@ -73,13 +82,12 @@ def _slopes(lessons: Lessons, weights: Mapping[int, Tensor], pushed: bool) -> Se
 
 
 def _descend(
-    lessons: Lessons, start: dict[int, Tensor], schedule: Schedule, progress: Progress
+    lessons: Lessons, start: dict[int, Tensor], schedule: Schedule, steps: int, progress: Progress
 ) -> dict[int, Tensor]:
     masks = {key: weight != 0 for key, weight in start.items()}
     weights = {key: start[key].clone().requires_grad_() for key in masks}
     typical = {key: float(start[key][mask].square().mean().sqrt()) for key, mask in masks.items()}
     groups = [{"params": [weights[key]], "lr": schedule.rate * typical[key]} for key in masks]
-    steps = schedule.steps
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
     rates = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)

@@ -19,6 +19,9 @@ from convswap.pruning.tape import Slot, Tape, aten
 _LARGEST_COVARIANCE = 6144**2
 _FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
 _LARGEST_RESCALING = 4.0
+# Part of a residual sum's spread is drift that no weights can predict, so matching all of it would
+# amplify noise. Chosen on held-out calibration photographs.
+_RESCALING_POWER_FOR_SUMS = 0.3
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
 
@@ -51,6 +54,7 @@ class Refit:
         steps = [tape.steps[position] for position in tape.calls(weight)]
         self._groups, self._bias = steps[0].args[8], steps[0].args[2]
         self._offset = _offset(tape, weight)
+        self._aims_at_sum = False
         self._taps = weight[0].numel()
         pixels = sum(tape.shapes[step.results[0]][2:].numel() for step in steps if step.results[0])
         self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
@@ -81,6 +85,8 @@ class Refit:
         """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
         squares = (product(rows, moments.inputs) * rows).sum(2, keepdim=True)
         scale = (moments.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
+        if self._aims_at_sum:
+            scale = scale**_RESCALING_POWER_FOR_SUMS
         scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
         self._sweep.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
         if self._offset is not None:
@@ -122,12 +128,13 @@ class Refit:
         count = math.ceil(self._share * y.numel() / y.shape[1])
         pixels = sample_pixels(y, count, self._generator)
         targets = at_pixels(y, pixels) - (0 if bias is None else bias)
-        if self._effort.repairs_shortcuts and (shortcut := _shortcut(tape, position)):
+        if shortcut := _shortcut(tape, position):
             slot, gain = shortcut
             wanted, actual = pair.original.values[slot], pair.pruned.values[slot]
             if actual.shape == wanted.shape:
                 drift = at_pixels(wanted, pixels) - at_pixels(actual, pixels)
                 targets += drift * gain
+                self._aims_at_sum = True
         return pixels, targets
 
 

@@ -43,7 +43,6 @@ class Effort:
     damping: float  # pull towards the original weights, whatever the number of samples
     scarcity_damping: float  # further pull, times taps per sample
     iterations: int
-    repairs_shortcuts: bool  # whether a layer aims at the residual sum that it feeds
 
 
 def reconstruct(
