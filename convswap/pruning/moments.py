@@ -17,7 +17,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         return a @ b.mT
     if b.shape[1] > 2 * a.shape[1]:  # each call repacks the filters, so they should be the smaller
         return product(b, a).mT.contiguous()
-    # As a 1x1 convolution this goes to oneDNN, which is twice as fast as MKL on AMD processors.
+    # As a 1x1 convolution this goes to oneDNN, which on AMD is up to twice as fast as MKL.
     pixels = a.contiguous().unsqueeze(2).permute(0, 3, 1, 2)
     return F.conv2d(pixels, b[0, :, :, None, None]).permute(0, 2, 3, 1).squeeze(2)
 

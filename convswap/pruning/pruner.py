@@ -43,6 +43,7 @@ FULL_EFFORT = Effort(
     scarcity_damping=0.4,
     iterations=16,
 )
+_MOST_SCARCITY = 20  # however few its pixels, a layer can still be pruned by magnitude
 _REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the time it takes
 
 
@@ -130,7 +131,7 @@ class Pruner:
         if self._calibration.batches and pixels:
             # A layer fitted on few pixels does worse on other images than its own suggest.
             shortage = scarcity(layer.conv.out_channels, self._calibration.images * sum(pixels))
-            errors = errors * math.sqrt(1 + shortage)
+            errors = errors * math.sqrt(1 + min(shortage, _MOST_SCARCITY))
         return budget.Claim(layer, pixels, errors)
 
     def _sweep(self, quotas: dict[str, Quota]) -> dict[int, Tensor]:
