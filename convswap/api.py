@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -96,19 +95,30 @@ def optimize(
                 model, prune if prunes else 0.0, example_inputs=example, calibration=calibration,
                 pattern=pattern, keep=keep, mean=mean, std=std, seed=seed, eval_data=eval_data,
                 classes=classes, evaluate=evaluate, max_drop=max_drop, progress=reporter,
-                latency=partial(_latency, example, policy),
+                latency=_Latency(example, policy),
             )  # fmt: skip
         fast = swap_convolutions(model, examples, policy, reporter)
     fast.report = replace(fast.report, pruning=summary)
     return fast
 
 
-def _latency(example: Example, policy: Policy, candidate: nn.Module) -> float:
-    fast = swap_convolutions(candidate, [example], replace(policy, options={}), _silent)
-    timing = fast.report.timing
-    if timing is None or fast.report.kept_original:
-        return time_models({"eager": candidate}, example)["eager"].median
-    return timing.optimized.median
+class _Latency:
+    """Times candidates that come minutes apart, while the machine's speed drifts.
+
+    Zeros do not change eager's time, so each is measured against it and put on the first's scale.
+    """
+
+    def __init__(self, example: Example, policy: Policy) -> None:
+        self._example, self._policy = example, replace(policy, options={})
+        self._eager: float | None = None
+
+    def __call__(self, candidate: nn.Module) -> float:
+        report = swap_convolutions(candidate, [self._example], self._policy, _silent).report
+        if self._eager is None:
+            self._eager = time_models({"eager": candidate}, self._example)["eager"].median
+        if report.timing is None or report.kept_original:
+            return self._eager
+        return self._eager / report.timing.speedup.median
 
 
 def _silent(stage: str, done: int, total: int) -> None:

@@ -1,5 +1,7 @@
 """Image folders, accuracy, and the search for the fastest model within a loss."""
 
+from types import SimpleNamespace
+
 import pytest
 import timm
 import torch
@@ -7,7 +9,9 @@ from PIL import Image
 from pruning_cases import Net, images, write_image, zero_share
 from torch import nn
 
+from convswap import api
 from convswap.errors import InputError
+from convswap.graph.planning import Policy
 from convswap.pruning import prune_with_summary
 from convswap.pruning.classes import label_images, read_classes
 from convswap.pruning.comparison import Hits
@@ -232,3 +236,16 @@ def test_the_search_keeps_the_weights_if_zeros_buy_nothing():
 def test_bad_evaluation_arguments_name_their_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         prune_with_summary(Net(), latency=density, **options)
+
+
+def test_a_machine_that_slows_down_does_not_reorder_the_candidates(monkeypatch):
+    def report(eager, speedup):
+        medians = {"eager": eager, "optimized": eager / speedup, "speedup": speedup}
+        timing = SimpleNamespace(**{k: SimpleNamespace(median=v) for k, v in medians.items()})
+        return SimpleNamespace(report=SimpleNamespace(timing=timing, kept_original=None))
+
+    reports = iter([report(eager=6, speedup=2), report(eager=18, speedup=3)])
+    monkeypatch.setattr(api, "swap_convolutions", lambda *_: next(reports))
+    monkeypatch.setattr(api, "time_models", lambda *_: {"eager": SimpleNamespace(median=6)})
+    latency = api._Latency(None, Policy.checked(None, None))
+    assert [latency(Net()), latency(Net())] == [3, 2]
