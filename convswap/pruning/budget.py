@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convswap.pruning.costs import gains_from_zeros, layer_cost
+from convswap.pruning.costs import gains_from_zeros, interpolate, layer_cost
 from convswap.pruning.layers import Layer
 from convswap.pruning.sensitivity import LEVELS
 
@@ -57,7 +57,8 @@ def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
     pays = [c.cost(s) < c.cost(0 * s) for c, s in zip(claims, uniform / sizes, strict=True)]
     # Where every layer gains from zeros, there are none to move to a better place.
     within_reach = min(time(uniform), time(even(np.array(pays)[:, None])))
-    goal = max(_time_goal(zeros / sizes.sum()) * time(uniform), within_reach)
+    multiple = interpolate(_TIME_GOAL_BY_SPARSITY, zeros / sizes.sum())
+    goal = max(multiple * time(uniform), within_reach)
 
     best = _cheapest(options, errors, zeros)
     if time(best) > goal:
@@ -70,11 +71,6 @@ def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
             else:
                 low = price
     return best.tolist()
-
-
-def _time_goal(sparsity: float) -> float:
-    goals = _TIME_GOAL_BY_SPARSITY
-    return float(np.interp(sparsity, list(goals), list(goals.values())))
 
 
 def _ceilings(

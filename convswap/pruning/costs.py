@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from torch import nn
@@ -10,11 +11,16 @@ from torch import nn
 # All in units of the layer's time as a dense, direct convolution.
 _SPARSE_OVERHEAD = 0.12
 _SPARSE_PER_DENSITY = 1.15
-_WINOGRAD_BY_MAP_SIDE = {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}
+_WINOGRAD_BY_MAP_SIDE: dict[float, float] = {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}
 _WINOGRAD_MIN_CHANNELS = 16
 _SPARSE_MIN_CHANNELS = 8
 # A 1x1 layer on a large map waits for memory, however few its weights.
-_POINTWISE_FLOOR_BY_MAP_SIDE = {28: 0.0, 56: 0.3}
+_POINTWISE_FLOOR_BY_MAP_SIDE: dict[float, float] = {28: 0.0, 56: 0.3}
+
+
+def interpolate(table: Mapping[float, float], at: float) -> float:
+    """Linearly between the table's rising keys, and level beyond them."""
+    return float(np.interp(at, list(table), list(table.values())))
 
 
 def gains_from_zeros(conv: nn.Conv2d) -> bool:
@@ -42,5 +48,5 @@ def _dense_share(conv: nn.Conv2d, pixels: float) -> float:
     return _look_up(_WINOGRAD_BY_MAP_SIDE, pixels) if suits_winograd else 1.0
 
 
-def _look_up(by_map_side: dict[int, float], pixels: float) -> float:
-    return float(np.interp(math.sqrt(pixels), list(by_map_side), list(by_map_side.values())))
+def _look_up(by_map_side: Mapping[float, float], pixels: float) -> float:
+    return interpolate(by_map_side, math.sqrt(pixels))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from convswap.pruning.batches import Signature
 from convswap.pruning.calibration import Calibration
+from convswap.pruning.costs import interpolate
 from convswap.pruning.lessons import Lessons, gather_maps
 from convswap.pruning.network import Network
 from convswap.pruning.progress import Progress
@@ -23,8 +23,7 @@ class Schedule:
     rate: float  # Adam's, as a share of the typical surviving weight
 
     def steps(self, sparsity: float) -> int:
-        known = self.steps_by_sparsity
-        return round(np.interp(sparsity, list(known), list(known.values())))
+        return round(interpolate(self.steps_by_sparsity, sparsity))
 
 
 # float32 affords fewer inputs, and gains more from them in smaller steps.
