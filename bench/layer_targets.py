@@ -17,11 +17,11 @@ import torch.nn.functional as F
 
 from convswap.benchmarks.weights import zero_smallest
 from convswap.cli.bench_output import Row, print_table, shown
+from convswap.ir.spec import ConvSpec
 from convswap.runtime.layers import build_choice
-from convswap.selection.rules import load_rules
-from convswap.selection.timer import time_interleaved
-from convswap.selection.trials import try_implementations
-from convswap.spec import ConvSpec
+from convswap.support.timer import time_interleaved
+from convswap.tuning.rules.ruleset import load_rules
+from convswap.tuning.trials import try_implementations
 
 
 @dataclass(frozen=True)

@@ -17,18 +17,18 @@ import typer
 from torch import nn
 
 import convswap
+from convswap.benchmarks.peak import peak_probe
 from convswap.benchmarks.weights import enliven, prune_uniformly
 from convswap.cli import options
 from convswap.cli.bench_output import Row, print_notes, print_table, shown
 from convswap.cli.machine import example_input, use_machine
-from convswap.convs.registry import find, kernel_spec
-from convswap.graph.forward import RegionRun
-from convswap.graph.wrapper import noting_runs
-from convswap.jit.peak import peak_probe
+from convswap.frontend.module.forward import RegionRun
+from convswap.frontend.module.wrapper import noting_runs
+from convswap.ir.region import Conv
+from convswap.kernels.registry import find, kernel_spec
 from convswap.models import load_model
-from convswap.region import Conv
 from convswap.runtime.layers import density_of
-from convswap.selection.timer import time_interleaved
+from convswap.support.timer import time_interleaved
 
 
 def main(

@@ -26,8 +26,8 @@ from convswap.cli.bench_output import (
     shown,
 )
 from convswap.cli.bench_subjects import ModelSweep
-from convswap.errors import ConvswapError
 from convswap.report.text import printable
+from convswap.support.errors import ConvswapError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

@@ -25,9 +25,9 @@ import typer
 
 import convswap
 from convswap.cli import options
-from convswap.jit import program
 from convswap.models import load_model
-from convswap.selection.timer import time_interleaved
+from convswap.runtime import program
+from convswap.support.timer import time_interleaved
 
 SPAWN = multiprocessing.get_context("spawn")
 

@@ -22,16 +22,16 @@ from torch import Tensor, nn
 
 import convswap
 from convswap.benchmarks.weights import enliven
-from convswap.graph.capture import capture
-from convswap.graph.forward import Plans
-from convswap.graph.inputs import default_shape, example_for
-from convswap.graph.parity import check_parity
-from convswap.graph.survey import Survey, conv_calls
-from convswap.graph.timing import time_models
-from convswap.graph.wrapper import assemble, implementations, plain_copy
+from convswap.frontend.capture.inputs import default_shape, example_for
+from convswap.frontend.capture.tracer import capture
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.wrapper import assemble, implementations, plain_copy
+from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
-from convswap.plan import Choice, RegionPlan
-from convswap.suggest import first_line
+from convswap.pipeline.inventory import Survey, conv_calls
+from convswap.pipeline.parity import check_parity
+from convswap.pipeline.timing import time_models
+from convswap.support.suggest import first_line
 
 NAMES = Path(__file__).with_name("zoo.txt")
 # Timing one model against itself on a shared machine differs by about this much.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from convswap.errors import ConvswapError
+from convswap.support.errors import ConvswapError
 
 if TYPE_CHECKING:
     from convswap import functional
-    from convswap.api import optimize
-    from convswap.ellr import ELLR
-    from convswap.pruning import prune
+    from convswap.compress.prune import prune
+    from convswap.ir.ellr import ELLR
+    from convswap.pipeline.api import optimize
     from convswap.saving import load, save
 
 __version__ = "0.1.0"
@@ -19,10 +19,10 @@ __all__ = ["ELLR", "ConvswapError", "functional", "load", "optimize", "prune", "
 
 # Imported on first use, so that the command line can answer --help without loading torch.
 _HOMES = {
-    "ELLR": "convswap.ellr",
+    "ELLR": "convswap.ir.ellr",
     "load": "convswap.saving",
-    "optimize": "convswap.api",
-    "prune": "convswap.pruning",
+    "optimize": "convswap.pipeline.api",
+    "prune": "convswap.compress.prune",
     "save": "convswap.saving",
 }
 

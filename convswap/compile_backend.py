@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from convswap.api import swap_convolutions
-from convswap.errors import InputError
-from convswap.graph.inputs import Example
-from convswap.graph.planning import Policy
-from convswap.graph.state import Randomness, named_tensors
-from convswap.graph.wrapper import model_of
-from convswap.suggest import unknown
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import Randomness, named_tensors
+from convswap.frontend.module.wrapper import model_of
+from convswap.pipeline.api import swap_convolutions
+from convswap.pipeline.planning import Policy
+from convswap.support.errors import InputError
+from convswap.support.suggest import unknown
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
 

@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from convswap.cli.main import app
-from convswap.selection.rules import load_rules
+from convswap.tuning.rules.ruleset import load_rules
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])

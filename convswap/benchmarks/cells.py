@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.errors import ConvswapError, ParityError
-from convswap.gpu import TF32_EPSILON, uses_tf32
-from convswap.selection.timer import Spread
+from convswap.support.errors import ConvswapError, ParityError
+from convswap.support.gpu import TF32_EPSILON, uses_tf32
+from convswap.support.timer import Spread
 
 Row = dict[str, Any]
 Progress = Callable[[str, int, int], None]

@@ -18,10 +18,10 @@ from convswap.benchmarks.cells import (
     timing_fields,
 )
 from convswap.benchmarks.engines.base import Engine, Run, output_tensors
-from convswap.errors import ParityError
-from convswap.graph.parity import mean_relative_error
-from convswap.selection.timer import Key, Spread, time_interleaved
-from convswap.tolerance import scaled_error
+from convswap.pipeline.parity import mean_relative_error
+from convswap.support.errors import ParityError
+from convswap.support.timer import Key, Spread, time_interleaved
+from convswap.support.tolerance import scaled_error
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 40
 # A longer call does not notice cold caches and sleeping threads, so it gets no untimed lead-in.

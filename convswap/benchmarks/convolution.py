@@ -24,17 +24,17 @@ from convswap.benchmarks.cells import (
 )
 from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import zero_smallest
-from convswap.convs import registry
-from convswap.convs.base import MEMORY_BOUND, Step, Tiling
-from convswap.convs.fft_ops import time_phases
-from convswap.errors import InputError, ParityError
-from convswap.jit.program import NativeStep
-from convswap.plan import Choice
+from convswap.ir.plan import Choice
+from convswap.ir.spec import ConvSpec
+from convswap.kernels import registry
+from convswap.kernels.base import MEMORY_BOUND, Step, Tiling
+from convswap.kernels.torch.fft import time_phases
 from convswap.runtime.layers import build_choice
-from convswap.selection.timer import time_interleaved
-from convswap.selection.trials import try_implementations
-from convswap.spec import ConvSpec
-from convswap.tolerance import LAYER_TOLERANCE, scaled_error
+from convswap.runtime.program import NativeStep
+from convswap.support.errors import InputError, ParityError
+from convswap.support.timer import time_interleaved
+from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+from convswap.tuning.trials import try_implementations
 
 BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torch.channels_last}
 # Input and output as float32, as the reference, as a candidate's copies and as the error's terms.

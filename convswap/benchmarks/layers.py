@@ -22,11 +22,11 @@ from convswap.benchmarks.cells import (
 )
 from convswap.benchmarks.convolution import LIVE_COPIES, tune
 from convswap.benchmarks.memory import require_memory
-from convswap.ellr import ELLR
+from convswap.ir.ellr import ELLR
+from convswap.ir.spec import ConvSpec, Shape
 from convswap.runtime.layers import build_choice
-from convswap.selection.timer import time_interleaved
-from convswap.spec import ConvSpec, Shape
-from convswap.tolerance import LAYER_TOLERANCE, scaled_error
+from convswap.support.timer import time_interleaved
+from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 _FILTERS = 64
 _DIFFERENTIABLE = {"fft": functional.fft_conv2d, "shift": functional.shift_conv2d}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from convswap.errors import InputError
+from convswap.support.errors import InputError
 
 
 def require_memory(needed: float, device: str) -> None:

@@ -23,9 +23,9 @@ from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile
 from convswap.benchmarks.engines.jittor_peer import Jittor
 from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import conv_sparsity
-from convswap.errors import InputError
-from convswap.graph.copying import copy_model
-from convswap.tolerance import MODEL_TOLERANCE
+from convswap.frontend.capture.copying import copy_model
+from convswap.support.errors import InputError
+from convswap.support.tolerance import MODEL_TOLERANCE
 
 
 def peers_named(names: Sequence[str], model: nn.Module) -> list[Engine]:

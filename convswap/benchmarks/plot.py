@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from convswap.benchmarks.cells import Row
-from convswap.errors import InputError
-from convswap.files import atomic_path
+from convswap.support.errors import InputError
+from convswap.support.files import atomic_path
 
 _AXES = {"sparsity": "share of weights that are zero", "kernel": "kernel size"}
 

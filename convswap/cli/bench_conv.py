@@ -24,12 +24,12 @@ from convswap.cli.bench_output import (
     reasons,
     shown,
 )
-from convswap.errors import InputError
 from convswap.report.progress import progress_bars
-from convswap.selection.rules import implementation_names
+from convswap.support.errors import InputError
+from convswap.tuning.rules.ruleset import implementation_names
 
 if TYPE_CHECKING:
-    from convswap.spec import ConvSpec
+    from convswap.ir.spec import ConvSpec
 
 
 class Preset(StrEnum):
@@ -60,7 +60,7 @@ class Case:
 
     def spec(self, dtype: str, device: str) -> ConvSpec:
         from convswap.cli.machine import torch_dtype
-        from convswap.spec import ConvSpec
+        from convswap.ir.spec import ConvSpec
 
         pad = self.kernel // 2 * self.dilation if self.padding is None else self.padding
         return ConvSpec(

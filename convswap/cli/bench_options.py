@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
-from convswap.errors import InputError
-from convswap.selection.rules import implementation_names
-from convswap.suggest import unknown
+from convswap.support.errors import InputError
+from convswap.support.suggest import unknown
+from convswap.tuning.rules.ruleset import implementation_names
 
 PEERS = ("eager", "folded", "torch.compile", "onnxruntime", "openvino", "jittor")
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from convswap.cli.bench_output import Results, Row
 from convswap.cli.options import ImageSize
-from convswap.errors import InputError
 from convswap.report.progress import ProgressCallback, progress_bars
+from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -80,13 +80,13 @@ class ModelSweep:
     def _named(
         self, name: str, notes: list[str], progress: ProgressCallback
     ) -> tuple[nn.Module, Tensor, list[Engine]]:
-        from convswap.api import optimize
         from convswap.benchmarks.cells import labelled
         from convswap.benchmarks.engines.in_torch import Convswap
         from convswap.benchmarks.weights import enliven, prune_uniformly
         from convswap.cli.machine import example_input, torch_dtype
+        from convswap.compress.prune import prune_with_summary
         from convswap.models import load_model
-        from convswap.pruning import prune_with_summary
+        from convswap.pipeline.api import optimize
 
         loaded = load_model(name, self.weights, self.random_weights)
         notes += [*loaded.notes, *loaded.warnings]
@@ -123,7 +123,7 @@ class ModelSweep:
         from convswap.benchmarks.cells import dtype_name
         from convswap.benchmarks.engines.in_torch import Convswap
         from convswap.cli.machine import example_input, torch_dtype
-        from convswap.graph.wrapper import example_of, plain_copy
+        from convswap.frontend.module.wrapper import example_of, plain_copy
         from convswap.saving import load
 
         changes = (self.weights, self.random_weights, *self.exact.values(), *self.lossy)

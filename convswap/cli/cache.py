@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from convswap.cache import SECTIONS, cache_folder
-from convswap.errors import InputError
 from convswap.report.layout import print_facts
 from convswap.report.text import Fact, counted
+from convswap.support.cache import SECTIONS, cache_folder
+from convswap.support.errors import InputError
 
 # CONVSWAP_CACHE_DIR may point at a folder with other things in it, and those must survive.
 _OWN_FILE = re.compile(r"[0-9a-f]{64}|tmp\w+\.partial")

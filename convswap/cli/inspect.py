@@ -10,7 +10,7 @@ import typer
 
 from convswap.cli import options
 from convswap.cli.outputs import check_distinct, write_reports
-from convswap.errors import InputError
+from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
     from convswap.report.data import Report

@@ -12,11 +12,11 @@ from torch import nn
 from convswap.benchmarks.weights import enliven
 from convswap.cli.machine import example_input, input_shape, torch_dtype
 from convswap.cli.options import ImageSize, parse_input_size
-from convswap.errors import InputError
-from convswap.graph.inputs import Example, default_shape
+from convswap.frontend.capture.inputs import Example, default_shape
 from convswap.models import LoadedModel, load_model
 from convswap.report.text import dimensions
-from convswap.suggest import first_line
+from convswap.support.errors import InputError
+from convswap.support.suggest import first_line
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from convswap.cli.options import ImageSize
-from convswap.errors import InputError
+from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -39,7 +39,7 @@ def input_shape(
     model: torch.nn.Module, size: ImageSize | None, batch: int
 ) -> tuple[int, int, int, int]:
     """The model's configuration, or its first convolution, supplies what `size` leaves open."""
-    from convswap.graph.inputs import default_shape
+    from convswap.frontend.capture.inputs import default_shape
 
     if size is not None and size.channels is not None:
         return batch, size.channels, size.height, size.width

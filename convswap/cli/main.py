@@ -12,8 +12,8 @@ from typer.core import TyperGroup
 
 import convswap
 from convswap.cli import bench, cache, inspect, optimize, prune, rules
-from convswap.errors import ConvswapError
 from convswap.report.text import console, printable
+from convswap.support.errors import ConvswapError
 
 
 class _Commands(TyperGroup):

@@ -9,11 +9,11 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from convswap.errors import InputError
-from convswap.files import check_writable
-from convswap.selection.rules import implementation_names, load_rules
-from convswap.selection.rules_file import check_options
-from convswap.suggest import unknown
+from convswap.support.errors import InputError
+from convswap.support.files import check_writable
+from convswap.support.suggest import unknown
+from convswap.tuning.rules.reading import check_options
+from convswap.tuning.rules.ruleset import implementation_names, load_rules
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convswap.errors import InputError
-from convswap.files import write_text
 from convswap.report.text import console, json_text, printable
+from convswap.support.errors import InputError
+from convswap.support.files import write_text
 
 if TYPE_CHECKING:
     from convswap.report.data import Report

@@ -9,10 +9,10 @@ from typing import Annotated
 from convswap.cli import options, pruning_options
 from convswap.cli.machine import use_machine
 from convswap.cli.outputs import announce, check_distinct
-from convswap.errors import InputError
-from convswap.files import write_text
 from convswap.report.progress import progress_bars
 from convswap.report.text import json_text
+from convswap.support.errors import InputError
+from convswap.support.files import write_text
 
 Output = Annotated[
     Path,
@@ -54,9 +54,9 @@ def prune(
 
     import convswap
     from convswap.cli.job import prepare
-    from convswap.graph.wrapper import model_of
+    from convswap.compress.prune import prune_with_summary
+    from convswap.frontend.module.wrapper import model_of
     from convswap.models.checkpoints import write_checkpoint
-    from convswap.pruning import prune_with_summary
     from convswap.report.data import REPORT_VERSION
     from convswap.report.terminal import print_pruning
 

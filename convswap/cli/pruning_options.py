@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from convswap.cli.options import PRUNING_PANEL, existing_file
-from convswap.errors import InputError
+from convswap.support.errors import InputError
 
 _CALIBRATION_WORDS = ("builtin", "none")
 

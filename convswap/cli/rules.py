@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from convswap.cli import options
 from convswap.report.layout import print_facts
 from convswap.report.text import Fact
-from convswap.selection.rules import RuleSet, load_rules
-from convswap.selection.rules_file import Options, Rule
+from convswap.tuning.rules.reading import Options, Rule
+from convswap.tuning.rules.ruleset import RuleSet, load_rules
 
 
 def rules(rules: options.Rules = None) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.convs.torch_ops import FLOATS
-from convswap.errors import InputError
-from convswap.spec import ConvSpec
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.torch.common import FLOATS
+from convswap.support.errors import InputError
 
 
 def check_tensor(name: str, value: object, ranks: tuple[int, ...]) -> None:

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.convs.base import Tiling
-from convswap.convs.fft_ops import FftOps
-from convswap.convs.fft_ops.small_maps import pipeline_for
-from convswap.convs.torch_ops import split_padding
-from convswap.ellr import check_indices, check_layout, scatter_rows, stored_slots
-from convswap.errors import InputError
 from convswap.functional._arguments import describe
 from convswap.functional._steps import fft_tiling, run
-from convswap.spec import ConvSpec
+from convswap.ir.ellr import check_indices, check_layout, scatter_rows, stored_slots
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import Tiling
+from convswap.kernels.torch.common import split_padding
+from convswap.kernels.torch.fft import FftOps
+from convswap.kernels.torch.fft.small_maps import pipeline_for
+from convswap.support.errors import InputError
 
 _COMMON = (
     "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "

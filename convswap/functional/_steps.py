@@ -18,13 +18,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convswap.convs import registry
-from convswap.convs.base import MEMORY_BOUND, Implementation, Step, Tiling
-from convswap.convs.fft_ops import FftOps, channel_sums, fitting_tiles
-from convswap.convs.fft_ops.geometry import WHOLE_IMAGE, Geometry
-from convswap.errors import InputError
-from convswap.jit.program import NativeStep
-from convswap.spec import ConvSpec
+from convswap.ir.spec import ConvSpec
+from convswap.kernels import registry
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.kernels.torch.fft import FftOps, channel_sums, fitting_tiles
+from convswap.kernels.torch.fft.geometry import WHOLE_IMAGE, Geometry
+from convswap.runtime.program import NativeStep
+from convswap.support.errors import InputError
 
 MOST_ENTRIES = 512
 MOST_ENTRIES_ALIKE = 64

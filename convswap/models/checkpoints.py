@@ -17,9 +17,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError
-from convswap.files import atomic_path
-from convswap.suggest import first_line
+from convswap.support.errors import InputError
+from convswap.support.files import atomic_path
+from convswap.support.suggest import first_line
 
 _DEEPEST_NESTING = 4
 _SAVE_STATE_DICT = "Save it again as torch.save(model.state_dict(), path)."

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from convswap.errors import InputError
 from convswap.models import hubs
 from convswap.models.checkpoints import read_checkpoint
 from convswap.models.factories import from_factory
 from convswap.models.matching import load_weights
+from convswap.support.errors import InputError
 
 _CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 

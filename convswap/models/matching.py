@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError
 from convswap.report.text import dimensions
-from convswap.suggest import some_of
+from convswap.support.errors import InputError
+from convswap.support.suggest import some_of
 
 # DataParallel and torch.compile insert these, around a whole model or any part of it.
 _WRAPPERS = ("module", "_orig_mod")

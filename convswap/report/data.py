@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from convswap.errors import InputError
-from convswap.pruning.summary import PruningSummary
-from convswap.report.codec import decode, encode
+from convswap.compress.analysis.summary import PruningSummary
+from convswap.support.codec import decode, encode
+from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
-    from convswap.plan import Candidate, LayerDecision
-    from convswap.selection.timer import Spread
+    from convswap.ir.plan import Candidate, LayerDecision
+    from convswap.support.timer import Spread
 
 REPORT_VERSION = 1
 Settings = dict[str, int | float | str | bool]

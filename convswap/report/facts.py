@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convswap.report.data import LayerRow, Measurement, Parity, Report, Timing
 from convswap.report.pruning_facts import pruning_facts
 from convswap.report.text import Fact, counted, dimensions, milliseconds
-from convswap.suggest import some_of
+from convswap.support.suggest import some_of
 
 TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
 

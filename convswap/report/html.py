@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from convswap.pruning.summary import Search, SearchPoint
+from convswap.compress.analysis.summary import Search, SearchPoint
 from convswap.report import facts
 from convswap.report.data import Report
 from convswap.report.pruning_facts import SEARCH_HEADER, search_rows

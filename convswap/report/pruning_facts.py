@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from convswap.pruning.summary import Accuracy, PruningSummary, Score, Search
+from convswap.compress.analysis.summary import Accuracy, PruningSummary, Score, Search
 from convswap.report.text import Fact, counted, milliseconds
 
 SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
-from convswap.pruning.summary import PruningSummary
+from convswap.compress.analysis.summary import PruningSummary
 from convswap.report import facts
 from convswap.report.data import LayerRow, Report
 from convswap.report.layout import column_widths, labelled, paragraph, table
 from convswap.report.pruning_facts import SEARCH_HEADER, pruning_facts, search_rows
 from convswap.report.text import Fact, console, counted, milliseconds
-from convswap.suggest import some_of
+from convswap.support.suggest import some_of
 
 _LAYER_HEADER = ("layer", "shape", "zeros", "choice", "ms", "runner-up", "why")
 _LAYER_NUMBERS = (2, 4)

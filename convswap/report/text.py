@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 from rich.console import Console
 
-from convswap.report.codec import encode
+from convswap.support.codec import encode
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 # A pipe has no width, and whoever reads from it wants each row on one line.

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from convswap import gpu
+from convswap.support import gpu
 
 Result = TypeVar("Result")
 Computation = Callable[[Sequence[Tensor]], list[Tensor]]

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from convswap.convs.base import Step
-from convswap.jit.program import NativeStep, Program
-from convswap.jit.target import current_target
-from convswap.region import Linear, Region
+from convswap.codegen.target import current_target
+from convswap.ir.region import Linear, Region
+from convswap.ir.spec import Shape
+from convswap.kernels.base import Step
+from convswap.kernels.cpu.linear import lone_linear_step
+from convswap.lowering.liveness import images_in_cache, last_readers
+from convswap.lowering.lower import build_stretch, joins_stretch
 from convswap.runtime.cuda_graph import Replay
-from convswap.runtime.linear import lone_linear_step
-from convswap.runtime.liveness import images_in_cache, last_readers
-from convswap.runtime.stretch import build_stretch, joins_stretch
-from convswap.spec import Shape
+from convswap.runtime.program import NativeStep, Program
 
 
 @dataclass(frozen=True)

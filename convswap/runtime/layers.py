@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from convswap.convs import registry
-from convswap.convs.base import Step, Tiling
-from convswap.errors import InputError
-from convswap.plan import Choice
-from convswap.region import Region
-from convswap.runtime.liveness import images_in_cache
-from convswap.spec import ConvSpec, Shape
+from convswap.ir.plan import Choice
+from convswap.ir.region import Region
+from convswap.ir.spec import ConvSpec, Shape
+from convswap.kernels import registry
+from convswap.kernels.base import Step, Tiling
+from convswap.lowering.liveness import images_in_cache
+from convswap.support.errors import InputError
 
 PLAIN_TORCH = Choice("torch", "eager", {"layout": "nchw"})
 _DENSITY_STEP = 1.4

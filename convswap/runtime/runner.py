@@ -14,15 +14,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.errors import InputError
-from convswap.jit.kernel import compiling_ahead
-from convswap.jit.launch import fork_safe_torch
-from convswap.jit.program import NativeStep
-from convswap.plan import RegionPlan
-from convswap.region import Region, shape_of
+from convswap.codegen.kernel import compiling_ahead
+from convswap.ir.plan import RegionPlan
+from convswap.ir.region import Region, shape_of
+from convswap.ir.spec import Shape
 from convswap.runtime.executable import Executable, Schedule
+from convswap.runtime.launch import fork_safe_torch
 from convswap.runtime.layers import PLAIN_TORCH, build_nearest, layer_specs
-from convswap.spec import Shape
+from convswap.runtime.program import NativeStep
+from convswap.support.errors import InputError
 
 # Each image size has its own kernels and packed weights, so only a few unplanned ones are kept.
 UNPLANNED_SIZES = 3

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.errors import InputError
-from convswap.graph.operations import function_named
-from convswap.graph.structure import flatten
-from convswap.graph.trace import map_argument
+from convswap.frontend.capture.operations import function_named
+from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.trace import map_argument
+from convswap.support.errors import InputError
 
 Bound = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], int]
 

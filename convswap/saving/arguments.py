@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from convswap.errors import InputError
-from convswap.graph.structure import Structure, flatten
+from convswap.frontend.capture.structure import Structure, flatten
 from convswap.saving.stand_ins import Fields, named_tuple
+from convswap.support.errors import InputError
 
 DTYPES = {
     name: getattr(torch, name)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from convswap.errors import InputError
-from convswap.files import atomic_path
+from convswap.support.errors import InputError
+from convswap.support.files import atomic_path
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import nn
 
-from convswap.errors import InputError
-from convswap.graph.forward import Plans
-from convswap.graph.fusion import Fusion
-from convswap.graph.stretches import Stretch, schedule
-from convswap.graph.trace import Trace
-from convswap.graph.wrapper import OptimizedModel, graphs_of
-from convswap.plan import Choice, RegionPlan
-from convswap.region import Region
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.fusion.fuser import Fusion
+from convswap.frontend.fusion.grouping import Stretch, schedule
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.ir.plan import Choice, RegionPlan
+from convswap.ir.region import Region
 from convswap.saving.schema import LayerHint, StretchHint
-from convswap.selection.rules_file import check_options
+from convswap.support.errors import InputError
+from convswap.tuning.rules.reading import check_options
 
 _LARGEST_NUMBER = 2**31
 # How a stretch is run, apart from its layers, and the default of each setting.

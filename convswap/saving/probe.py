@@ -12,15 +12,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError, ParityError
-from convswap.gpu import uses_tf32
-from convswap.graph.capture import run_or_explain
-from convswap.graph.inputs import Example
-from convswap.graph.state import trial
-from convswap.graph.structure import Structure, flatten
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.structure import Structure, flatten
+from convswap.frontend.capture.tracer import run_or_explain
 from convswap.saving import schema
 from convswap.saving.arguments import Link, decode, dtype_named, encode_structure
-from convswap.tolerance import MODEL_TOLERANCE, scaled_error
+from convswap.support.errors import InputError, ParityError
+from convswap.support.gpu import uses_tf32
+from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 
 # Real inputs are stored as 8-bit multiples of this, which every floating-point type holds exactly.
 _STEP = 1 / 32

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError
-from convswap.graph.inputs import Example
-from convswap.graph.operations import Mismatch
-from convswap.graph.structure import flatten
-from convswap.graph.trace import Ref, Signature, Trace, map_argument
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.operations import Mismatch
+from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.trace import Ref, Signature, Trace, map_argument
 from convswap.saving import schema, weights
 from convswap.saving.allowed import allowed_function, most_elements, tensors_in
 from convswap.saving.arguments import Link, decode, encode, encode_structure
+from convswap.support.errors import InputError
 
 # Names and words reach fx, which writes them into code.
 _NAME_PART = re.compile(r"(?!__)[\w +:/,=()\[\]<>|-]{1,200}")

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.api import optimize, plain_torch
-from convswap.errors import ConvswapError, InputError
-from convswap.graph.capture import capture
-from convswap.graph.findings import environment
-from convswap.graph.inputs import Example
-from convswap.graph.state import trial
-from convswap.graph.wrapper import OptimizedModel, assemble, implementations, plain_copy
-from convswap.report.codec import decode
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.tracer import capture
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.pipeline.api import optimize, plain_torch
+from convswap.pipeline.reporting import environment
 from convswap.report.data import Environment, Report
 from convswap.report.text import printable
 from convswap.saving import container, hints, probe, program, schema, weights
+from convswap.support.codec import decode
+from convswap.support.errors import ConvswapError, InputError
 
 ADAPTED = "The saved plan was adapted without timing"
 NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError
-from convswap.graph.state import derived_weights
+from convswap.frontend.capture.state import derived_weights
 from convswap.saving.arguments import DTYPES
 from convswap.saving.schema import Weight
+from convswap.support.errors import InputError
 
 ROLES = ("parameter", "buffer", "transient", "attribute")
 _IN_STATE_DICT = ROLES[:2]

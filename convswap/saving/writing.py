@@ -10,17 +10,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from convswap.api import plain_torch
-from convswap.errors import ConvswapError, InputError
-from convswap.files import check_writable
-from convswap.graph.capture import capture
-from convswap.graph.inputs import Example
-from convswap.graph.trace import Trace
-from convswap.graph.wrapper import OptimizedModel, example_of, plain_copy
-from convswap.report.codec import encode
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.capture.tracer import capture
+from convswap.frontend.module.wrapper import OptimizedModel, example_of, plain_copy
+from convswap.pipeline.api import plain_torch
 from convswap.saving import container, hints, probe, program, schema, weights
 from convswap.saving.reading import ADAPTED, NEEDS_MODEL, as_path
-from convswap.tolerance import MODEL_TOLERANCE
+from convswap.support.codec import encode
+from convswap.support.errors import ConvswapError, InputError
+from convswap.support.files import check_writable
+from convswap.support.tolerance import MODEL_TOLERANCE
 
 
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:

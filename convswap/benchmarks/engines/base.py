@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from convswap.errors import InputError
-from convswap.graph.structure import flatten
+from convswap.frontend.capture.structure import flatten
+from convswap.support.errors import InputError
 
 # One forward pass on a fixed NCHW input, any conversion of its layout included.
 Run = Callable[[], object]

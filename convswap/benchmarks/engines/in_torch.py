@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from convswap.benchmarks.engines.base import Engine, Run
-from convswap.graph.baseline import folded_baseline
-from convswap.graph.copying import copy_model
-from convswap.graph.wrapper import OptimizedModel, implementations
+from convswap.frontend.capture.copying import copy_model
+from convswap.frontend.module.wrapper import OptimizedModel, implementations
+from convswap.pipeline.baseline import folded_baseline
 
 
 def _inference(model: nn.Module, x: Tensor) -> Run:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from convswap.benchmarks.engines.base import Engine, Run, require_cpu_float32
 from convswap.benchmarks.engines.exported import OnnxExport
-from convswap.errors import InputError
+from convswap.support.errors import InputError
 
 
 class Jittor(Engine):

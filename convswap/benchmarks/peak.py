@@ -1,0 +1,30 @@
+"""A kernel that does nothing but multiply-add, to show what the processor can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from convswap.codegen.kernel import KernelBuilder
+from convswap.codegen.target import current_target
+from convswap.runtime.program import NativeStep
+
+_CHAINS = 12  # independent sums, enough to hide the instruction's latency
+
+
+def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
+    """A call to time, and the multiply-adds that it does on the current number of threads."""
+    target, threads = current_target(), torch.get_num_threads()
+    shape = (_CHAINS, 1, target.lanes)
+    b = KernelBuilder(target, [shape], shape)
+    for image in b.share(b.batch):
+        sums = [b.variable((b.input(0, image) + i * b.lanes).load()) for i in range(_CHAINS)]
+        factor = b.input(0, image).broadcast()
+        for _ in b.range(repeats):
+            for total in sums:
+                total.value = b.multiply_add(total.value, factor, factor)
+        for i, total in enumerate(sums):
+            (b.output(image) + i * b.lanes).store(total.value)
+    step, x = NativeStep(b.finish()), torch.full((threads, *shape), 0.5)
+    return lambda: step(x), x.numel() * repeats

@@ -1,0 +1,90 @@
+"""From IR text to callable machine code, through the cache of object files."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from functools import cache
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from convswap.codegen.builder import ENTRY_POINT
+from convswap.codegen.target import Target
+from convswap.support import cache as disk
+
+# The loader may put code and its constants more than 2 GiB apart, and aborts the process if a
+# relative address then does not fit. The large code model has none.
+_CODE_OPTIONS = {"opt": 2, "reloc": "static", "codemodel": "large", "jit": True}
+
+# llvmlite shares one LLVM context, and a fork must not copy it half changed.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class MachineCode:
+    """One loaded function. Its `address` is valid for as long as this object lives."""
+
+    def __init__(self, object_file: bytes, target: Target) -> None:
+        # An engine takes ownership of its target machine, so each needs a new one.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY_POINT)
+
+
+_loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictionary()
+
+
+def compile_source(source: str, target: Target) -> MachineCode:
+    machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, target.features)
+    key = f"{machine_key}\n{source}"
+    with _lock:
+        if code := _loaded.get(key):
+            return code
+        object_file = disk.read("kernels", key)
+        if object_file is None:
+            machine = _machine(target)
+            object_file = machine.emit_object(_optimised(source, machine))
+            disk.write("kernels", key, object_file)
+        code = _loaded[key] = MachineCode(object_file, target)
+        return code
+
+
+def assembly(source: str, target: Target) -> str:
+    """What `source` compiles to on any target, for inspection."""
+    with _lock:
+        machine = _machine(target)
+        return machine.emit_assembly(_optimised(source, machine))
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, **_CODE_OPTIONS
+    )
+
+
+def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """Generators do their own unrolling and vectorising, so a few clean-up passes are enough."""
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module

@@ -1,0 +1,229 @@
+"""Typed values of generated code. Python's operators on them emit LLVM instructions."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from convswap.codegen.builder import Builder
+
+# Known while generating, or only at run time. Arithmetic on known numbers emits nothing.
+Index: TypeAlias = "int | Int"
+
+
+class Value:
+    def __init__(self, builder: Builder, type_: str, name: str) -> None:
+        self.builder, self.type, self.name = builder, type_, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer Python; use Builder.when")
+
+
+class Flag(Value):
+    """One truth value, or one per lane."""
+
+    def __and__(self, other: Flag) -> Flag:
+        return self.builder.emit(Flag, self.type, f"and {self}, {other.name}")
+
+    def __or__(self, other: Flag) -> Flag:
+        return self.builder.emit(Flag, self.type, f"or {self}, {other.name}")
+
+
+class Int(Value):
+    """A 64-bit integer. Division and remainder are for operands that are not negative."""
+
+    def _apply(self, operation: str, left: Index, right: Index) -> Int:
+        instruction = f"{operation} i64 {index_name(left)}, {index_name(right)}"
+        return self.builder.emit(Int, "i64", instruction)
+
+    def _compare(self, predicate: str, other: Index) -> Flag:
+        return self.builder.emit(Flag, "i1", f"icmp {predicate} {self}, {index_name(other)}")
+
+    def __add__(self, other: Index) -> Int:
+        return self if other == 0 else self._apply("add nsw", self, other)
+
+    def __mul__(self, other: Index) -> Int:
+        return self if other == 1 else self._apply("mul nsw", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Index) -> Int:
+        return self if other == 0 else self._apply("sub nsw", self, other)
+
+    def __rsub__(self, other: Index) -> Int:
+        return self._apply("sub nsw", other, self)
+
+    def __neg__(self) -> Int:
+        return 0 - self
+
+    def __floordiv__(self, other: Index) -> Int:
+        return self if other == 1 else self._apply("udiv", self, other)
+
+    def __rfloordiv__(self, other: Index) -> Int:
+        return self._apply("udiv", other, self)
+
+    def __mod__(self, other: Index) -> Int:
+        return self._apply("urem", self, other)
+
+    def __lt__(self, other: Index) -> Flag:
+        return self._compare("slt", other)
+
+    def __le__(self, other: Index) -> Flag:
+        return self._compare("sle", other)
+
+    def __gt__(self, other: Index) -> Flag:
+        return self._compare("sgt", other)
+
+    def __ge__(self, other: Index) -> Flag:
+        return self._compare("sge", other)
+
+    def equals(self, other: Index) -> Flag:
+        return self._compare("eq", other)
+
+    def within(self, stop: int) -> Flag:
+        """Whether `0 <= self < stop`."""
+        return self._compare("ult", stop)
+
+    def split(self, size: int) -> tuple[Int, Index]:
+        """`divmod`, with a known remainder where `size` is 1."""
+        return (self, 0) if size == 1 else (self // size, self % size)
+
+    def pointer(self, element: str = "float") -> Pointer:
+        return Pointer(self.builder, self.builder.assign(f"inttoptr {self} to ptr"), element)
+
+
+class Vector(Value):
+    """A register of float32 lanes. A product followed by a sum may be fused."""
+
+    def _apply(self, operation: str, left: Vector | float, right: Vector | float) -> Vector:
+        a, b = self.builder.splat(left), self.builder.splat(right)
+        return self.builder.emit(Vector, self.type, f"{operation} contract {a}, {b.name}")
+
+    def __add__(self, other: Vector | float) -> Vector:
+        return self._apply("fadd", self, other)
+
+    def __mul__(self, other: Vector | float) -> Vector:
+        return self if other == 1 else self._apply("fmul", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Vector | float) -> Vector:
+        return self._apply("fsub", self, other)
+
+    def __rsub__(self, other: float) -> Vector:
+        return self._apply("fsub", other, self)
+
+    def __truediv__(self, other: Vector | float) -> Vector:
+        return self._apply("fdiv", self, other)
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self._apply("fdiv", other, self)
+
+    def __neg__(self) -> Vector:
+        return self.builder.emit(Vector, self.type, f"fneg {self}")
+
+    def compare(self, predicate: str, other: Vector | float) -> Flag:
+        instruction = f"fcmp {predicate} {self}, {self.builder.splat(other).name}"
+        return self.builder.emit(Flag, self.builder.mask_type, instruction)
+
+    def at_least(self, low: Vector | float) -> Vector:
+        """The maximum, keeping a NaN in `self` as torch does."""
+        return self.builder.select(self.compare("olt", low), self.builder.splat(low), self)
+
+    def at_most(self, high: Vector | float) -> Vector:
+        return self.builder.select(self.compare("ogt", high), self.builder.splat(high), self)
+
+    def sum_lanes(self) -> Vector:
+        """The sum of the lanes, in every lane."""
+        total, lanes = self, range(self.builder.lanes)
+        for level in range(self.builder.lanes.bit_length() - 1):
+            total += total.shuffle([lane ^ 1 << level for lane in lanes])
+        return total
+
+    def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """Pick lanes from `self` followed by `other`."""
+        picks = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = self if other is None else other
+        instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
+        return self.builder.emit(Vector, self.type, instruction)
+
+
+class Pointer(Value):
+    """An address of `element`s. Vector accesses assume no more than 4-byte alignment."""
+
+    def __init__(self, builder: Builder, name: str, element: str) -> None:
+        super().__init__(builder, "ptr", name)
+        self.element = element
+
+    def __add__(self, count: Index) -> Pointer:
+        if count == 0:
+            return self
+        instruction = f"getelementptr {self.element}, {self}, i64 {index_name(count)}"
+        return Pointer(self.builder, self.builder.assign(instruction), self.element)
+
+    def of(self, element: str) -> Pointer:
+        return Pointer(self.builder, self.name, element)
+
+    def equals(self, other: Pointer) -> Flag:
+        return self.builder.emit(Flag, "i1", f"icmp eq {self}, {other.name}")
+
+    def __getitem__(self, position: Index) -> Int:
+        """An element of an integer table. 16-bit tables are unsigned."""
+        instruction = f"load {self.element}, {self + position}, align 2"
+        loaded = self.builder.emit(Int, self.element, instruction)
+        if self.element == "i64":
+            return loaded
+        extend = "zext" if self.element == "i16" else "sext"
+        return self.builder.emit(Int, "i64", f"{extend} {loaded} to i64")
+
+    def __setitem__(self, position: Index, value: Index) -> None:
+        self.builder.do(f"store i64 {index_name(value)}, {self + position}")
+
+    def broadcast(self) -> Vector:
+        """One float in every lane."""
+        b = self.builder
+        return b.spread(Vector, b.emit(Value, "float", f"load float, {self}"))
+
+    def load(self, mask: Flag | None = None, otherwise: Vector | float = 0.0) -> Vector:
+        """A vector. Lanes outside `mask` are not read and take `otherwise`."""
+        b = self.builder
+        if mask is None:
+            return b.emit(Vector, b.vector_type, f"load {b.vector_type}, {self}, align 4")
+        name = f"llvm.masked.load.v{b.lanes}f32.p0"
+        return b.call(Vector, b.vector_type, name, self, "i32 4", mask, b.splat(otherwise))
+
+    def store(self, vector: Vector, mask: Flag | None = None) -> None:
+        b = self.builder
+        name = f"llvm.masked.store.v{b.lanes}f32.p0"
+        if mask is None:
+            b.do(f"store {vector}, {self}, align 4")
+        elif b.target.has("avx512f"):
+            b.call(Value, "void", name, vector, self, "i32 4", mask)
+        else:  # masked stores are slow here, and most masks are full
+            for full in b.either(b.call(Flag, "i1", f"llvm.vector.reduce.and.v{b.lanes}i1", mask)):
+                if full:
+                    self.store(vector)
+                else:
+                    b.call(Value, "void", name, vector, self, "i32 4", mask)
+
+    def prefetch(self, *, write: bool = False, level: int = 1) -> None:
+        """A hint, harmless at any address."""
+        hints = (f"i32 {int(write)}", f"i32 {4 - level}", "i32 1")
+        self.builder.call(Value, "void", "llvm.prefetch.p0", self, *hints)
+
+
+def index_name(index: Index) -> str:
+    return index.name if isinstance(index, Int) else str(int(index))
+
+
+def float_literal(number: float) -> str:
+    """LLVM spells a float32 as the bits of the equal double."""
+    if abs(number) > 3.4028234663852886e38:
+        number = float("inf") * number
+    (rounded,) = struct.unpack("f", struct.pack("f", number))
+    return "0x" + struct.pack(">d", rounded).hex()

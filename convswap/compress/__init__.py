@@ -1,0 +1,1 @@
+"""The lossy steps, and the calibration that they share."""

@@ -1,0 +1,1 @@
+"""What a model does on that data, and what a lossy step costs."""

@@ -1,0 +1,123 @@
+"""The pruned model's outputs against the original's, gathered one batch at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor, nn
+
+from convswap.compress.analysis.outputs import class_scores, float_tensors
+from convswap.compress.analysis.summary import Accuracy, OutputChange, Score
+from convswap.compress.data.batches import Batch
+from convswap.support.errors import InputError
+
+NO_LABEL = -1
+
+
+@dataclass
+class Hits:
+    """Labelled images by which of the two models got them right."""
+
+    both: int = 0
+    lost: int = 0
+    gained: int = 0
+    neither: int = 0
+
+    def add(self, before: Tensor, after: Tensor) -> None:
+        self.both += int((before & after).sum())
+        self.lost += int((before & ~after).sum())
+        self.gained += int((~before & after).sum())
+        self.neither += int((~before & ~after).sum())
+
+    def score(self) -> Score | None:
+        count = sum(getattr(self, field.name) for field in fields(self))
+        if not count:
+            return None
+        # Agresti and Min's interval: half an image in each cell keeps it honest for small counts.
+        padded, difference = count + 2, self.lost - self.gained
+        variance = self.lost + self.gained + 1 - difference**2 / padded
+        centre, margin = 100 * difference / padded, 196 * math.sqrt(variance) / padded
+        drop = 100 * difference / count
+        return Score(
+            100 * (self.both + self.lost) / count,
+            100 * (self.both + self.gained) / count,
+            drop,
+            (max(min(centre - margin, drop), -100), min(max(centre + margin, drop), 100)),
+        )
+
+
+class Comparison:
+    def __init__(self, original: nn.Module, pruned: nn.Module) -> None:
+        self._models = original, pruned
+        self.images = 0
+        self._top = {1: Hits(), 5: Hits()}
+        self._classified = self._agreeing = 0
+        self._divergence = self._squared_error = self._squared_spread = 0.0
+
+    def add(self, batches: Iterable[Batch]) -> Comparison:
+        for batch in batches:
+            before, after = (batch.matching(model).call(model) for model in self._models)
+            self.images += len(batch)
+            old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
+            if old_scores is not None and new_scores is not None:
+                self._add_predictions(old_scores, new_scores, batch)
+                # A shift of all of an image's scores changes nothing.
+                before, after = (s - s.mean(1, keepdim=True) for s in (old_scores, new_scores))
+            for old, new in zip(float_tensors(before), float_tensors(after), strict=False):
+                if old.shape == new.shape and old.numel():
+                    old, new = old.cpu().double(), new.cpu().double()
+                    self._squared_error += float((new - old).square().sum())
+                    centre = old.mean() if old.numel() > len(batch) else 0
+                    self._squared_spread += float((old - centre).square().sum())
+        return self
+
+    def _add_predictions(self, before: Tensor, after: Tensor, batch: Batch) -> None:
+        self._classified += len(before)
+        self._agreeing += int((before.argmax(1) == after.argmax(1)).sum())
+        terms = before.exp() * (before - after)
+        self._divergence += float(terms.where(before > -math.inf, 0).sum())
+        labels = class_labels(batch, before.shape[1])
+        if labels is not None:
+            known = labels != NO_LABEL
+            for k, hits in self._top.items():
+                tops = (scores.topk(min(k, scores.shape[1])).indices for scores in (before, after))
+                hits.add(*((top == labels[:, None]).any(1)[known] for top in tops))
+
+    def change(self, data: str) -> OutputChange:
+        relative = None
+        if self._squared_spread > 0:
+            relative = _finite(math.sqrt(self._squared_error / self._squared_spread))
+        return OutputChange(f"{self.images} {data}", self.images, relative, *self._predictions())
+
+    def accuracy(self, data: str) -> Accuracy:
+        top1, top5 = (hits.score() for hits in self._top.values())
+        return Accuracy(data, self.images, top1, top5, None, *self._predictions())
+
+    def _predictions(self) -> tuple[float | None, float | None]:
+        if not self._classified:
+            return None, None
+        divergence = _finite(max(self._divergence, 0) / self._classified)
+        return self._agreeing / self._classified, divergence
+
+
+def class_labels(batch: Batch, classes: int) -> Tensor | None:
+    """The batch's labels as class indices. One-hot rows count as their class."""
+    if batch.labels is None:
+        return None
+    try:
+        labels = torch.as_tensor(batch.labels).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"evaluation labels must be class indices: {error}") from error
+    labels = labels.argmax(1) if labels.shape == (len(batch), classes) else labels.flatten()
+    if len(labels) != len(batch) or (labels != labels.long()).any():
+        raise InputError("evaluation labels must be one class index for each image")
+    if labels.min() < NO_LABEL or labels.max() >= classes:
+        raise InputError(f"evaluation labels must be from 0 to {classes - 1}: {labels.tolist()}")
+    return labels.long()
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,90 @@
+"""A private copy of the model, and the convolutions in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils import prune as torch_prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from convswap.frontend.module.wrapper import plain_copy
+from convswap.support.errors import InputError
+
+KEPT = "kept on request"
+
+
+@dataclass
+class Layer:
+    name: str
+    conv: nn.Conv2d
+    note: str = ""  # why it is left alone, if it is
+
+    @property
+    def weights(self) -> int:
+        return self.conv.weight.numel()
+
+    @property
+    def zeros(self) -> int:
+        return self.weights - int(self.conv.weight.count_nonzero())
+
+
+def ordinary_copy(model: nn.Module) -> nn.Module:
+    """An `eval()` copy whose convolutions hold ordinary weights, with masks made permanent."""
+    duplicate = plain_copy(model)
+    for module in list(duplicate.modules()):
+        if isinstance(module, nn.Conv2d):
+            _make_ordinary(module)
+    return duplicate
+
+
+def _make_ordinary(conv: nn.Conv2d) -> None:
+    if parametrize.is_parametrized(conv):
+        # Removing them the usual way would edit the class, which the caller's module shares.
+        values = {name: getattr(conv, name) for name in conv.parametrizations}  # type: ignore[union-attr]
+        conv.__class__ = parametrize.type_before_parametrizations(conv)
+        del conv.parametrizations
+        conv._load_state_dict_pre_hooks.clear()
+        conv._state_dict_hooks.clear()
+        for name, value in values.items():
+            setattr(conv, name, nn.Parameter(value.detach().clone()))
+    for hook in list(conv._forward_pre_hooks.values()):
+        if isinstance(hook, torch_prune.BasePruningMethod):
+            torch_prune.remove(conv, hook._tensor_name)
+        elif isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(conv, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(conv, hook.name)
+
+
+def find_layers(model: nn.Module, keep: Sequence[str]) -> list[Layer]:
+    """One layer per distinct weight. A glob keeps the modules it names and all inside them."""
+    layers: dict[int, Layer] = {}
+    unused = set(keep)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, nn.Conv2d):
+            continue
+        if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
+            raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
+        if not torch.isfinite(module.weight).all():
+            raise InputError(f"the weights of {name!r} are not all finite")
+        layer = layers.setdefault(id(module.weight), Layer(name, module))
+        for glob in keep:
+            if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*"):
+                layer.note = KEPT
+                unused.discard(glob)
+    if not layers:
+        raise InputError("the model has no Conv2d layer to prune")
+    if unused:
+        names = ", ".join(layer.name for layer in list(layers.values())[:4])
+        raise InputError(f"keep {min(unused)!r} matches no convolution; names begin {names}")
+    return list(layers.values())
+
+
+def sparsity(layers: Sequence[Layer]) -> float:
+    return sum(layer.zeros for layer in layers) / sum(layer.weights for layer in layers)

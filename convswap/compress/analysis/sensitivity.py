@@ -1,0 +1,192 @@
+"""How much each layer's zeros would disturb the model's outputs, from a few backward passes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convswap.compress.analysis.moments import product
+from convswap.compress.analysis.network import Network, at_pixels, patches, sample_pixels
+from convswap.compress.analysis.tape import Replay, Step, Tape
+from convswap.compress.data.batches import Batch
+from convswap.compress.prune.masks import as_rows
+
+LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
+_SAMPLES_PER_BATCH = 1024
+_MOST_CHANNELS = 1024  # whose correlations are measured
+# A few images leave many channels silent, so no channel counts for less than these shares of the
+# layer's average.
+_LEAST_IMPORTANCE = 0.1
+_LEAST_VARIANCE = 0.25
+_UNPREDICTABLE = 0.1  # the share of an input's variance that its neighbours are never trusted with
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    importance: Tensor  # of an error in each output channel, `[group, channel, 1]`
+    input_variance: Tensor  # `[group, 1, tap]`
+    errors: np.ndarray  # in the model's outputs, at each of LEVELS
+
+
+def from_weights(weight: Tensor, groups: int) -> Sensitivity:
+    """Without data, a layer's error is the share of its weights' energy that goes."""
+    rows = as_rows(weight, groups)
+    errors = _removed(rows.square())
+    ones = torch.ones_like(rows)
+    return Sensitivity(ones[:, :, :1].clone(), ones[:, :1].clone(), errors / (errors[-1] or 1))
+
+
+def measure(
+    network: Network,
+    names: Sequence[str],
+    batches: Sequence[Callable[[], Batch]],
+    seed: int,
+    advance: Callable[[], None],
+) -> dict[str, Sensitivity]:
+    """The sensitivities of those named layers that the batches reach."""
+    generator = torch.Generator().manual_seed(seed)
+    probes = {name: _Probe(network.weight(name), generator) for name in names}
+    for load in batches:
+        tape, values = network.start(load())
+        _backpropagate_noise(tape, Replay(tape, values, {}), list(probes.values()), generator)
+        advance()
+    reached = {name: probe for name, probe in probes.items() if probe.usable()}
+    gains = [probe.gain() for probe in reached.values() if probe.gain() > 0]
+    typical = float(np.median(gains)) if gains else 1.0
+    return {name: probe.sensitivity(typical) for name, probe in reached.items()}
+
+
+def _backpropagate_noise(
+    tape: Tape, replay: Replay, probes: Sequence[_Probe], generator: torch.Generator
+) -> None:
+    """The squared gradient of a random projection of the outputs estimates their curvature."""
+    watchers = {position: probe for probe in probes for position in tape.calls(probe.weight)}
+    anchor = torch.zeros((), requires_grad=True)
+    with torch.enable_grad():
+        try:
+            for position in sorted(watchers):
+                replay.advance(position)
+                step, probe = tape.steps[position], watchers[position]
+                x = replay.resolve(step.args[0]).detach()
+                replay.step(partial(probe.watch, x, step, anchor))
+            replay.advance(len(tape.steps))
+        except RuntimeError:  # an operation that autograd refuses
+            return
+        projection = anchor * 0
+        for output in (replay.values[slot] for slot in tape.outputs):
+            spread = output.detach().std() if output.numel() > 1 else 0
+            if spread > 0:
+                noise = torch.randn(output.shape, generator=generator).to(output.device)
+                projection = projection + (output * noise).sum() / spread / output.numel() ** 0.5
+        # A layer that no gradient reaches is judged by its own relative error.
+        with contextlib.suppress(RuntimeError):
+            projection.backward()
+
+
+class _Probe:
+    """Statistics of one layer's inputs, outputs and output gradients."""
+
+    def __init__(self, weight: Tensor, generator: torch.Generator) -> None:
+        self.weight, self._generator = weight, generator
+        self._calls = 0
+        self._input_variance = self._tap_covariance = self._covariance = weight.new_zeros(())
+        self._output_variance = weight.new_zeros(len(weight))
+        self._gradient_energy = weight.new_zeros(len(weight))
+        self._coherent = self._incoherent = 0.0
+
+    def watch(self, x: Tensor, step: Step, anchor: Tensor, y: Tensor) -> Tensor:
+        if not y.numel():
+            return y
+        self._groups, self._calls = step.args[8], self._calls + 1
+        channels = self.weight.shape[1]
+        pixels = sample_pixels(y, _SAMPLES_PER_BATCH, self._generator)
+        seen = patches(x, step, pixels)
+        seen = seen - seen.mean(1, keepdim=True)
+        variance = seen.square().mean(1, keepdim=True)
+        self._input_variance = self._input_variance + variance
+        outputs = at_pixels(y.detach(), pixels)
+        self._output_variance += outputs.var(0, correction=0)
+        # One group stands for all. Taps and channels are taken to correlate independently.
+        by_tap = seen[0].unflatten(1, (-1, channels))
+        centre = by_tap[:, by_tap.shape[1] // 2, :_MOST_CHANNELS].T[None]
+        self._covariance = self._covariance + product(centre, centre)[0]
+        taps = by_tap[:128].transpose(0, 1).flatten(1)
+        self._tap_covariance = self._tap_covariance + taps @ taps.T
+        error = self._typical_error(x, step)
+
+        def note_gradient(gradient: Tensor) -> None:
+            energy = gradient.square().sum((0, 2, 3))
+            self._gradient_energy += energy
+            # Errors that agree across a map add up, and so do more harm than independent ones.
+            self._coherent += float((gradient * error).sum((2, 3)).square().sum())
+            self._incoherent += float(energy @ error.square().mean((0, 2, 3)))
+
+        if not y.requires_grad:
+            y = y + anchor
+        y.register_hook(note_gradient)
+        return y
+
+    def _typical_error(self, x: Tensor, step: Step) -> Tensor:
+        """What the output loses with the smaller weights, apart from its mean."""
+        magnitude = self.weight.abs()
+        smaller = self.weight * (magnitude < magnitude.mean())
+        return step.operation(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *step.args[3:])
+
+    def usable(self) -> bool:
+        totals = (self._input_variance, self._output_variance, self._gradient_energy)
+        return self._calls > 0 and all(total.isfinite().all() for total in totals)
+
+    def gain(self) -> float:
+        """The error in the model's outputs if this layer's output were all error."""
+        return float((self._gradient_energy * self._output_variance).sum()) / self._calls
+
+    def sensitivity(self, typical_gain: float) -> Sensitivity:
+        variance = self._output_variance.double() / self._calls
+        even = 1 / (variance + 0.01 * variance.mean() + 1e-30) / len(variance)
+        gain = self.gain()
+        importance = _LEAST_IMPORTANCE * gain * even + self._gradient_energy
+        if gain <= 0:
+            importance = typical_gain * even
+        peak = float(importance.max())
+        importance = (importance / peak).float().view(self._groups, -1, 1)
+        inputs = self._input_variance / self._calls
+        inputs = inputs + _LEAST_VARIANCE * inputs.mean() + 1e-20
+        energy = as_rows(self.weight, self._groups).square() * inputs * importance
+        coherence = self._coherent / self._incoherent if self._incoherent else 1.0
+        errors = _removed(energy) * peak * self._irreplaceable() * coherence
+        # Single channels are measured too roughly to be believed in full.
+        return Sensitivity(importance.sqrt(), inputs, errors)
+
+    def _irreplaceable(self) -> np.ndarray:
+        """At each level, the share of a removed input's variance that the others cannot predict.
+
+        Regressing on a random subset of the inputs acts like a ridge whose effective degrees of
+        freedom equal the subset's size, so the eigenvalues of the correlations decide it.
+        """
+        spectrum = np.outer(_spectrum(self._covariance), _spectrum(self._tap_covariance)).ravel()
+        spectrum = (1 - _UNPREDICTABLE) * spectrum + _UNPREDICTABLE
+        ridges = np.geomspace(1e-4, 1e3, 64)
+        sparsity = np.array([(ridge / (spectrum + ridge)).mean() for ridge in ridges])
+        return np.interp(LEVELS, sparsity, ridges * (1 - sparsity) / sparsity)
+
+
+def _spectrum(covariance: Tensor) -> np.ndarray:
+    scale = covariance.diagonal().sqrt()
+    varying = (scale > 0) & scale.isfinite()
+    if not varying.any():
+        return np.ones(1)
+    correlation = (covariance / scale / scale[:, None])[varying][:, varying]
+    return torch.linalg.eigvalsh(correlation).clamp_min(0).cpu().numpy()
+
+
+def _removed(energy: Tensor) -> np.ndarray:
+    """At each level, the sum of that share of the entries, smallest first."""
+    ordered = np.sort(energy.cpu().numpy(), axis=None)
+    sums = np.concatenate([[0], ordered.cumsum(dtype=np.float64)])
+    return np.interp(LEVELS * len(ordered), np.arange(len(sums)), sums)

@@ -1,0 +1,116 @@
+"""Which of the model's outputs each class folder stands for."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from convswap.compress.data.folders import ImageFolder, is_hidden
+from convswap.support.errors import InputError
+
+_WORDNET_ID = re.compile(r"n[0-9]{8}")
+_ADVICE = "list the model's classes in order, one a line, with --classes FILE"
+
+
+def read_classes(classes: Any) -> list[str]:
+    """Names in the order of the model's outputs, from a sequence, a text file or a JSON list."""
+    if not isinstance(classes, str | os.PathLike):
+        if not isinstance(classes, Iterable):
+            raise InputError(f"classes must be a file or a sequence of names, got {classes!r}")
+        return [str(name) for name in classes]
+    try:
+        text = Path(classes).expanduser().read_text(encoding="utf-8-sig").strip()
+        names = json.loads(text) if text.startswith("[") else text.splitlines()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the classes file {classes}: {error}") from error
+    return [str(name).strip() for name in names]
+
+
+def label_images(
+    folder: ImageFolder, outputs: int, classes: Sequence[str] | None
+) -> tuple[dict[Path, int], list[str]]:
+    """Each image's class, and any warnings. A flat folder has no labels."""
+    places = {path: path.relative_to(folder.root).parts for path in folder.paths}
+    names = sorted({parts[0] for parts in places.values() if len(parts) > 1})
+    if not names:
+        if classes is not None:
+            raise InputError(f"classes are given, but {folder.root} has no class folders")
+        return {}, []
+    warnings = [
+        f"{path} is in no class folder, so it does not count towards top-1 and top-5."
+        for path, parts in places.items()
+        if len(parts) == 1
+    ]
+    every = sorted(p.name for p in folder.root.iterdir() if p.is_dir() and not is_hidden(p.name))
+    in_order = next((listed for listed in (every, names) if len(listed) == outputs), None)
+    if classes is not None:
+        index = _by_name(names, classes, outputs)
+    elif all(_WORDNET_ID.fullmatch(name) for name in names) and not in_order:
+        index = _by_wordnet_id(names, outputs)
+    elif all(name.isascii() and name.isdigit() for name in names):
+        index = _by_number(names, outputs, in_order, warnings)
+    elif in_order:
+        index = {name: in_order.index(name) for name in names}
+    else:
+        raise InputError(
+            f"the class mapping is ambiguous: {folder.root} has {len(names)} class folders "
+            f"({', '.join(names[:3])}{', ...' * (len(names) > 3)}) for {outputs} outputs, and "
+            f"they are neither all WordNet ids nor all indices; {_ADVICE}"
+        )
+    return {path: index[parts[0]] for path, parts in places.items() if len(parts) > 1}, warnings
+
+
+def _by_name(names: Sequence[str], classes: Sequence[str], outputs: int) -> dict[str, int]:
+    if len(classes) != outputs:
+        raise InputError(f"{len(classes)} classes are listed, but the model has {outputs} outputs")
+    known = defaultdict(list)
+    for index, line in enumerate(classes):
+        # Lists of ImageNet's classes have lines like "n01440764 tench".
+        known[line[:9] if _WORDNET_ID.match(line) and line not in names else line].append(index)
+    for name in names:
+        if not known[name]:
+            raise InputError(f"the class folder {name!r} is not among the listed classes")
+        if len(known[name]) > 1:
+            raise InputError(f"the class mapping is ambiguous: {name!r} is listed more than once")
+    return {name: known[name][0] for name in names}
+
+
+def _by_wordnet_id(names: Sequence[str], outputs: int) -> dict[str, int]:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    subset = infer_imagenet_subset({"num_classes": outputs})
+    if subset is None:
+        raise InputError(
+            f"the class mapping is ambiguous: the folders are WordNet ids, but the model's "
+            f"{outputs} outputs are not a known set of ImageNet classes; {_ADVICE}"
+        )
+    index = {name: position for position, name in enumerate(ImageNetInfo(subset).label_names())}
+    for name in names:
+        if name not in index:
+            raise InputError(f"the class folder {name!r} is not a class of {subset}; {_ADVICE}")
+    return index
+
+
+def _by_number(
+    names: Sequence[str], outputs: int, in_order: list[str] | None, warnings: list[str]
+) -> dict[str, int]:
+    index = {name: int(name) for name in names}
+    listed = {name: in_order.index(name) for name in names} if in_order else None
+    if max(index.values()) < outputs:
+        if listed and listed != index:
+            warnings.append(
+                "Class folders were read as indices. ImageFolder sorts them as text (0, 1, 10, "
+                f"...); if the model was trained that way, {_ADVICE}."
+            )
+        return index
+    if listed and list(names) == sorted(names, key=int):
+        return listed
+    raise InputError(
+        f"the class mapping is ambiguous: folder {max(names, key=int)!r} is not an index into "
+        f"the model's {outputs} outputs; {_ADVICE}"
+    )

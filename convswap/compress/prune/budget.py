@@ -1,0 +1,105 @@
+"""Dividing the zeros among layers: the least error that also buys the time expected of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convswap.compress.analysis.layers import Layer
+from convswap.compress.analysis.sensitivity import LEVELS
+from convswap.compress.prune.costs import gains_from_zeros, interpolate, layer_cost
+
+# The result may take this multiple of the time that the same sparsity in every layer would.
+# Moving zeros to where they save time costs little accuracy at first, and several points later.
+_TIME_GOAL_BY_SPARSITY = {0.5: 0.9, 0.7: 1.1}
+# No layer is left with less than this share of the average density.
+_LEAST_DENSITY = 0.25
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A layer that can take zeros."""
+
+    layer: Layer
+    pixels: Sequence[float]  # in the output of each of its calls
+    errors: np.ndarray  # at each of LEVELS
+
+    def cost(self, sparsity: np.ndarray) -> np.ndarray:
+        costs = (layer_cost(self.layer.conv, pixels, sparsity) for pixels in self.pixels)
+        return sum(costs, np.zeros_like(sparsity))
+
+
+def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
+    """Each layer's number of zeros, those it has included. They add up to exactly `zeros`."""
+    sizes = np.array([claim.layer.weights for claim in claims])
+    least = np.array([claim.layer.zeros for claim in claims])
+    if zeros <= least.sum():
+        return least.tolist()
+    most = _ceilings(claims, sizes, least, zeros)
+    options = np.clip(np.round(LEVELS * sizes[:, None]), least[:, None], most[:, None])
+    shares = options / sizes[:, None]
+    errors = np.stack([np.interp(s, LEVELS, c.errors) for c, s in zip(claims, shares, strict=True)])
+    errors = errors / (errors.max() or 1) + 1e-12 * shares**2  # ties go to an even spread
+    costs = np.stack([claim.cost(share) for claim, share in zip(claims, shares, strict=True)])
+
+    def time(counts: np.ndarray) -> float:
+        return float(sum(c.cost(s) for c, s in zip(claims, counts / sizes, strict=True)))
+
+    def even(among: np.ndarray) -> np.ndarray:
+        return _cheapest(
+            options, np.where(among, options**2 / sizes[:, None], 1e6 * options), zeros
+        )
+
+    uniform = even(np.ones((len(claims), 1), dtype=bool))
+    pays = [c.cost(s) < c.cost(0 * s) for c, s in zip(claims, uniform / sizes, strict=True)]
+    # Where every layer gains from zeros, there are none to move to a better place.
+    within_reach = min(time(uniform), time(even(np.array(pays)[:, None])))
+    multiple = interpolate(_TIME_GOAL_BY_SPARSITY, zeros / sizes.sum())
+    goal = max(multiple * time(uniform), within_reach)
+
+    best = _cheapest(options, errors, zeros)
+    if time(best) > goal:
+        best, low, high = uniform, -30.0, 15.0
+        for _ in range(24):  # the lowest price of time at which the goal is met
+            price = (low + high) / 2
+            counts = _cheapest(options, errors + math.exp(price) * costs / costs.max(), zeros)
+            if time(counts) <= goal:
+                best, high = counts, price
+            else:
+                low = price
+    return best.tolist()
+
+
+def _ceilings(
+    claims: Sequence[Claim], sizes: np.ndarray, least: np.ndarray, zeros: int
+) -> np.ndarray:
+    """The most zeros for each layer. Those that gain nothing are spared if the rest suffice."""
+    gains = np.array([gains_from_zeros(claim.layer.conv) for claim in claims])
+    for among in (gains, np.ones_like(gains)):
+        density = 1 - (zeros - least[~among].sum()) / max(sizes[among].sum(), 1)
+        if density >= 0.5 * (1 - zeros / sizes.sum()):
+            break
+    ceiling = np.ceil(sizes * (1 - _LEAST_DENSITY * density)).astype(int)
+    return np.where(among, np.maximum(ceiling, least), least)
+
+
+def _cheapest(options: np.ndarray, penalties: np.ndarray, zeros: int) -> np.ndarray:
+    """One count per layer, adding up to `zeros`, found by bisecting on a reward for each zero."""
+    layers = np.arange(len(options))
+
+    def choose(level: float) -> np.ndarray:
+        reward = 1e-24 * math.sinh(level)  # spans both signs and many magnitudes
+        return options[layers, (penalties - reward * options).argmin(1)].astype(int)
+
+    low, high = -90.0, 90.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if choose(middle).sum() < zeros else (low, middle)
+    counts = choose(low)
+    # The layers that waver at the final reward make up the difference.
+    for layer, room in enumerate(choose(high) - counts):
+        counts[layer] += max(min(room, zeros - counts.sum()), 0)
+    return counts

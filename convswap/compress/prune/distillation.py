@@ -1,0 +1,138 @@
+"""Made-up inputs for a classifier's last blocks, and what the unpruned blocks make of them.
+
+These blocks hold the detectors of classes that the calibration images may never show. So the
+inputs are blends of two images' feature maps, some of them pushed towards a random class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.compress.analysis.network import Network
+from convswap.compress.analysis.sweep import MEMORY
+from convswap.compress.analysis.tail import Tail, find_tail
+from convswap.compress.data.batches import Signature
+from convswap.compress.data.calibration import Calibration
+from convswap.support.errors import InputError
+
+_MOST_IMAGES = 384
+_PUSH = 0.2  # towards a class, as a share of the feature map's norm
+
+
+@dataclass(frozen=True)
+class Maps:
+    """What enters the tail in each network, for the same images."""
+
+    tail: Tail
+    original: Tensor
+    pruned: Tensor
+
+
+def gather_maps(
+    network: Network,
+    signature: Signature,
+    calibration: Calibration,
+    weights: Sequence[Tensor],
+    replaced: Mapping[int, Tensor],
+    batch: int,
+) -> Maps | None:
+    """None unless the model takes this batch size and has a tail with some of the `weights`."""
+    tail, originals, pruneds = None, [], []
+    for images in _image_batches(calibration, batch):
+        try:
+            tape, values = network.start(signature.with_images(images))
+        except InputError:  # the model takes only one batch size
+            return None
+        tail = tail or find_tail(tape)
+        if tail is None or not any(map(tail.owns, weights)):
+            return None
+        originals.append(tail.entry_from(values, {}).bfloat16())
+        pruneds.append(tail.entry_from(values, replaced).bfloat16())
+        # Joining the batches briefly doubles them.
+        full = 4 * len(originals) * pruneds[0].nbytes > MEMORY
+        if full or len(originals) * batch >= _MOST_IMAGES:
+            break
+    return Maps(tail, torch.cat(originals), torch.cat(pruneds)) if tail else None
+
+
+def _image_batches(calibration: Calibration, size: int) -> Iterator[Tensor]:
+    """Those images that have the first one's shape, regrouped."""
+    waiting: list[Tensor] = []
+    shape = None
+    for load in calibration.batches:
+        batch = load()
+        shape = shape or batch.image.shape[1:]
+        if len(batch.tensors) == 1 and batch.image.dim() == 4 and batch.image.shape[1:] == shape:
+            waiting += batch.image
+        while len(waiting) >= size:
+            yield torch.stack(waiting[:size])
+            del waiting[:size]
+
+
+class Lessons:
+    """An endless supply of made-up inputs for the pruned blocks, and their targets."""
+
+    def __init__(
+        self,
+        maps: Maps,
+        replaced: Mapping[int, Tensor],
+        dtype: torch.dtype,
+        generator: torch.Generator,
+    ) -> None:
+        self._dtype, self._generator = dtype, generator
+        self._tail, self._entries = maps.tail, (maps.original, maps.pruned)
+        self._batch = maps.tail.tape.shapes[maps.tail.entry][0]
+        self._original = maps.tail.constants({}, dtype)
+        self._pruned = maps.tail.constants(replaced, dtype)
+        self._floor = maps.original.amin((0, 2, 3), keepdim=True)  # zero, after a ReLU
+
+    def draw(self, pushed: bool) -> tuple[Tensor, Tensor, Tensor]:
+        original, pruned = self._blend()
+        if pushed:
+            moved = (original + self._push(original)).maximum(self._floor)
+            original, pruned = moved, (pruned + moved - original).maximum(self._floor)
+        return pruned, *self._tail.run(original.to(self._dtype), self._original)
+
+    def loss(self, lesson: tuple[Tensor, Tensor, Tensor], weights: Mapping[int, Tensor]) -> Tensor:
+        entry, wanted_map, wanted_scores = lesson
+        cast = {key: weight.to(self._dtype) for key, weight in weights.items()}
+        last_map, scores = self._tail.run(entry.to(self._dtype), self._pruned | cast)
+        return _distance(last_map, wanted_map) + _distance(
+            _centred(scores), _centred(wanted_scores)
+        )
+
+    def _blend(self) -> list[Tensor]:
+        count, _, height, width = self._entries[0].shape
+        first, second = torch.randint(count, (2, self._batch), generator=self._generator)
+        regions = 4 * torch.randn(self._batch, 1, 3, 3, generator=self._generator)
+        share = F.interpolate(regions, (height, width), mode="bilinear").sigmoid()
+        share = share.to(self._floor.device)
+        gain = (share**2 + (1 - share) ** 2) ** -0.25  # averaging two maps weakens both
+        return [(maps[first] * share + maps[second] * (1 - share)) * gain for maps in self._entries]
+
+    def _push(self, entry: Tensor) -> Tensor:
+        with torch.enable_grad():
+            leaf = entry.detach().to(self._dtype).requires_grad_()
+            scores = _centred(self._tail.run(leaf, self._original)[1])
+            classes = torch.randint(scores.shape[1], (self._batch, 1), generator=self._generator)
+            (slope,) = torch.autograd.grad(scores.gather(1, classes.to(leaf.device)).sum(), leaf)
+        return _PUSH * _norms(entry) / _norms(slope.float()).clamp_min(1e-20) * slope
+
+
+def _distance(actual: Tensor, wanted: Tensor) -> Tensor:
+    """In angle and in length apart, because squared error shrinks the margins between classes."""
+    angle = 1 - F.cosine_similarity(actual.flatten(1), wanted.flatten(1)).mean()
+    return angle + (actual.norm() / wanted.norm() - 1).square()
+
+
+def _centred(scores: Tensor) -> Tensor:
+    return scores - scores.mean(1, keepdim=True)
+
+
+def _norms(maps: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(maps, dim=(1, 2, 3), keepdim=True)

@@ -1,0 +1,69 @@
+"""Weights as matrices, and the choice of which entries survive."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convswap.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """At most `kept` nonzero weights in every `block` consecutive input channels."""
+
+    kept: int
+    block: int
+
+    @classmethod
+    def parse(cls, text: str) -> Pattern:
+        match = re.fullmatch(r"\s*([0-9]{1,6}):([0-9]{1,6})\s*", str(text))
+        if not match or not 0 < int(match[1]) < int(match[2]):
+            raise InputError(f"the pattern must be n:m with 0 < n < m, such as 2:4; got {text!r}")
+        return cls(int(match[1]), int(match[2]))
+
+    @property
+    def sparsity(self) -> float:
+        return 1 - self.kept / self.block
+
+    def __str__(self) -> str:
+        return f"{self.kept}:{self.block}"
+
+
+Quota = int | Pattern  # a number of zeros anywhere in the layer, or a pattern
+
+
+def as_rows(weight: Tensor, groups: int) -> Tensor:
+    """`[group, output channel, tap]`, with the input channel varying fastest among the taps."""
+    return weight.permute(0, 2, 3, 1).reshape(groups, weight.shape[0] // groups, -1)
+
+
+def as_weight(rows: Tensor, like: Tensor) -> Tensor:
+    out_channels, in_channels, height, width = like.shape
+    weight = rows.reshape(out_channels, height, width, in_channels).permute(0, 3, 1, 2)
+    return torch.empty_like(like).copy_(weight)
+
+
+def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
+    """The mask that meets the quota by dropping the lowest of the non-negative scores."""
+    scores = scores.masked_fill(~allowed, -1)
+    if isinstance(quota, Pattern):
+        blocks = scores.reshape(-1, quota.block)
+        best = blocks.topk(quota.kept, dim=1).indices
+        mask = torch.zeros_like(blocks, dtype=torch.bool).scatter_(1, best, True)
+        return mask.view(scores.shape) & allowed
+    if quota == 0:
+        return allowed
+    flat = scores.cpu().numpy().ravel()
+    threshold = np.partition(flat, quota - 1)[quota - 1]
+    kept = flat > threshold
+    surplus = flat.size - quota - np.count_nonzero(kept)
+    if surplus:
+        # Spread the survivors among equal scores, so that no row is emptied by its position.
+        tied = np.flatnonzero(flat == threshold)
+        kept[tied[np.arange(surplus) * len(tied) // surplus]] = True
+    return torch.from_numpy(kept).view(scores.shape).to(allowed.device) & allowed

@@ -1,0 +1,183 @@
+"""Pruning one layer, so that on the pruned network's inputs it gives the original's outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from convswap.compress.analysis.moments import Moments, product
+from convswap.compress.analysis.network import at_pixels, patches, sample_pixels
+from convswap.compress.analysis.sensitivity import Sensitivity
+from convswap.compress.analysis.sweep import Pair, Sweep
+from convswap.compress.analysis.tape import Slot, Tape, aten
+from convswap.compress.prune.masks import Quota, as_rows, as_weight, survivors
+from convswap.compress.prune.solver import Effort, reconstruct
+
+_LARGEST_COVARIANCE = 6144**2
+_FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
+_LARGEST_RESCALING = 4.0
+# Part of a residual sum's spread is drift that no weights can predict, so matching all of it would
+# amplify noise. Chosen on held-out calibration photographs.
+_RESCALING_POWER_FOR_SUMS = 0.3
+_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
+
+
+def scarcity(filters: int, pixels: float) -> float:
+    """From 1 up, a layer sees too few output pixels to be fitted on them alone.
+
+    They are counted in distinct images: crops and collages add samples, but no new subjects.
+    """
+    return min(_FEW_PIXELS, _FEW_PIXELS_PER_FILTER * filters) / max(pixels, 1)
+
+
+def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tensor:
+    rows = as_rows(weight, len(sensitivity.importance))
+    scores = rows.abs() * sensitivity.input_variance.sqrt() * sensitivity.importance.sqrt()
+    return as_weight(rows.where(survivors(scores, rows != 0, quota), 0), weight)
+
+
+class Refit:
+    def __init__(
+        self,
+        sweep: Sweep,
+        tape: Tape,
+        weight: Tensor,
+        effort: Effort,
+        distinct_images: int,
+        generator: torch.Generator,
+    ) -> None:
+        self._sweep, self._weight, self._effort, self._generator = sweep, weight, effort, generator
+        steps = [tape.steps[position] for position in tape.calls(weight)]
+        self._groups, self._bias = steps[0].args[8], steps[0].args[2]
+        self._offset = _offset(tape, weight)
+        self._aims_at_sum = False
+        self._taps = weight[0].numel()
+        pixels = sum(tape.shapes[step.results[0]][2:].numel() for step in steps if step.results[0])
+        self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
+        samples = max(effort.samples_per_tap * self._taps, effort.least_samples)
+        images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
+        self._share = min(samples / (pixels * max(sweep.admit(weight, images), 1)), 1)
+
+    def prune(self, quota: Quota, sensitivity: Sensitivity) -> None:
+        """Leave the new weights, and the offset that goes with them, in the sweep."""
+        weight = self._weight
+        if self._groups * self._taps**2 <= _LARGEST_COVARIANCE:
+            moments = self._moments(self._patches_and_targets())
+            if moments is None:
+                self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
+                return
+            rows = as_rows(weight, self._groups)
+            rows = reconstruct(
+                rows, moments, sensitivity.importance, quota, self._effort, self._doubt
+            )
+            self._match_statistics(as_weight(rows, weight), rows, moments)
+        else:
+            masked = self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
+            moments = self._moments(self._outputs_and_targets())
+            if moments is not None:
+                self._match_statistics(masked, weight.new_ones(len(weight), 1, 1), moments)
+
+    def _match_statistics(self, weight: Tensor, rows: Tensor, moments: Moments) -> None:
+        """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
+        squares = (product(rows, moments.inputs) * rows).sum(2, keepdim=True)
+        scale = (moments.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
+        if self._aims_at_sum:
+            scale = scale**_RESCALING_POWER_FOR_SUMS
+        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
+        self._sweep.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
+        if self._offset is not None:
+            tensor, sign = self._offset
+            shift = moments.target_mean - scale * (rows @ moments.input_mean)
+            self._sweep.replaced[id(tensor)] = tensor + sign * shift.flatten()
+
+    def _moments(self, samples: Iterator[tuple[Tensor, Tensor]]) -> Moments | None:
+        moments = Moments()
+        for inputs, targets in samples:
+            moments.add(inputs, targets)
+        if moments.count < 2:
+            return None
+        moments.finish(centred=self._offset is not None)
+        finite = moments.inputs.sum().isfinite() and moments.target_squares.sum().isfinite()
+        return moments if finite else None
+
+    def _patches_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for pair in self._sweep.visits(self._weight):
+            step = pair.pruned.tape.steps[pair.pruned.position]
+            pixels, targets = self._targets(pair)
+            inputs = patches(pair.pruned.resolve(step.args[0]), step, pixels)
+            yield inputs, targets.unflatten(1, (self._groups, -1)).transpose(0, 1)
+
+    def _outputs_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for pair in self._sweep.visits(self._weight):
+            x, weight, _, *rest = pair.pruned.resolve(
+                pair.pruned.tape.steps[pair.pruned.position].args
+            )
+            pixels, targets = self._targets(pair)
+            outputs = at_pixels(aten.convolution(x, weight, None, *rest), pixels)
+            yield outputs.T.unsqueeze(2), targets.T.unsqueeze(2)
+
+    def _targets(self, pair: Pair) -> tuple[Tensor, Tensor]:
+        """Some of the output's pixels, and what the weights alone should produce there."""
+        tape, position = pair.original.tape, pair.original.position
+        bias = pair.original.resolve(tape.steps[position].args[2])
+        y = pair.original.step()
+        count = math.ceil(self._share * y.numel() / y.shape[1])
+        pixels = sample_pixels(y, count, self._generator)
+        targets = at_pixels(y, pixels) - (0 if bias is None else bias)
+        if shortcut := _shortcut(tape, position):
+            slot, gain = shortcut
+            wanted, actual = pair.original.values[slot], pair.pruned.values[slot]
+            if actual.shape == wanted.shape:
+                drift = at_pixels(wanted, pixels) - at_pixels(actual, pixels)
+                targets += drift * gain
+                self._aims_at_sum = True
+        return pixels, targets
+
+
+def _offset(tape: Tape, weight: Tensor) -> tuple[Tensor, int] | None:
+    """A tensor that shifts this layer's output and nothing else, and the sign of its effect."""
+    steps = [tape.steps[position] for position in tape.calls(weight)]
+    biases = [step.args[2] for step in steps]
+    means = [
+        getattr(tape.norms.get(slot), "running_mean", None) if tape.only_reader(slot) else None
+        for slot in (step.results[0] for step in steps)
+        if slot
+    ]
+    for tensors, sign in ((biases, 1), (means, -1)):
+        first = tensors[0]
+        if (
+            isinstance(first, Tensor)
+            and first.shape == weight.shape[:1]
+            and all(tensor is first for tensor in tensors)
+            and len(tape.constant_readers[id(first)]) == len(steps)
+        ):
+            return first, sign
+    return None
+
+
+def _shortcut(tape: Tape, position: int) -> tuple[Slot, Tensor | float] | None:
+    """The branch that this layer's output is added to, and how to undo any BatchNorm between.
+
+    Aiming at the sum lets the layer make up for the error that the branch has gathered.
+    """
+    output = tape.steps[position].results[0]
+    reader = tape.only_reader(output)
+    undo: Tensor | float = 1.0
+    if reader and reader.operation in _BATCH_NORMS:
+        _, gamma, _, _, variance, training, _, epsilon = reader.args
+        if training or isinstance(gamma, Slot) or not isinstance(variance, Tensor):
+            return None
+        gamma = torch.ones_like(variance) if gamma is None else gamma
+        # A channel that BatchNorm all but mutes is not asked to speak up.
+        inverse = gamma / (gamma.square() + 0.01 * gamma.square().mean() + 1e-20)
+        undo, output = inverse * (variance + epsilon).sqrt(), reader.results[0]
+        reader = tape.only_reader(output)
+    if not output or not reader or reader.operation not in _ADDITIONS or reader.kwargs:
+        return None
+    branch = reader.args[1] if reader.args[0] == output else reader.args[0]
+    ready = isinstance(branch, Slot) and tape.births[branch] < position
+    return (branch, undo) if ready and tape.shapes[branch] == tape.shapes[output] else None

@@ -1,0 +1,144 @@
+"""Sparse least squares for one layer, by the alternating direction method of multipliers.
+
+A filter responds most to an input shaped like itself. A few hundred images hold few such inputs,
+so plain least squares mutes the detectors of whatever they do not show. Each row is therefore
+also fitted on its own original weights, as if they were one more input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.compress.analysis.moments import Moments, product
+from convswap.compress.prune.masks import Quota, survivors
+
+# What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
+# calibration photographs.
+_OWN_PATTERN = 5.0
+_DOUBT_DAMPING = 0.12
+_DOUBT_VARIANCE = 0.75
+_LEAST_VARIANCE = 0.25  # credited to every input, as a share of the layer's average
+# The penalty rises, so that the mask first moves freely and then settles. One inverse serves every
+# iteration: the difference in penalty is made up from the previous dense rows.
+_FIRST_PENALTY, _INVERTED_PENALTY, _LAST_PENALTY = 0.15, 0.45, 0.7
+_RELAXATION = 1.3  # overshooting each dense step converges sooner
+_RAMP = 0.3  # the share of the iterations over which the zeros come in
+_POLISHING_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to fit, and how far to trust the data."""
+
+    images: int
+    sensitivity_images: int
+    least_samples: int
+    samples_per_tap: int
+    damping: float  # pull towards the original weights, whatever the number of samples
+    scarcity_damping: float  # further pull, times taps per sample
+    iterations: int
+
+
+def reconstruct(
+    rows: Tensor, moments: Moments, importance: Tensor, quota: Quota, effort: Effort, doubt: float
+) -> Tensor:
+    """Rows that meet the quota and best predict the targets, weighted by each row's importance.
+
+    As `doubt` rises from 0 to 1, the original weights count for more and the data for less.
+    """
+    variance = moments.inputs.diagonal(dim1=1, dim2=2).clamp_min(0)
+    # The floor keeps a weight whose input happened to be silent from looking free to remove.
+    floor = (_LEAST_VARIANCE + _DOUBT_VARIANCE * doubt) * variance.mean()
+    scale = (variance + floor + 1e-20).sqrt().unsqueeze(1)
+    covariance = (moments.inputs / scale).div_(scale.mT)
+    original, allowed = rows * scale, rows != 0
+    damping = effort.damping + _DOUBT_DAMPING * doubt
+    damping += effort.scarcity_damping * rows.shape[2] / moments.count
+    goal = moments.cross / scale + (damping + _OWN_PATTERN * doubt) * original
+    covariance.diagonal(dim1=1, dim2=2).add_(damping)
+    pattern = F.normalize(original, dim=2, eps=1e-30) * (_OWN_PATTERN * doubt) ** 0.5
+
+    if quota == 0 and allowed.all():
+        fitted, mask = _solver(covariance, pattern, 0)(goal), allowed
+    else:
+        fitted, mask = _alternate(
+            covariance, pattern, goal, original, allowed, importance, quota, effort
+        )
+        fitted = _polish(covariance, pattern, goal, fitted, mask, _POLISHING_STEPS)
+    # A survivor that came out as exactly zero would break the count.
+    return torch.where(mask & (fitted == 0), rows, fitted / scale)
+
+
+def _alternate(
+    covariance: Tensor,
+    pattern: Tensor,
+    goal: Tensor,
+    sparse: Tensor,
+    allowed: Tensor,
+    importance: Tensor,
+    quota: Quota,
+    effort: Effort,
+) -> tuple[Tensor, Tensor]:
+    """Alternate between the best dense rows near the sparse ones, and the nearest sparse rows."""
+    weighting = importance.sqrt()
+    solve = _solver(covariance, pattern, _INVERTED_PENALTY)
+    dense, dual, mask = sparse, torch.zeros_like(sparse), allowed
+    penalties = np.geomspace(_FIRST_PENALTY, _LAST_PENALTY, effort.iterations).tolist()
+    for done, penalty in enumerate(penalties, start=1):
+        pull = (goal - dual).add_(sparse, alpha=penalty)
+        dense = solve(pull.add_(dense, alpha=_INVERTED_PENALTY - penalty))
+        wanted = sparse.lerp(dense, _RELAXATION).add_(dual, alpha=1 / penalty)
+        now = quota
+        if isinstance(quota, int):
+            now = round(quota * (1 - max(1 - done / (_RAMP * effort.iterations), 0) ** 3))
+        mask = survivors(wanted.abs().mul_(weighting), allowed, now)
+        sparse = wanted * mask
+        dual = wanted.sub_(sparse).mul_(penalty)
+    return sparse, mask
+
+
+def _solver(covariance: Tensor, pattern: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+    """Solves each row's `(covariance + penalty + outer(pattern, pattern)) row = goal`.
+
+    The rows share one inverse, and Sherman-Morrison adds each one's pattern to it.
+    """
+    shifted = covariance.clone()
+    shifted.diagonal(dim1=1, dim2=2).add_(penalty)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT
+    correction = product(pattern, inverse)
+    correction /= 1 + _dot(correction, pattern)
+
+    def solve(goal: Tensor) -> Tensor:
+        rows = product(goal, inverse)
+        return rows.addcmul_(correction, _dot(rows, pattern), value=-1)
+
+    return solve
+
+
+def _polish(
+    covariance: Tensor, pattern: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
+) -> Tensor:
+    """Conjugate gradients on the surviving weights, for all rows at once."""
+
+    def bend(vectors: Tensor) -> Tensor:
+        return product(vectors, covariance).addcmul_(pattern, _dot(vectors, pattern))
+
+    residual = (goal - bend(rows)) * mask
+    direction, energy = residual, _dot(residual, residual)
+    for _ in range(steps):
+        bent = bend(direction) * mask
+        step = energy / _dot(direction, bent).clamp_min(1e-30)
+        rows, residual = rows + step * direction, residual - step * bent
+        previous, energy = energy, _dot(residual, residual)
+        direction = residual + energy / previous.clamp_min(1e-30) * direction
+    return rows
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(2, keepdim=True)

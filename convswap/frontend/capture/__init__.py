@@ -1,0 +1,1 @@
+"""Turns a model into torch.fx graphs by running it."""

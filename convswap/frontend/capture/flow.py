@@ -1,0 +1,127 @@
+"""How values flow through a traced graph: what is constant, and what in-place writes can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+from torch import fx, nn
+
+from convswap.frontend.capture.trace import Value, attribute, short_name
+
+Item = TypeVar("Item", bound=Hashable)
+
+# Only the sizes of their tensor arguments reach the result.
+_SIZE_READS = {"size", "numel", "dim", "new_zeros", "new_ones", "new_full", "new_tensor"}
+# And these read only the type of their second argument.
+_TYPED_AS = {"to", "type_as"}
+
+
+class Partition(Generic[Item]):
+    """Disjoint sets."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Item, Item] = {}
+
+    def find(self, item: Item) -> Item:
+        while (parent := self._parents.get(item, item)) is not item:
+            self._parents[item] = item = self._parents.get(parent, parent)
+        return item
+
+    def join(self, a: Item, b: Item) -> None:
+        self._parents[self.find(a)] = self.find(b)
+
+
+def value_of(node: Any) -> Value | None:
+    return node.meta["step"].value if isinstance(node, fx.Node) else None
+
+
+def operation_of(node: fx.Node) -> str:
+    """One name for the function, the method and the in-place form of an operation."""
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    name = short_name(node.meta["step"].target)
+    return name.strip("_") if name.startswith("__") else name.removesuffix("_")
+
+
+def writes(node: fx.Node) -> bool:
+    value = value_of(node)
+    return value is not None and value.writes
+
+
+class Flow:
+    """Later nodes read an in-place operation's own node, never the old one.
+
+    So a write into a tensor without views is as good as pure. Any other write is a barrier, which
+    nothing may cross.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.barriers: set[fx.Node] = set()
+        self.epoch: dict[fx.Node, int] = {}  # barriers passed so far
+        memory: Partition[fx.Node] = Partition()
+        viewed: set[fx.Node] = set()
+        for node in graph.nodes:
+            if writes(node):
+                target: Any = node.args[0]
+                memory.join(node, target)
+                if memory.find(node) in viewed:
+                    self.barriers.add(node)
+            elif _shares(node):
+                for source in filter(_holds_tensors, node.all_input_nodes):
+                    memory.join(node, source)
+                viewed.add(memory.find(node))
+            self.epoch[node] = len(self.barriers)
+        written = {memory.find(node) for node in graph.nodes if writes(node)}
+        self.writes_outside = any(
+            node.op in ("placeholder", "get_attr") and memory.find(node) in written
+            for node in graph.nodes
+        )
+        unstable = {memory.find(node) for node in self.barriers}
+        self.constants: set[fx.Node] = set()
+        self.data: set[fx.Node] = set()  # computed from the inputs' values, not just their sizes
+        for node in graph.nodes:
+            sources = node.all_input_nodes
+            if node.op == "placeholder":
+                self.data.add(node)
+            elif self.constants.issuperset(sources) and memory.find(node) not in unstable:
+                self.constants.add(node)
+            elif operation_of(node) not in _SIZE_READS:
+                read = sources[:1] if operation_of(node) in _TYPED_AS else sources
+                if not self.data.isdisjoint(read):
+                    self.data.add(node)
+
+
+def _holds_tensors(node: fx.Node) -> bool:
+    several = "expect_length" in (operation_of(node), *map(operation_of, node.users))
+    return several or value_of(node) is not None
+
+
+def _shares(node: fx.Node) -> bool:
+    value = value_of(node)
+    return _holds_tensors(node) if value is None else value.shares
+
+
+def evaluate(constant: Any, module: nn.Module) -> Any:
+    """The present value of a constant argument, from the module's own tensors."""
+    known: dict[fx.Node, Any] = {}
+
+    def compute(node: fx.Node) -> Any:
+        if node not in known:
+            target: Any = node.target
+            args: Any
+            args, kwargs = fx.map_arg((node.args, node.kwargs), compute)
+            if writes(node):
+                args = (args[0].clone(), *args[1:])
+            if node.op == "get_attr":
+                known[node] = attribute(module, target).detach()
+            elif node.op == "call_method":
+                known[node] = getattr(args[0], target)(*args[1:], **kwargs)
+            else:
+                known[node] = target(*args, **kwargs)
+        return known[node]
+
+    try:
+        return fx.map_arg(constant, compute)
+    finally:
+        known.clear()  # `compute` refers to itself, so only the collector would free these

@@ -1,0 +1,176 @@
+"""The Python state of a model: finding it, noticing that it changed, and putting it back."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from convswap.frontend.capture.structure import LITERALS
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+# nn.Module's own bookkeeping, and the slot where a graph stands in for the class's `forward`.
+BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - set(_TABLES)
+_CONTAINERS = (dict, list, set, deque)
+_NOT_STATE = (
+    *(type, types.ModuleType, types.FunctionType, types.MethodType),
+    *(Tensor, torch.fx.Graph, logging.Logger),
+)
+
+
+def derived_weight(hook: object) -> str | None:
+    """The attribute that one of torch's own hooks computes from other weights before each call."""
+    if isinstance(hook, BasePruningMethod):
+        return hook._tensor_name
+    return hook.name if isinstance(hook, WeightNorm | SpectralNorm) else None
+
+
+def derived_weights(module: nn.Module) -> set[str]:
+    return {name for hook in module._forward_pre_hooks.values() if (name := derived_weight(hook))}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether user code runs around this module's `forward`."""
+    before = module._forward_pre_hooks.values()
+    return bool(module._forward_hooks) or not all(map(derived_weight, before))
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers and plain tensor attributes."""
+    for path, each in module.named_modules():
+        for name, value in (*each._parameters.items(), *each._buffers.items(), *vars(each).items()):
+            if isinstance(value, Tensor):
+                yield f"{path}.{name}" if path else name, value
+
+
+def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, set[str]]]:
+    """Every mutable container that holds the module's state, and the keys in it that do not count.
+
+    Other objects are opened one level deep: enough for a configuration, and short of everything
+    that a trainer leads to.
+    """
+    seen: set[int] = set()
+    pending: list[tuple[Any, bool]] = [(item, True) for item in (module, *also)]
+    while pending:
+        item, open_objects = pending.pop()
+        if type(item) in LITERALS or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module):
+            yield vars(item), derived_weights(item)
+            own = (value for key, value in vars(item).items() if key not in BOOKKEEPING)
+            pending += [(value, True) for value in own]
+        elif isinstance(item, (*_CONTAINERS, tuple)):
+            if not isinstance(item, tuple):
+                yield item, set()
+            pending += [(value, open_objects) for value in members(item)]
+        elif open_objects and hasattr(item, "__dict__") and not isinstance(item, _NOT_STATE):
+            pending.append((vars(item), False))
+
+
+def members(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+class Snapshot:
+    """Attributes, containers and buffers as they are now. Parameters are not copied."""
+
+    def __init__(self, module: nn.Module, also: Iterable[Any] = ()) -> None:
+        self._containers = {
+            id(each): (each, dict(each) if isinstance(each, dict) else list(each), ignored)
+            for each, ignored in containers(module, also)
+        }
+        self._tensors = {
+            id(value): (value, value._version, value.detach().clone())
+            for _, saved, _ in self._containers.values()
+            for value in members(saved)
+            if type(value) is Tensor and not value.is_inference()
+        }
+
+    def changed(self) -> bool:
+        return any(_differs(*entry) for entry in self._containers.values()) or any(
+            tensor._version != version for tensor, version, _ in self._tensors.values()
+        )
+
+    def differs_from(self, earlier: Snapshot) -> bool:
+        """Whether this part of a model had changed since `earlier`, which is of the whole."""
+        containers, tensors = earlier._containers, earlier._tensors
+        return any(
+            key in containers and _differs(saved, *containers[key][1:])
+            for key, (_, saved, _) in self._containers.items()
+        ) or any(
+            key in tensors and version != tensors[key][1]
+            for key, (_, version, _) in self._tensors.items()
+        )
+
+    def restore(self) -> None:
+        for container, saved, _ in self._containers.values():
+            if _differs(container, saved, set()):
+                container.clear()
+                (container.extend if hasattr(container, "extend") else container.update)(saved)
+        for tensor, version, values in self._tensors.values():
+            if tensor._version != version and tensor.shape == values.shape:
+                tensor.detach().copy_(values)
+
+
+def _differs(container: Any, saved: Any, ignored: set[str]) -> bool:
+    if len(container) != len(saved):
+        return True
+    if not isinstance(container, dict):
+        return not all(map(_same, container, saved))
+    return not all(
+        key in ignored or (key in container and _same(container[key], value))
+        for key, value in saved.items()
+    )
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in LITERALS and a == b)
+
+
+class Randomness:
+    """The state of Python's, NumPy's and torch's global generators."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def changed(self) -> bool:
+        now = Randomness()
+        return not (
+            self._python == now._python
+            and all(map(np.array_equal, self._numpy, now._numpy))
+            and all(map(torch.equal, (self._cpu, *self._cuda), (now._cpu, *now._cuda)))
+        )
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._cuda:
+            torch.cuda.set_rng_state_all(self._cuda)
+
+
+@contextlib.contextmanager
+def trial(module: nn.Module) -> Iterator[None]:
+    """Calls made inside run without gradients, and leave no mark on the model or the generators."""
+    snapshot, randomness = Snapshot(module), Randomness()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        snapshot.restore()
+        randomness.restore()

@@ -1,0 +1,154 @@
+"""What one module's `forward` does, as plain data from which its fx graph is made."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from convswap.frontend.capture.operations import function_named
+from convswap.frontend.capture.structure import LITERALS, SLOT, Structure, flatten
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The result of an earlier step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Value:
+    """A step's tensor, as it was on the example."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool = False
+    shares: bool = False  # it may be a view of an argument
+    writes: bool = False  # it is the first argument, changed in place
+
+
+@dataclass(frozen=True)
+class Step:
+    """One fx node."""
+
+    op: str
+    target: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    value: Value | None = None
+    scope: str = ""  # for a convolution, the module that called it
+
+
+class TensorType(NamedTuple):
+    rank: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorType:
+        return cls(tensor.dim(), tensor.dtype, tensor.device)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The calls that a trace holds for: all is as in the example but the tensors' sizes."""
+
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+    arguments: Structure
+    types: tuple[TensorType, ...]
+
+    @classmethod
+    def of(
+        cls, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Signature:
+        parameters = inspect.signature(forward).parameters.values()
+        positional = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        defaults = {p.name: p.default for p in parameters if type(p.default) in LITERALS}
+        tensors, arguments = flatten(_by_name(positional, defaults, args, kwargs))
+        return cls(positional, defaults, arguments, tuple(map(TensorType.of, tensors)))
+
+    @cached_property
+    def _one_tensor(self) -> bool:
+        return self.arguments.keys == self.positional[:1] and self.arguments.children == (SLOT,)
+
+    def tensors(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor] | None:
+        """The tensors in the placeholders' order, or None if the other arguments differ."""
+        if not kwargs and len(args) == 1 and self._one_tensor and type(args[0]) is Tensor:
+            return [args[0]]
+        tensors, arguments = flatten(_by_name(self.positional, self.defaults, args, kwargs))
+        return tensors if arguments == self.arguments else None
+
+
+def _by_name(
+    positional: tuple[str, ...],
+    defaults: dict[str, Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> dict[str, Any]:
+    """One form for all the ways to spell a call."""
+    named = dict(zip(positional, args, strict=False))
+    if len(args) > len(positional):
+        named["*"] = args[len(positional) :]
+    for name, value in kwargs.items():
+        named[f"{name} again" if name in named else name] = value
+    return {
+        name: value
+        for name, value in sorted(named.items())
+        if not (
+            name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
+        )
+    }
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The `forward` of the module at `path`. It has no side effects and calls no Python."""
+
+    path: str
+    steps: tuple[Step, ...]
+    signature: Signature
+    result: Structure
+
+    def graph(self) -> fx.Graph:
+        """A new graph. Each node has its step in `meta["step"]`."""
+        graph = fx.Graph()
+        nodes: list[fx.Node] = []
+        for index, step in enumerate(self.steps):
+            args, kwargs = map_refs(lambda ref: nodes[ref.index], (step.args, step.kwargs))
+            target = function_named(step.target) if step.op == "call_function" else step.target
+            name = f"{short_name(step.target).strip('_') or 'value'}_{index}"
+            node = graph.create_node(step.op, target, args, kwargs, name)
+            node.meta["step"] = step
+            nodes.append(node)
+        return graph
+
+
+def map_refs(function: Callable[[Ref], Any], argument: Any) -> Any:
+    return map_argument(lambda leaf: function(leaf) if type(leaf) is Ref else leaf, argument)
+
+
+def map_argument(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Apply `function` inside the containers that torch's operations take."""
+    if isinstance(argument, tuple | list):
+        items = [map_argument(function, item) for item in argument]
+        return items if isinstance(argument, list) else tuple(items)
+    if isinstance(argument, dict):
+        return {key: map_argument(function, item) for key, item in argument.items()}
+    if isinstance(argument, slice):
+        return slice(*map_argument(function, (argument.start, argument.stop, argument.step)))
+    return function(argument)
+
+
+def short_name(target: str) -> str:
+    return target.rpartition(".")[2]
+
+
+def attribute(module: nn.Module, path: str) -> Any:
+    return reduce(getattr, path.split("."), module) if path else module

@@ -1,0 +1,250 @@
+"""Finds the largest modules whose `forward` can be traced. Those above them stay Python."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import gc
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from convswap.frontend.capture.flow import Flow
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.operations import pad_same
+from convswap.frontend.capture.recorder import Recorder, Untraceable
+from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, named_tensors, trial
+from convswap.frontend.capture.structure import flatten, map_tensors
+from convswap.frontend.capture.symbols import Symbol
+from convswap.frontend.capture.trace import Signature, Trace, short_name
+from convswap.support.errors import InputError
+from convswap.support.suggest import first_line
+from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
+
+# timm computes SAME padding with Python's `max`, which no symbolic size survives.
+_USERS_OF_PAD_SAME = ("conv2d_same", "std_conv", "pool2d_same")
+_PATCHING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Capture:
+    traces: list[Trace]
+    # Why a module stays Python, by its name. The modules above it stay Python too.
+    refusals: dict[str, str]
+
+
+class _Refusal(Exception):
+    """Its arguments are the name of the module at fault and the reason."""
+
+
+def capture(model: nn.Module, example: Example) -> Capture:
+    """Run `model`, which is in `eval()` mode, tracing each module at its first call."""
+    with _PATCHING, _whole_same_padding(), trial(model):
+        session = _Session(model)
+        try:
+            run_or_explain(model, example)
+        finally:
+            session.release()
+    return Capture(session.traces, session.refusals)
+
+
+def run_or_explain(model: nn.Module, example: Example) -> Any:
+    try:
+        return example.run(model)
+    except Exception as error:
+        shapes = ", ".join("x".join(map(str, shape)) for shape in example.shapes)
+        source = f" (from {example.source})" if example.source else ""
+        cause = first_line(error)
+        raise InputError(f"the model refuses an input of {shapes}{source}: {cause}") from error
+
+
+class _Session:
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(module): path for path, module in model.named_modules()}
+        self.traces: list[Trace] = []
+        self.refusals: dict[str, str] = {}
+        self._traced: dict[str, bool] = {}
+        self._inside_trace = False
+        self._replaced: list[tuple[nn.Module, Any]] = []
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule) and (
+                module is model or any(tensor.dim() == 4 for _, tensor in named_tensors(module))
+            ):
+                self._intercept(path, module)
+        self._at_rest = Snapshot(model)
+
+    def _intercept(self, path: str, module: nn.Module) -> None:
+        forward = module.forward
+
+        @functools.wraps(forward)
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            if self._inside_trace or self._traced.get(path) is False:
+                return forward(*args, **kwargs)
+            if path not in self._traced:
+                try:
+                    return self._trace(path, module, forward, args, kwargs)
+                except _Refusal as refusal:
+                    self._traced[path] = False
+                    self.refusals.setdefault(*refusal.args)
+                return forward(*args, **kwargs)
+            with self._covered():
+                return forward(*args, **kwargs)
+
+        self._replaced.append((module, vars(module).get("forward")))
+        vars(module)["forward"] = intercepted
+
+    def release(self) -> None:
+        for module, own in self._replaced:
+            del vars(module)["forward"]
+            if own is not None:
+                vars(module)["forward"] = own
+
+    @contextlib.contextmanager
+    def _covered(self) -> Iterator[None]:
+        """The modules called inside belong to one trace, and need none of their own."""
+        self._inside_trace = True
+        try:
+            yield
+        finally:
+            self._inside_trace = False
+
+    def _trace(
+        self, path: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Trace one call, then make it again for real, which must give the same result."""
+        self._screen(module)
+        snapshot, randomness = Snapshot(module, _outside_state(module)), Randomness()
+        if snapshot.differs_from(self._at_rest):
+            raise _Refusal(path, "the code around it changes its attributes")
+        recorder = Recorder(module, self.names)
+        try:
+            with self._covered():
+                trace, traced_leaves = _record(recorder, path, forward, args, kwargs)
+                if snapshot.changed():
+                    raise _Refusal(path, "it changes Python state or buffers as it runs")
+                if randomness.changed():
+                    raise _Refusal(path, "it draws random numbers")
+                snapshot.restore()
+                if len(recorder.live) and (gc.collect(), len(recorder.live))[1]:
+                    raise _Refusal(path, "it keeps a tensor after it returns")
+                if Flow(trace.graph()).writes_outside:
+                    raise _Refusal(path, "it writes into its input or its weights")
+                result = forward(*args, **kwargs)
+            if not _agree(trace, traced_leaves, result):
+                raise _Refusal(path, "it gives another result each time, or when traced")
+        except _Refusal:
+            snapshot.restore()
+            randomness.restore()
+            raise
+        self._traced[path] = True
+        if not path or any(short_name(step.target) == "conv2d" for step in trace.steps):
+            self.traces.append(trace)
+        return result
+
+    def _screen(self, module: nn.Module) -> None:
+        """Refuse what running would not reveal."""
+        for each in module.modules():
+            name = self.names.get(id(each), "")
+            if each is not module and has_hooks(each):
+                raise _Refusal(name, "it has hooks, so the modules around it stay Python")
+            if each.training:
+                raise _Refusal(name, "it stays in training mode after eval()")
+            if (function := _python_forward(each)) and _rebinds_names(function.__code__):
+                raise _Refusal(name, "it assigns to a global or nonlocal variable")
+
+
+def _record(
+    recorder: Recorder, path: str, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Trace, list[Any]]:
+    try:
+        signature = Signature.of(forward, args, kwargs)
+        if opaque := signature.arguments.opaque_types():
+            raise _Refusal(path, f"it takes a {opaque[0]}")
+        # Each argument gets its own copy, and placeholders go in the signature's order.
+        args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
+        copies = {id(t): recorder.placeholder(t) for t in signature.tensors(args, kwargs) or ()}
+        args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
+        before = _identities((args, kwargs))
+        with recorder:
+            result = forward(*args, **kwargs)
+        if _identities((args, kwargs)) != before:
+            raise _Refusal(path, "it changes a list or dict that it is given")
+        leaves, structure = flatten(result, (Tensor, Symbol))
+        if opaque := structure.opaque_types():
+            raise _Refusal(path, f"it returns a {opaque[0]}")
+        steps = recorder.finish(leaves)
+    except _Refusal:
+        raise
+    except (Untraceable, Exception) as error:
+        raise _Refusal(
+            *recorder.refusal or (path, f"tracing raised {type(error).__name__}")
+        ) from None
+    if recorder.refusal:  # a bare `except` in the model swallowed it
+        raise _Refusal(*recorder.refusal)
+    values = [leaf.value if isinstance(leaf, Symbol) else leaf.detach().clone() for leaf in leaves]
+    return Trace(path, steps, signature, structure), values
+
+
+def _identities(arguments: Any) -> tuple[list[int], Any]:
+    leaves, structure = flatten(arguments, (Tensor, Symbol))
+    return [id(leaf) for leaf in leaves], structure
+
+
+def _agree(trace: Trace, leaves: list[Any], result: Any) -> bool:
+    traced, structure = flatten(trace.result.fill(iter(leaves)))
+    real, real_structure = flatten(result)
+    return structure == real_structure and all(
+        scaled_error(a, b) <= _noise(b) for a, b in zip(traced, real, strict=True)
+    )
+
+
+def _noise(tensor: Tensor) -> float:
+    """Attention takes another path under tracing, so rounding may differ."""
+    rounding = 8 * torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
+    return max(MODEL_TOLERANCE, rounding)
+
+
+def _python_forward(module: nn.Module) -> Any:
+    function = inspect.unwrap(module.forward)
+    return function if hasattr(function, "__code__") else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _rebinds_names(code: CodeType) -> bool:
+    return any(
+        each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
+    )
+
+
+def _outside_state(module: nn.Module) -> list[Any]:
+    """Global and enclosed containers that a `forward` names."""
+    found: list[Any] = []
+    functions = {f.__code__: f for f in map(_python_forward, module.modules()) if f is not None}
+    for code, function in functions.items():
+        found += [function.__globals__.get(name) for name in code.co_names]
+        with contextlib.suppress(ValueError):  # a cell that is not assigned yet
+            found += [cell.cell_contents for cell in function.__closure__ or ()]
+    return [value for value in found if isinstance(value, list | dict | set)]
+
+
+@contextlib.contextmanager
+def _whole_same_padding() -> Iterator[None]:
+    homes = [sys.modules.get(f"timm.layers.{name}") for name in _USERS_OF_PAD_SAME]
+    originals = {home: home.pad_same for home in homes if home and hasattr(home, "pad_same")}
+    try:
+        for home in originals:
+            vars(home)["pad_same"] = pad_same
+        yield
+    finally:
+        for home, original in originals.items():
+            vars(home)["pad_same"] = original

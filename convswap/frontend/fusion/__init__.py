@@ -1,0 +1,1 @@
+"""Finds regions in a graph, and rewrites the graph around them."""

@@ -1,0 +1,119 @@
+"""Notices, cheaply enough for every call, that a module is no longer what was traced or packed."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import operator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from convswap.frontend.capture.state import (
+    BOOKKEEPING,
+    containers,
+    derived_weights,
+    has_hooks,
+    members,
+    named_tensors,
+)
+from convswap.frontend.capture.structure import LITERALS
+
+_VERSION = operator.attrgetter("_version")
+GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+
+
+class Reach(enum.IntEnum):
+    """How much of a model other code may hold, and so how much each call has to look at."""
+
+    NOTHING = 0
+    VALUES = 1  # tensors, and containers such as a configuration
+    MODULES = 2
+
+
+def reach_of(value: object) -> Reach:
+    """What a holder of `value` could change."""
+    if type(value) in LITERALS:
+        return Reach.NOTHING
+    held = [value, *(item for each, _ in containers(value) for item in members(each))]
+    return Reach.MODULES if any(map(callable, held)) else Reach.VALUES
+
+
+class Watch:
+    """A module and everything in it, as they were at one moment."""
+
+    def __init__(self, module: nn.Module) -> None:
+        modules = list(module.modules())
+        self.training = any(each.training for each in modules)
+        self.hooked = any(GLOBAL_HOOKS) or any(map(has_hooks, modules[1:]))
+        found = list(containers(module))
+        self.settings = [_settings(container, ignored) for container, ignored in found]
+        hooks = [t for each in modules[1:] for t in (each._forward_hooks, each._forward_pre_hooks)]
+        hooks += GLOBAL_HOOKS
+        self._no_hooks = [table for table in hooks if not table]
+        tables = [t for each in modules for t in (each._parameters, each._buffers, each._modules)]
+        # Torch's hooks rebind a derived weight at each call, so its module's attributes never rest.
+        attributes = [vars(each) for each in modules if not derived_weights(each)]
+        self._modules = [*attributes, *filter(None, tables), *filter(None, hooks)]
+        self._modules += [each._modules for each in modules if type(each) is nn.Sequential]
+        own = {*map(id, tables), *(id(vars(each)) for each in modules)}
+        self._values = [container for container, _ in found if id(container) not in own]
+        self._module_copies = list(map(copy.copy, self._modules))
+        self._value_copies = list(map(copy.copy, self._values))
+        derived = {id(each.get(name)) for each, ignored in found for name in ignored}
+        self._tensors = [
+            tensor
+            for _, tensor in named_tensors(module)
+            if id(tensor) not in derived and not tensor.is_inference()
+        ]
+        self._versions = list(map(_VERSION, self._tensors))
+
+    def stale(self, reach: Reach) -> bool:
+        """Every comparison runs in C, and stops at identity."""
+        if reach is Reach.NOTHING:
+            return False
+        try:
+            if reach is Reach.MODULES and (
+                self._modules != self._module_copies or any(self._no_hooks)
+            ):
+                return True
+            versions = list(map(_VERSION, self._tensors))
+            return versions != self._versions or self._values != self._value_copies
+        except (RuntimeError, ValueError):  # a tensor or array was replaced, and `==` met it
+            return True
+
+    def same_weights(self, other: Watch) -> bool:
+        return self._versions == other._versions and all(
+            map(operator.is_, self._tensors, other._tensors)
+        )
+
+
+def _settings(container: Any, ignored: set[str]) -> Any:
+    """The part of a container that a trace may have relied on."""
+    if not isinstance(container, dict):
+        return list(map(_setting, members(container)))
+    skipped = ignored | BOOKKEEPING if "_modules" in container else ()
+    return {key: _setting(value) for key, value in container.items() if key not in skipped}
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    if type(value) is tuple:
+        return tuple(map(_setting, value))
+    if type(value) in LITERALS:
+        return repr(value)
+    if isinstance(value, nn.Module | dict | list | set):
+        return type(value)  # its contents are another container's
+    return _Same(value)
+
+
+class _Same:
+    """Equal to itself alone, whatever the value's own `==` does."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value

@@ -1,0 +1,235 @@
+"""The module that `optimize` returns: the model's own copy, with graphs installed in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from convswap.frontend.capture.copying import copy_model
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.module.forward import RUNS, Graph, Notices, Plans, RegionRun, StandIn
+from convswap.frontend.module.watch import Reach, reach_of
+from convswap.support.errors import InputError
+
+if TYPE_CHECKING:
+    from convswap.report.data import Report
+
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class _Entry(StandIn):
+    """The wrapper's `forward`, with the model's signature."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.model.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.model
+        if not torch.is_grad_enabled() or model.training or _requires_grad(args, kwargs):
+            return model(*args, **kwargs)
+        # Otherwise the first layer left in Python would make all later ones track gradients.
+        torch._C._set_grad_enabled(False)
+        try:
+            return model(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(True)
+
+
+def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor:
+        return args[0].requires_grad
+    return any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
+
+
+class OptimizedModel(nn.Module):
+    """Has the model's signature, attributes, submodules and `state_dict`, and a `report`."""
+
+    report: Report
+    _convswap_model: nn.Module
+    _convswap_graphs: list[Graph]
+    _convswap_example: Example
+
+    def __init__(
+        self, model: nn.Module, graphs: list[Graph], example: Example, report: Report | None
+    ) -> None:
+        super().__init__()
+        for name in _SHARED:
+            del vars(self)[name]  # `__getattr__` supplies the model's own
+        vars(self).update(
+            training=model.training,
+            forward=_Entry(model),
+            report=report,
+            _convswap_model=model,
+            _convswap_graphs=graphs,
+            _convswap_example=example.map(lambda tensor: torch.empty_like(tensor, device="meta")),
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_convswap_model" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self._convswap_model, name)
+        _expose(self, Reach.MODULES if name in _SHARED else reach_of(value))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name == "_compiled_call_impl":
+            vars(self)[name] = value
+        if name not in vars(self) or name == "training":
+            setattr(model_of(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(model_of(self), name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self._convswap_model)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for graph in self._convswap_graphs:
+            graph.review()  # before anything can change the copy
+
+    def __del__(self) -> None:
+        # The model and its graphs refer to each other, and would hold packed weights for long.
+        if "_convswap_graphs" in vars(self):
+            self._forget()
+
+    def __repr__(self) -> str:
+        return f"Optimized{self._convswap_model!r}"
+
+    def train(self, mode: bool = True) -> OptimizedModel:
+        """In training mode the original computation runs."""
+        if mode or self.training:
+            self._forget()
+        self._convswap_model.train(mode)
+        vars(self)["training"] = mode
+        return self
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> OptimizedModel:
+        before = self._addresses()
+        self._convswap_model._apply(fn, recurse)
+        if self._addresses() != before:
+            self._forget()
+        return self
+
+    def _addresses(self) -> list[tuple[int, torch.dtype]]:
+        parameters = self._convswap_model.parameters()
+        return [(parameter.data_ptr(), parameter.dtype) for parameter in parameters]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        _expose(self, Reach.VALUES)
+        return self._convswap_model.state_dict(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        _expose(self, Reach.VALUES)
+        return self._convswap_model.named_parameters(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._forget()
+        _expose(self, Reach.VALUES)  # with `assign`, the caller keeps the tensors
+        return self._convswap_model.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """What a parent module's `load_state_dict` calls."""
+        self._forget()
+        model_of(self)._load_from_state_dict(*args, **kwargs)
+
+    def _forget(self) -> None:
+        for graph in self._convswap_graphs:
+            graph.forget()
+
+
+def assemble(
+    model: nn.Module,
+    traces: Sequence[Trace],
+    plans: Sequence[Plans],
+    example: Example,
+    report: Report | None = None,
+    kind: type[Graph] = Graph,
+) -> OptimizedModel:
+    """Take over `model`, which is in `eval()` mode. Nothing is run or timed.
+
+    A trace whose plans are empty is not rewritten.
+    """
+    if len(plans) != len(traces) or len({trace.path for trace in traces}) != len(traces):
+        raise InputError("each traced module needs one trace and one list of plans")
+    notices = Notices()
+    try:
+        graphs = [
+            kind(model.get_submodule(trace.path), trace, list(planned), notices)
+            for trace, planned in zip(traces, plans, strict=True)
+        ]
+        for graph in graphs:
+            graph.install()
+        for graph in graphs:
+            graph.review()
+    except AttributeError as error:
+        raise InputError(f"the graph does not fit the model: {error}") from error
+    return OptimizedModel(model, graphs, example, report)
+
+
+def model_of(fast: OptimizedModel) -> nn.Module:
+    """From now on each call checks whether the model has changed, as its holder may change it."""
+    _expose(fast, Reach.MODULES)
+    return fast._convswap_model
+
+
+def _expose(fast: OptimizedModel, reach: Reach) -> None:
+    for graph in fast._convswap_graphs:
+        graph.expose(reach)
+
+
+def graphs_of(fast: OptimizedModel) -> list[Graph]:
+    return fast._convswap_graphs
+
+
+def example_of(fast: OptimizedModel) -> Example:
+    """The call that was optimised, with meta tensors in place of the caller's data."""
+    return fast._convswap_example
+
+
+def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
+    """An `eval()` copy without what `optimize` or `torch.compile` has put around or into it."""
+    if isinstance(model, OptimizedModel):
+        return plain_copy(model._convswap_model, share_parameters=share_parameters)
+    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
+        return plain_copy(compiled, share_parameters=share_parameters)
+    copied = copy_model(model, share_parameters=share_parameters)
+    for module in copied.modules():
+        for name, child in module._modules.items():
+            if isinstance(child, OptimizedModel):
+                module._modules[name] = model_of(child)
+    for module in copied.modules():
+        if isinstance(graph := vars(module).get("forward"), Graph):
+            graph.remove()
+    return copied
+
+
+@contextmanager
+def noting_runs() -> Iterator[list[RegionRun]]:
+    runs: list[RegionRun] = []
+    token = RUNS.set(runs)
+    try:
+        yield runs
+    finally:
+        RUNS.reset(token)
+
+
+def implementations(fast: nn.Module, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
+    """Make one call, and list the name and implementation of each convolution that regions ran."""
+    with noting_runs() as runs:
+        fast(*args, **kwargs)
+    return [
+        (run.node.region.convs[value].name, implementation)
+        for run in runs
+        for value, implementation in sorted(run.node.runner.implementations(*run.shapes).items())
+    ]

@@ -1,0 +1,1 @@
+"""Plain descriptions: value types, regions, conv specs, plans and ELLR."""

@@ -1,0 +1,63 @@
+"""What the planner decides and the runtime follows. Plain data, all of it fit for JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from convswap.ir.spec import ConvSpec, Shape
+from convswap.kernels.base import Tiling
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one convolution runs. A hint: the runtime replaces a tiling that does not fit."""
+
+    implementation: str
+    method: str
+    tiling: Tiling = field(default_factory=dict)
+    # Options that make the result inexact, kept apart so that parity can run without them.
+    lossy: Tiling = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One implementation's best showing on a layer, or the reason why it has no time."""
+
+    implementation: str
+    choice: Choice | None = None
+    seconds: float | None = None
+    error: float | None = None
+    reason: str = ""
+    failed_parity: bool = False
+
+
+@dataclass(frozen=True)
+class LayerDecision:
+    """One convolution call's row in the report. Times are for the whole batch."""
+
+    name: str
+    spec: ConvSpec
+    sparsity: float
+    choice: Choice
+    seconds: float | None
+    reason: str
+    candidates: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
+class RegionPlan:
+    """The choices for one region at one input size."""
+
+    input_shapes: tuple[Shape, ...]
+    choices: dict[int, Choice]  # by the value that the convolution produces
+    # Images that go through a stretch together; 0 leaves it to the runtime.
+    images_per_pass: int = 0
+    # Whether each thread takes whole passes for itself when the batch has enough of them.
+    pass_per_thread: bool = False
+    # Whether calls with exactly these shapes are replayed as a CUDA graph.
+    cuda_graph: bool = False
+
+    def exact(self) -> RegionPlan:
+        """This plan with every lossy option turned off."""
+        choices = {value: replace(choice, lossy={}) for value, choice in self.choices.items()}
+        return replace(self, choices=choices)

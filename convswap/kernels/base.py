@@ -1,0 +1,53 @@
+"""What an implementation of convolution provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from convswap.ir.spec import ConvSpec
+
+# One point of a tuning space, plus any options from rules. It is saved as JSON.
+Tiling = Mapping[str, int | float | str | bool]
+
+# Called with the input, and the residual if the spec has one. It takes any batch size and any
+# strides, leaves its arguments alone and returns a new tensor.
+Step = Callable[..., Tensor]
+
+# Transformed weights, and one call's workspace, may each take this much.
+MEMORY_BOUND = 256 * 2**20
+
+
+class Implementation(ABC):
+    """One way to run convolutions. Several may share a `name` and differ in `method`."""
+
+    name: str  # what users write in `force=` and rule files
+    method: str
+    # Ties in timing go to the lower rank.
+    rank: int = 1
+    # Keys that rules may add to a tiling, and those of them that make the result inexact.
+    options: tuple[str, ...] = ()
+    lossy_options: tuple[str, ...] = ()
+    # Timed only where no other method of the same name accepts the layer and its options.
+    last_resort: bool = False
+
+    @abstractmethod
+    def decline(self, spec: ConvSpec) -> str | None:
+        """Why this cannot run `spec`, in words for the report, or None if it can."""
+
+    @abstractmethod
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        """The tilings worth timing, best guess first. `density` is the share of nonzeros."""
+
+    @abstractmethod
+    def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
+        """Pack the weights and make the kernel, with the epilogue of `spec`.
+
+        `spec.padding_mode` is always "zeros": `registry.build_step` pads for the other modes.
+        """
+
+    def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
+        """The useful arithmetic that this algorithm really does."""
+        return spec.multiply_adds

@@ -1,0 +1,1 @@
+"""Generated CPU kernels."""

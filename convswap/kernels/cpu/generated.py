@@ -1,0 +1,110 @@
+"""What all implementations with a generated CPU kernel have in common."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from functools import lru_cache
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from convswap.codegen.activations import activate
+from convswap.codegen.kernel import Kernel, KernelBuilder
+from convswap.codegen.memory import round_up
+from convswap.codegen.target import Target, current_target
+from convswap.codegen.values import Flag, Index, Vector
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Tiling
+from convswap.runtime.program import NativeStep
+from convswap.support.errors import InputError
+
+Floats = NDArray[np.float32]
+Layout = TypeVar("Layout")
+
+# Lane masks compare positions within a map as 32-bit integers.
+_MAX_PIXELS = 2**30
+_MAX_STEP = 1024
+
+
+class Generated(Implementation, Generic[Layout]):
+    """A float32 CPU kernel. Its layout fixes every size that packing and code must agree on."""
+
+    @abstractmethod
+    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> Layout:
+        """A hashable value."""
+
+    @abstractmethod
+    def pack(self, layout: Layout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        """The kernel's constants."""
+
+    @abstractmethod
+    def generate(self, layout: Layout) -> Kernel: ...
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        return None
+
+    def decline(self, spec: ConvSpec) -> str | None:
+        if spec.device != "cpu" or spec.dtype != torch.float32:
+            return "the generated kernel needs float32 on the CPU"
+        if math.prod(spec.padded_size) > _MAX_PIXELS:
+            return f"the map has more than {_MAX_PIXELS} pixels"
+        if max(*spec.stride, *spec.dilation) > _MAX_STEP:
+            return f"the stride or dilation is above {_MAX_STEP}"
+        return self.decline_shape(spec)
+
+    def build(
+        self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling
+    ) -> NativeStep:
+        layout = self.layout(spec, tiling, current_target())
+        kernel = _generate(self, layout)
+        if kernel.scratch_bytes > MEMORY_BOUND:
+            raise InputError(f"the workspace would take {kernel.scratch_bytes >> 20} MiB")
+        biases = np.zeros(spec.out_channels, np.float32) if bias is None else _floats(bias)
+        return NativeStep(kernel, self.pack(layout, _floats(weight), biases))
+
+
+def conv_builder(spec: ConvSpec, target: Target) -> KernelBuilder:
+    inputs = [spec.in_shape[1:], spec.out_shape[1:]][: 1 + spec.residual]
+    return KernelBuilder(target, inputs, spec.out_shape[1:])
+
+
+def store_result(
+    b: KernelBuilder, spec: ConvSpec, image: Index, at: Index, biased: Vector, mask: Flag | None
+) -> None:
+    """The fused epilogue, for one vector of pixels `at` floats into the output image."""
+    if spec.residual:
+        biased += (b.input(1, image) + at).load(mask)
+    (b.output(image) + at).store(activate(biased, spec.activation), mask)
+
+
+def tiling_number(tiling: Tiling, key: str, most: int) -> int:
+    """Tilings come from caches and saved files too, so each number is checked."""
+    number = tiling.get(key)
+    if not isinstance(number, int) or not 1 <= number <= most:
+        raise InputError(f"the tiling's {key} must be from 1 to {most}, got {number!r}")
+    return number
+
+
+def pad_axis(array: NDArray, axis: int, multiple: int) -> NDArray:
+    """`array` with zeros appended along `axis` up to a multiple of `multiple`."""
+    missing = round_up(array.shape[axis], multiple) - array.shape[axis]
+    if not missing:
+        return array
+    return np.pad(array, [(0, missing if each == axis else 0) for each in range(array.ndim)])
+
+
+def distinct(tilings: list[Tiling]) -> list[Tiling]:
+    return [tiling for i, tiling in enumerate(tilings) if tiling not in tilings[:i]]
+
+
+@lru_cache(maxsize=64)
+def _generate(implementation: Generated, layout: object) -> Kernel:
+    return implementation.generate(layout)
+
+
+def _floats(tensor: Tensor) -> Floats:
+    return tensor.to("cpu", torch.float32).contiguous().numpy()

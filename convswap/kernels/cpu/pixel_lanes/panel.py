@@ -1,0 +1,125 @@
+"""Emits the copy of one strip's input into the panel, and locates the strip's output."""
+
+from __future__ import annotations
+
+import math
+
+from convswap.codegen.builder import Builder
+from convswap.codegen.memory import ceil_div
+from convswap.codegen.values import Flag, Index, Pointer, Value, Vector
+from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
+
+# Up to this stride, whole vectors are loaded and shuffled; beyond it, lanes are gathered.
+_WIDEST_SHUFFLED_STRIDE = 4
+
+
+class Strip:
+    def __init__(self, b: Builder, layout: StripLayout, number: Index) -> None:
+        self._b, self._layout = b, layout
+        level: Index = 0
+        stack: Index = 0
+        if layout.stack_strips * layout.stacks > 1:
+            level, stack = b.integer(number).split(layout.stacks)
+        only_long = layout.long_strips == layout.stack_strips
+        self.is_long: Flag | bool = only_long or level < layout.long_strips
+        self._first_vector = level * (layout.vectors - 1) + b.min(level, layout.long_strips)
+        self._left = stack * layout.columns
+
+    def output(self, vector: int, vectors: int) -> tuple[Index, Flag | None]:
+        """Where a vector of the strip starts in an output plane, and its lanes that exist."""
+        b, layout = self._b, self._layout
+        height, width = layout.spec.out_size
+        pixels = b.lanes if layout.spec.pointwise else layout.map_rows * width
+        start = (self._first_vector + vector) * pixels + self._left
+        if layout.stacks > 1:
+            return start, b.mask(0, width - self._left) if width % b.lanes else None
+        ragged = vector == vectors - 1 and height * width % pixels
+        return start, b.mask(0, b.min(pixels, height * width - start) if ragged else pixels)
+
+    def stage(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
+        if self._layout.spec.pointwise:
+            self._stage_flat(panel, planes, channels)
+        else:
+            self._stage_rows(panel, planes, channels, zeros)
+
+    def _stage_flat(self, panel: Pointer, planes: Pointer, channels: Index) -> None:
+        b, vectors = self._b, self._layout.vectors
+        pixels = math.prod(self._layout.spec.in_size)
+        first = self._first_vector * b.lanes
+        # A short strip at the end of the map can stop in either of the last two vectors.
+        masks = [
+            b.mask(0, pixels - first - v * b.lanes) if v >= vectors - 2 else None
+            for v in range(vectors)
+        ]
+        for channel in b.range(channels):
+            source = planes + (channel * pixels + first)
+            copy = panel + channel * (vectors * b.lanes)
+            for v, mask in enumerate(masks):
+                (copy + v * b.lanes).store((source + v * b.lanes).load(mask))
+
+    def _stage_rows(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
+        b, layout, spec = self._b, self._layout, self._layout.spec
+        (height, width), (row_step, step) = spec.in_size, spec.stride
+        top = self._first_vector * (layout.map_rows * row_step) - spec.padding[0]
+        left = self._left * step - spec.padding[2]
+        readers = [
+            _RowReader(b, layout, left + s * spec.dilation[1]) for s in range(spec.kernel[1])
+        ]
+        panel_rows = layout.panel_rows[0]
+        row_table = b.table(panel_rows)
+        for channel in b.range(channels):
+            plane = planes + channel * (height * width)
+            for slot in b.range(len(panel_rows)):
+                ys = [row_table[slot] + (top + j * row_step) for j in range(layout.map_rows)]
+                rows = [b.select(y.within(height), plane + y * width, zeros) for y in ys]
+                copy = panel + (channel * layout.channel_vectors + slot) * b.lanes
+                for s, reader in enumerate(readers):
+                    (copy + s * len(panel_rows) * b.lanes).store(reader.read(rows))
+
+
+class _RowReader:
+    """Reads every `step`th pixel from column `left` of each input row into one vector."""
+
+    def __init__(self, b: Builder, layout: StripLayout, left: Index) -> None:
+        self._b, self._step = b, layout.spec.stride[1]
+        self._gathers = self._step > _WIDEST_SHUFFLED_STRIDE
+        span = (layout.columns - 1) * self._step + 1
+        first, end = b.max(-left, 0), b.min(layout.spec.in_size[1] - left, span)
+        # (row, part of the unstrided span, offset in the row, mask), computed outside the loops
+        self._loads: list[tuple[int, int, Index, Flag | None]] = []
+        for row in range(layout.map_rows):
+            skip = row * layout.columns * self._step
+            if self._gathers:
+                mask = b.mask(skip + first, skip + end, self._step)
+                self._loads.append((row, 0, left - skip, mask))
+                continue
+            for part in range(skip // b.lanes, ceil_div(skip + span, b.lanes)):
+                lead = skip - part * b.lanes
+                self._loads.append((row, part, left - lead, b.mask(lead + first, lead + end)))
+
+    def read(self, rows: list[Pointer]) -> Vector:
+        b = self._b
+        parts: dict[int, Vector] = {}
+        for row, part, offset, mask in self._loads:
+            so_far = parts.get(part, b.splat(0.0))
+            source = rows[row] + offset
+            parts[part] = (
+                self._gather(source, mask, so_far) if self._gathers else source.load(mask, so_far)
+            )
+        if self._gathers or self._step == 1:
+            return parts[0]
+        sources = [divmod(lane * self._step, b.lanes) for lane in range(b.lanes)]
+        picked = parts[0].shuffle([lane if part == 0 else 0 for part, lane in sources])
+        for number in sorted(parts)[1:]:
+            lanes = [b.lanes + lane if p == number else i for i, (p, lane) in enumerate(sources)]
+            picked = picked.shuffle(lanes, parts[number])
+        return picked
+
+    def _gather(self, source: Pointer, mask: Flag | None, otherwise: Vector) -> Vector:
+        b = self._b
+        steps = ", ".join(f"i32 {lane * self._step}" for lane in range(b.lanes))
+        instruction = f"getelementptr float, {source}, <{b.lanes} x i32> <{steps}>"
+        addresses = b.emit(Value, f"<{b.lanes} x ptr>", instruction)
+        lanes = Flag(b, b.mask_type, "splat (i1 true)") if mask is None else mask
+        name = f"llvm.masked.gather.v{b.lanes}f32.v{b.lanes}p0"
+        return b.call(Vector, b.vector_type, name, addresses, "i32 4", lanes, otherwise)

@@ -1,0 +1,59 @@
+"""A convolution as a sum of 1x1 products over shifted, strided views of the input."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from numpy.typing import NDArray
+
+from convswap.codegen.kernel import Kernel
+from convswap.codegen.memory import ceil_div
+from convswap.codegen.target import Target, current_target
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import Tiling
+from convswap.kernels.cpu.channel_lanes import direct
+from convswap.kernels.cpu.channel_lanes.direct import DirectLayout
+from convswap.kernels.cpu.channel_lanes.segments import balanced
+from convswap.kernels.cpu.generated import Floats, Generated, distinct, tiling_number
+from convswap.kernels.cpu.pixel_lanes.implementation import Strips
+from convswap.kernels.cpu.pixel_lanes.layout import Grouping
+
+
+class DenseStrips(Strips):
+    """Pixels in the lanes."""
+
+    name = "shift"
+    most_rows: ClassVar = {Grouping.DENSE: 16}
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        rows = (4, 3, 8) if current_target().registers > 16 else (4, 3, 6)
+        return distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
+
+
+class DenseChannels(Generated[DirectLayout]):
+    """Output channels in the lanes."""
+
+    name = "shift"
+    method = "channels"
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        return None if spec.groups == 1 else "channels in the lanes need groups of 1"
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        vectors = ceil_div(spec.out_channels, current_target().lanes)
+        # With few pixels, only more vectors give enough independent sums.
+        widths = (2, 3) if spec.batch * math.prod(spec.out_size) > 6 else (4,)
+        return distinct([{"vectors": balanced(vectors, width)} for width in widths])
+
+    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> DirectLayout:
+        return DirectLayout.fitting(spec, target, tiling_number(tiling, "vectors", 8))
+
+    def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        return direct.pack(layout, weight, bias)
+
+    def generate(self, layout: DirectLayout) -> Kernel:
+        return direct.generate(layout)
+
+
+IMPLEMENTATIONS = [DenseStrips(), DenseChannels()]

@@ -1,0 +1,1 @@
+"""Convolutions made of torch operations and vendor libraries."""

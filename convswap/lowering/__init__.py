@@ -1,0 +1,1 @@
+"""From a plan to a program: liveness, the arena and the offset table."""

@@ -1,0 +1,79 @@
+"""Decides where each value of a stretch lives, reusing memory as early as possible."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from convswap.codegen.memory import CACHE_LINE, round_up
+from convswap.runtime.program import Place
+from convswap.runtime.sequencer import IN_ARENA
+
+
+@dataclass(frozen=True)
+class Use:
+    """One step's part in the lives of values."""
+
+    inputs: tuple[int, ...]
+    output: int
+    overwrites: int | None = None  # the position of an input whose memory the output may take
+
+
+def place_values(
+    uses: Sequence[Use],
+    sizes: Mapping[int, int],
+    outside: Sequence[int],
+    slices: Mapping[int, tuple[int, int]],
+) -> tuple[dict[int, Place], int]:
+    """Each value's place, and the arena's bytes for one image.
+
+    `outside` lists the values in the caller's tensors. `slices` maps a value to the larger one
+    that it is part of and its byte offset there, which is how concatenation costs nothing.
+    """
+
+    def owner(value: int) -> tuple[int, int]:
+        offset = 0
+        while value in slices:
+            value, inner = slices[value]
+            offset += inner
+        return value, offset
+
+    last_use = {owner(v)[0]: i for i, use in enumerate(uses) for v in (*use.inputs, use.output)}
+    places = {value: Place(number, sizes[value]) for number, value in enumerate(outside)}
+    live: dict[int, Place] = {}
+    arena_bytes = 0
+    for i, use in enumerate(uses):
+        result, read = owner(use.output)[0], [owner(value)[0] for value in use.inputs]
+        if result not in places:
+            stride = round_up(sizes[result], CACHE_LINE)
+            donor = None if use.overwrites is None else use.inputs[use.overwrites]
+            if (
+                donor in live
+                and result == use.output
+                and last_use[donor] == i
+                and read.count(donor) == 1
+            ):
+                block = live[donor].block
+            else:
+                block = _first_gap(live, stride)
+            places[result] = live[result] = Place(IN_ARENA, stride, block)
+            arena_bytes = max(arena_bytes, block + stride)
+        for value in (*read, result):
+            if last_use[value] == i:
+                live.pop(value, None)
+    for value in slices:
+        whole, offset = owner(value)
+        places[value] = Place(
+            places[whole].tensor, places[whole].stride, places[whole].block, offset
+        )
+    return places, arena_bytes
+
+
+def _first_gap(live: Mapping[int, Place], size: int) -> int:
+    """The lowest free address, which is also the likeliest to be in cache."""
+    start = 0
+    for place in sorted(live.values(), key=lambda place: place.block):
+        if place.block - start >= size:
+            break
+        start = max(start, place.block + place.stride)
+    return start

@@ -1,0 +1,1 @@
+"""`optimize` from top to bottom, with parity and acceptance."""

@@ -1,0 +1,103 @@
+"""Decides what is returned: the rewritten model if it is right and faster, else the original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
+from convswap.pipeline.baseline import fold
+from convswap.pipeline.parity import check_parity, distance
+from convswap.pipeline.planning import Planned, Progress
+from convswap.pipeline.timing import time_against_baselines
+from convswap.report.data import LossyError, Parity, Timing
+from convswap.support.errors import ParityError
+
+# Smaller differences are within what two timings of one model differ by.
+_NOISE = 1.02
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Parities and timings are in the order of the examples."""
+
+    model: OptimizedModel
+    parities: Sequence[Parity]
+    timings: Sequence[Timing | None]
+    lossy: LossyError | None = None
+    kept_original: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+def rewrite_and_judge(
+    model: nn.Module,
+    traces: Sequence[Trace],
+    planned: Planned,
+    examples: Sequence[Example],
+    forced: bool,
+    progress: Progress,
+) -> Verdict:
+    def build(plans: Sequence[Plans]) -> OptimizedModel:
+        return assemble(plain_copy(model, share_parameters=True), traces, plans, examples[0])
+
+    def original(
+        reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
+    ) -> Verdict:
+        kept = build([[] for _ in traces])
+        parities = [check_parity(kept, model, example) for example in examples]
+        return Verdict(kept, parities, timings or [None] * len(examples), None, reason, warnings)
+
+    if not any(planned.plans):
+        return original("it has no convolution that can be swapped")
+    fast = build(planned.exact)
+    parities: list[Parity] = []
+    for example in examples:
+        progress("Checking parity", len(parities), len(examples))
+        parities.append(check_parity(fast, model, example))
+    progress("Checking parity", len(examples), len(examples))
+    if failed := next((parity for parity in parities if not parity.passed), None):
+        failure = (
+            f"the rewritten model failed parity: its error is {failed.max_error:.1e}, "
+            f"and {failed.tolerance:.1e} is allowed"
+        )
+        if forced:
+            raise ParityError(failure)
+        return original(failure, warnings=(failure,))
+    lossy = None
+    if planned.lossy:
+        fast = build(planned.plans)
+        change = distance(fast, model, examples[0])
+        lossy = LossyError(change.largest, change.mean)
+    timings = _time(fast, model, fold(model, traces, examples[0]), examples, progress)
+    if forced or planned.pinned or _measurably_faster(timings):
+        return Verdict(fast, parities, timings, lossy)
+    return original("the rewritten model was not measurably faster", timings)
+
+
+def _time(
+    fast: nn.Module,
+    eager: nn.Module,
+    folded: nn.Module | None,
+    examples: Sequence[Example],
+    progress: Progress,
+) -> list[Timing]:
+    timings: list[Timing] = []
+
+    def advance(share: float) -> None:
+        progress("Timing the model", int(100 * (len(timings) + share)), 100 * len(examples))
+
+    for example in examples:
+        timings.append(time_against_baselines(fast, eager, folded, example, advance))
+    return timings
+
+
+def _measurably_faster(timings: Sequence[Timing]) -> bool:
+    """At one size at least, and slower at none."""
+    speedups = [timing.speedup for timing in timings]
+    faster = any(speedup.median >= _NOISE and speedup.low > 1 for speedup in speedups)
+    return faster and all(speedup.median * _NOISE >= 1 for speedup in speedups)

@@ -1,0 +1,142 @@
+"""`optimize`: the pipeline from a model to a faster one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from convswap.frontend.capture.inputs import Example, example_for
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.tracer import capture, run_or_explain
+from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
+from convswap.pipeline.acceptance import rewrite_and_judge
+from convswap.pipeline.inventory import Survey
+from convswap.pipeline.planning import Policy, Progress, plan
+from convswap.pipeline.reporting import write_report
+from convswap.pipeline.timing import time_models
+from convswap.support.errors import InputError
+from convswap.support.gpu import on_device
+
+
+def swap_convolutions(
+    model: nn.Module, examples: Sequence[Example], policy: Policy, progress: Progress
+) -> OptimizedModel:
+    """The pipeline. `model` is in `eval()` mode, and the result shares its parameters."""
+    start = time.perf_counter()
+    with on_device(examples[0].image.device):
+        captured = capture(model, examples[0])
+        survey = Survey(model, captured.traces, examples)  # folds, fuses and finds the regions
+        planned = plan(survey, policy, progress)  # rules propose; each is verified, then timed
+        forced = policy.force is not None
+        verdict = rewrite_and_judge(model, captured.traces, planned, examples, forced, progress)
+        report = write_report(model, examples, captured, survey, planned, policy, verdict)
+    verdict.model.report = replace(report, seconds=time.perf_counter() - start)
+    return verdict.model
+
+
+def optimize(
+    model: nn.Module,
+    example_inputs: Any = None,
+    *,
+    shapes: Sequence[Sequence[int]] = (),
+    force: str | None = None,
+    rules: str | os.PathLike[str] | None = None,
+    prune: float | None = None,
+    calibration: Any = None,
+    pattern: str | None = None,
+    keep: str | Sequence[str] = (),
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    seed: int = 0,
+    eval_data: Any = None,
+    classes: Any = None,
+    evaluate: Callable[[nn.Module], float] | None = None,
+    max_drop: float | None = None,
+    compress_rate: float | None = None,
+    preserve_energy: float | None = None,
+    next_power2: bool | None = None,
+    progress: Progress | bool | None = None,
+) -> OptimizedModel:
+    """A faster module that computes what `model.eval()` does. `model` is left alone.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, and `shapes`
+    lists further input shapes to plan for. `force` names an implementation to use wherever it is
+    valid, and `rules` a rule file. `progress` is True for bars, or a function of the stage, the
+    steps done and their total.
+
+    The result is exact unless a lossy option is given: `prune`, `pattern` or `max_drop`, which go
+    with the arguments from `calibration` to `evaluate`; or FFT's `compress_rate` and
+    `preserve_energy`. Its `report` says what was chosen, and what that gained and cost.
+    """
+    fft = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
+    policy = Policy.checked(rules, force, **fft, next_power2=next_power2)
+    prunes = not (prune is None and pattern is None and max_drop is None)
+    if not prunes and (calibration is not None or keep):
+        raise InputError("calibration and keep apply to pruning: give prune, pattern or max_drop")
+    with plain_torch(), _reporter(progress) as reporter:
+        model = plain_copy(model)
+        example = example_for(model, example_inputs).copy()
+        examples = [example, *map(example.resized, () if shapes is None else shapes)]
+        for each in examples:  # before any slow work
+            with trial(model):
+                run_or_explain(model, each)
+        summary = None
+        if prunes or eval_data is not None or evaluate is not None:
+            from convswap.compress.prune import prune_with_summary
+
+            model, summary = prune_with_summary(
+                model, prune if prunes else 0.0, example_inputs=example, calibration=calibration,
+                pattern=pattern, keep=keep, mean=mean, std=std, seed=seed, eval_data=eval_data,
+                classes=classes, evaluate=evaluate, max_drop=max_drop, progress=reporter,
+                latency=_Latency(example, policy),
+            )  # fmt: skip
+        fast = swap_convolutions(model, examples, policy, reporter)
+    fast.report = replace(fast.report, pruning=summary)
+    return fast
+
+
+class _Latency:
+    """Times candidates that come minutes apart, while the machine's speed drifts.
+
+    Zeros do not change eager's time, so each is measured against it and put on the first's scale.
+    """
+
+    def __init__(self, example: Example, policy: Policy) -> None:
+        self._example, self._policy = example, replace(policy, options={})
+        self._eager: float | None = None
+
+    def __call__(self, candidate: nn.Module) -> float:
+        report = swap_convolutions(candidate, [self._example], self._policy, _silent).report
+        if self._eager is None:
+            self._eager = time_models({"eager": candidate}, self._example)["eager"].median
+        if report.timing is None or report.kept_original:
+            return self._eager
+        return self._eager / report.timing.speedup.median
+
+
+def _silent(stage: str, done: int, total: int) -> None:
+    """Progress that nobody asked for."""
+
+
+def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextManager[Progress]:
+    if progress is True:
+        from convswap.report.progress import progress_bars
+
+        return progress_bars()
+    if progress and not callable(progress):
+        raise InputError(f"progress must be True or a function, got {progress!r}")
+    return contextlib.nullcontext(progress or _silent)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """The caller's inference mode or autocast must not leak into the weights and the plan."""
+    with torch.inference_mode(False), torch._C._DisableAutocast():
+        yield

@@ -1,0 +1,164 @@
+"""Runs a captured model once, to learn which regions and convolutions run, and on what shapes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.recorder import calling_module
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.capture.tracer import run_or_explain
+from convswap.frontend.fusion.fuser import Fusion
+from convswap.frontend.fusion.grouping import Stretch, schedule
+from convswap.frontend.fusion.patterns import pair
+from convswap.frontend.module.forward import Graph, RegionNode
+from convswap.frontend.module.wrapper import assemble, graphs_of, noting_runs, plain_copy
+from convswap.ir.region import Region, shape_of
+from convswap.ir.spec import Pair, Shape
+from convswap.support.errors import InputError
+
+_CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+
+
+@dataclass(frozen=True)
+class ConvCall:
+    """One call of `F.conv2d` by the original model."""
+
+    name: str
+    input_shape: Shape
+    output_shape: Shape
+    kernel: Pair
+    stride: Pair
+    dilation: Pair
+    groups: int
+    sparsity: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One run of a region. Equal visits need one plan."""
+
+    trace: int
+    index: int  # among the regions of that trace
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A region, and the kind of tensors that it takes and gives."""
+
+    region: Region
+    channels_last: bool
+    dtype: torch.dtype
+    device: str
+
+
+class _ConvSpy(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.names = {id(module): path for path, module in model.named_modules()}
+        self.calls: list[ConvCall] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **(kwargs or {}))
+        seconds = time.perf_counter() - start
+        if function is torch.conv2d:
+            given = {**dict(zip(_CONV_ARGUMENTS, args, strict=False)), **(kwargs or {})}
+            weight = given["weight"]
+            call = ConvCall(
+                calling_module(self.names),
+                _batched_shape(given["input"]),
+                _batched_shape(result),
+                kernel=shape_of(weight)[2:],
+                stride=pair(given.get("stride")) or (1, 1),
+                dilation=pair(given.get("dilation")) or (1, 1),
+                groups=int(given.get("groups", 1)),
+                sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+                seconds=seconds,
+            )
+            self.calls.append(call)
+        return result
+
+
+def _batched_shape(tensor: Tensor) -> Shape:
+    return shape_of(tensor if tensor.dim() == 4 else tensor[None])
+
+
+def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:
+    with trial(model), _ConvSpy(model) as spy:
+        run_or_explain(model, example)
+    return spy.calls
+
+
+class _Reference:
+    """Stands in for the runtime."""
+
+    def __init__(self, region: Region, place: int) -> None:
+        self.region, self.place = region, place
+
+    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
+        try:
+            if any(tensor.dim() != 4 or not tensor.numel() for tensor in inputs):
+                return None
+            self.region.shapes([shape_of(tensor) for tensor in inputs])
+        except InputError:
+            return None
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return tuple(y.contiguous(memory_format=layout) for y in self.region.reference(*inputs))
+
+
+class _ReferenceGraph(Graph):
+    def _region_node(self, index: int, stretch: Stretch) -> nn.Module:
+        return RegionNode(stretch, _Reference(stretch.region, index))
+
+    def _warn(self, cause: str) -> None:
+        """The report says what did not run in a region."""
+
+
+class Survey:
+    """The regions of each trace, their visits on each example, and the convolutions left out."""
+
+    def __init__(
+        self, model: nn.Module, traces: Sequence[Trace], examples: Sequence[Example]
+    ) -> None:
+        self.left: dict[str, str] = {}
+        self.region_counts: list[int] = []
+        for trace in traces:
+            fusion = Fusion(trace, model.get_submodule(trace.path))
+            self.left.update(fusion.left)
+            self.region_counts.append(sum(isinstance(s, Stretch) for s in schedule(fusion)))
+        twin = plain_copy(model, share_parameters=True)
+        unplanned: Any = [[[]] * count for count in self.region_counts]
+        self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
+        self.sites: dict[tuple[int, int], Site] = {}
+        self.visits = [self._visits(example) for example in examples]
+
+    def _visits(self, example: Example) -> list[Visit]:
+        programs = [graph.review().program for graph in graphs_of(self.reference)]
+        owners = {
+            node: trace
+            for trace, p in enumerate(programs)
+            if p is not None
+            for node in p.children()
+        }
+        with trial(self.reference), noting_runs() as runs:
+            example.run(self.reference)
+        visits = []
+        for node, shapes, dtype, device in runs:
+            if node in owners:  # unless the model changed its weights as it ran
+                visits.append(Visit(owners[node], node.runner.place, shapes))
+                site = Site(node.region, node.channels_last, dtype, device)
+                self.sites[owners[node], node.runner.place] = site
+        return visits

@@ -1,0 +1,145 @@
+"""Turns what capture and the planner found into the report's rows."""
+
+from __future__ import annotations
+
+import platform
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import convswap
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.tracer import Capture
+from convswap.ir.plan import LayerDecision
+from convswap.pipeline.acceptance import Verdict
+from convswap.pipeline.inventory import ConvCall, Survey, conv_calls
+from convswap.pipeline.planning import Planned, Policy
+from convswap.report.data import Environment, LayerRow, Report, SizeResult, Skipped
+from convswap.support.gpu import uses_tf32
+
+_OTHER_CONVS = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_IN_PYTHON = "called from code that stays Python"
+
+
+def write_report(
+    model: nn.Module,
+    examples: Sequence[Example],
+    captured: Capture,
+    survey: Survey,
+    planned: Planned,
+    policy: Policy,
+    verdict: Verdict,
+) -> Report:
+    name = type(model).__name__
+    sizes = []
+    for example, decisions, parity, timing in zip(
+        examples, planned.decisions, verdict.parities, verdict.timings, strict=True
+    ):
+        rows = _rows(conv_calls(model, example), decisions, survey.left, verdict.kept_original)
+        rows = [replace(row, name=row.name or name) for row in rows]
+        sizes.append(SizeResult(example.shapes, tuple(rows), parity, timing))
+    called = {row.name for size in sizes for row in size.layers}
+    warnings = [
+        f"no layer matches {glob!r} in the rules" for glob in policy.rules.unmatched(called)
+    ]
+    if policy.force and not any(row.implementation == policy.force for row in sizes[0].layers):
+        warnings.append(f"{policy.force} was forced, but can run none of the convolutions")
+    if policy.options and not any(row.implementation == "fft" for row in sizes[0].layers):
+        warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
+    return Report(
+        model=name,
+        input_shapes=examples[0].shapes,
+        layers=sizes[0].layers,
+        parity=verdict.parities[0],
+        timing=verdict.timings[0],
+        environment=environment(examples[0].image.dtype, examples[0].image.device),
+        input_source=examples[0].source,
+        force=policy.force,
+        kept_original=verdict.kept_original,
+        skipped=tuple(_skipped(model, {**captured.refusals, **survey.left}, called)),
+        other_sizes=tuple(sizes[1:]),
+        lossy=verdict.lossy,
+        warnings=(*verdict.warnings, *warnings),
+    )
+
+
+def _rows(
+    calls: list[ConvCall], decisions: list[LayerDecision], left: Mapping[str, str], kept: str
+) -> list[LayerRow]:
+    """One row for each call that the original makes, in its order."""
+    decided: dict[object, deque[LayerDecision]] = defaultdict(deque)
+    for decision in decisions:
+        decided[decision.name, decision.spec.out_shape, decision.spec.kernel].append(decision)
+    rows = []
+    for call in calls:
+        if matching := decided[call.name, call.output_shape, call.kernel]:
+            row = LayerRow.of(matching.popleft())
+            rows.append(_reverted(row) if kept else row)
+        else:
+            rows.append(_untouched(call, left.get(call.name, _IN_PYTHON)))
+    return rows
+
+
+def _reverted(row: LayerRow) -> LayerRow:
+    unfused = replace(row, method="", tiling={}, lossy={}, residual=False, activation="identity")
+    reason = "the original computation was kept"
+    return replace(unfused, implementation="torch", reason=reason, seconds=row.torch_seconds)
+
+
+def _untouched(call: ConvCall, reason: str) -> LayerRow:
+    return LayerRow(
+        name=call.name,
+        implementation="torch",
+        sparsity=call.sparsity,
+        reason=reason,
+        input_shape=call.input_shape,
+        output_shape=call.output_shape,
+        kernel=call.kernel,
+        stride=call.stride,
+        dilation=call.dilation,
+        groups=call.groups,
+    )
+
+
+def _skipped(model: nn.Module, reasons: dict[str, str], called: set[str]) -> list[Skipped]:
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if isinstance(module, _OTHER_CONVS):
+            reasons.setdefault(name, "only 2-D convolutions that are not transposed are swapped")
+        elif isinstance(module, torch.jit.ScriptModule):
+            parent = modules[name.rpartition(".")[0]]
+            if not name or not isinstance(parent, torch.jit.ScriptModule):
+                reasons[name] = "it is TorchScript"
+        elif isinstance(module, nn.Conv2d) and name and name not in called:
+            reasons.setdefault(name, "the example does not call it")
+    return [Skipped(name or type(model).__name__, reason) for name, reason in reasons.items()]
+
+
+def environment(dtype: torch.dtype, device: torch.device) -> Environment:
+    on_gpu = device.type == "cuda"
+    return Environment(
+        device=device.type,
+        dtype=str(dtype).removeprefix("torch."),
+        threads=torch.get_num_threads(),
+        hardware=torch.cuda.get_device_name(device) if on_gpu else _processor(),
+        tf32=uses_tf32(dtype, device.type) if on_gpu else None,
+        versions={
+            "convswap": convswap.__version__,
+            "torch": str(torch.__version__),
+            "llvmlite": metadata.version("llvmlite"),
+        },
+    )
+
+
+def _processor() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, files, the cache, the timer and torch's internals."""

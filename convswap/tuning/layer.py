@@ -1,0 +1,156 @@
+"""One convolution call while it is being planned: its proposals, trials and final account."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from convswap.ir.plan import Candidate, Choice, LayerDecision
+from convswap.ir.region import Conv
+from convswap.ir.spec import ConvSpec
+from convswap.kernels import registry
+from convswap.kernels.base import Step, Tiling
+from convswap.runtime.layers import PLAIN_TORCH, build_choice, density_class, density_of
+from convswap.support.errors import ParityError
+from convswap.tuning import timing_cache
+from convswap.tuning.rules.ruleset import RuleSet
+from convswap.tuning.trials import best_per_implementation, run_trials, verify
+from convswap.tuning.verification import Probe
+
+# An implementation must be faster by this much for each step of rank to beat a simpler one.
+_TIE = 0.01
+
+
+@dataclass(frozen=True)
+class Policy:
+    rules: RuleSet
+    force: str | None = None
+    options: Mapping[str, Tiling] = field(default_factory=dict)
+    evict_bytes: int = 0
+
+
+class Layer:
+    def __init__(self, conv: Conv, spec: ConvSpec, policy: Policy) -> None:
+        self.conv, self.spec, self._policy = conv, spec, policy
+        self.density = density_of(conv.weights()[0])
+        self.trials: list[Candidate] = []
+        self._steps: dict[str, Step] = {}
+        self._propose()
+        density = density_class(self.density)
+        self.key = repr((spec, density, self._proposals, self._required, policy.evict_bytes))
+
+    def _propose(self) -> None:
+        proposal = self._policy.rules.propose(self.conv.name, self.spec, 1 - self.density)
+        force = self._policy.force
+
+        def options(name: str) -> Tiling:
+            return {**proposal.implementations.get(name, {}), **self._policy.options.get(name, {})}
+
+        self._proposals = {name: options(name) for name in ("torch", *proposal.implementations)}
+        self._untimed, self._note = dict(proposal.ruled_out), ""
+        self._required: str | None = None
+        wanted, why = force, "forced"
+        if proposal.excluded:
+            wanted, why = "torch", "excluded by a rule"
+        elif force is None and proposal.pinned:
+            wanted, why = proposal.pinned, "pinned by a rule"
+        if wanted is None:
+            return
+        methods, refusal = registry.accepting(wanted, self.spec, options(wanted))
+        if methods:
+            self._required, self._note, self._untimed = wanted, why, {}
+            self._proposals = {"torch": {}, wanted: options(wanted)}
+        else:
+            self._untimed[wanted], self._note = refusal, f"{wanted} declined: {refusal}"
+
+    @property
+    def _forced(self) -> bool:
+        return self._required is not None and self._required == self._policy.force
+
+    def measure(self, known: dict[str, list[Candidate]]) -> None:
+        """Time the proposals, unless `known` or the cache has them for a layer like this one."""
+        trials = known.get(self.key) or timing_cache.recall(self.spec.device, self.key)
+        if trials is None:
+            forced = self._required if self._forced else None
+            weight, bias = self.conv.weights()
+            try:
+                trials = run_trials(
+                    self.spec,
+                    weight,
+                    bias,
+                    self._proposals,
+                    evict_bytes=self._policy.evict_bytes,
+                    forced=forced,
+                )
+            except ParityError as error:
+                raise ParityError(f"{self.conv.name}: {error}") from None
+            if any(trial.failed_parity or trial.reason.startswith("failed") for trial in trials):
+                self.trials = trials  # a failure may be down to these weights or this moment
+                return
+            timing_cache.remember(trials, self.spec.device, self.key)
+        self.trials = known[self.key] = trials
+
+    def contenders(self) -> list[tuple[float, Choice]]:
+        """What may be chosen, best first, with seconds that favour the simpler one in a tie."""
+        timed = [(t.seconds, t.choice) for t in self.trials if t.choice and t.seconds is not None]
+        allowed = [each for each in timed if each[1].implementation == self._required] or timed
+        ranked = [(seconds * handicap(choice), choice) for seconds, choice in allowed]
+        return sorted(ranked, key=lambda each: each[0]) or [(0.0, PLAIN_TORCH)]
+
+    def step(self, choice: Choice) -> Step:
+        if repr(choice) not in self._steps:
+            self._steps[repr(choice)] = build_choice(choice, self.spec, *self.conv.weights())
+        return self._steps[repr(choice)]
+
+    def decide(self, choice: Choice, batch: int) -> LayerDecision:
+        """Check `choice` on this layer's own weights, which its timings may not have come from."""
+        self._steps.clear()
+        trials, reason = list(self.trials), ""
+        if choice != PLAIN_TORCH:
+            weight, bias = self.conv.weights()
+            probe = Probe(self.spec, weight, bias)
+            try:
+                checked, step = verify(choice, self.spec, weight, bias, probe, forced=self._forced)
+            except ParityError as error:
+                raise ParityError(f"{self.conv.name}: {error}") from None
+            if step is None:
+                trials = [t for t in trials if t.implementation != choice.implementation] + [
+                    checked
+                ]
+                reason = f"{choice.implementation} {checked.reason}"
+                choice = PLAIN_TORCH
+        scale = batch / self.spec.batch
+        trials = [t if t.seconds is None else replace(t, seconds=t.seconds * scale) for t in trials]
+        candidates = best_per_implementation(trials)
+        tried = {candidate.implementation for candidate in candidates}
+        candidates += [
+            Candidate(n, reason=why) for n, why in self._untimed.items() if n not in tried
+        ]
+        return LayerDecision(
+            name=self.conv.name,
+            spec=replace(self.spec, batch=batch),
+            sparsity=1 - self.density,
+            choice=choice,
+            seconds=next((trial.seconds for trial in trials if trial.choice == choice), None),
+            reason=reason or self._reason(choice, candidates),
+            candidates=tuple(candidates),
+        )
+
+    def _reason(self, choice: Choice, candidates: list[Candidate]) -> str:
+        if choice.implementation == self._required:
+            return self._note
+        timed = [candidate for candidate in candidates if candidate.seconds is not None]
+        if len(timed) <= 1:
+            reason = "the only candidate"
+        elif timed[0].choice == choice:
+            reason = "fastest"
+        else:
+            reason = "fastest in place"
+        failures = [f"{c.implementation} {c.reason}" for c in candidates if c.failed_parity]
+        declined = [self._note] if self._required is None and self._note else []
+        return "; ".join([reason, *failures, *declined])
+
+
+def handicap(choice: Choice) -> float:
+    implementation = registry.find(choice.implementation, choice.method)
+    return 1 + _TIE * (implementation.rank if implementation else 0)

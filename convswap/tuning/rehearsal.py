@@ -1,0 +1,138 @@
+"""Settles close calls by running the whole region, where caches are as they will really be."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from convswap.ir.plan import Choice
+from convswap.ir.region import Region
+from convswap.ir.spec import Shape
+from convswap.lowering.liveness import images_in_cache
+from convswap.runtime.executable import Executable, Schedule
+from convswap.support import gpu
+from convswap.support.timer import time_interleaved
+from convswap.tuning.layer import Layer, handicap
+from convswap.tuning.layouts import Kind, kind_of
+from convswap.tuning.verification import random_tensor
+
+_CLOSE = 1.25
+_CHALLENGERS = 2
+_BUDGET = 1.5  # seconds for each comparison
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+
+Choices = dict[int, Choice]
+
+
+class Rehearsal:
+    def __init__(
+        self, region: Region, shapes: Sequence[Shape], layers: Mapping[int, Layer], outside: Kind
+    ) -> None:
+        self._region, self._shapes, self._layers = region, shapes, layers
+        spec = next(iter(layers.values())).spec
+        self._device, self._in_cache = spec.device, images_in_cache(region, shapes)
+        # A few passes for each thread show as much as a larger batch would.
+        self._batch = shapes[0][0]
+        if spec.batch < self._batch:
+            self._batch = min(self._batch, max(2 * spec.batch, 4) * torch.get_num_threads())
+        self._layout = (
+            torch.channels_last if outside is Kind.CHANNELS_LAST else torch.contiguous_format
+        )
+        self._inputs = [
+            random_tensor((self._batch, *shape[1:]), spec).contiguous(memory_format=self._layout)
+            for shape in shapes[: region.input_count]
+        ]
+
+    def fastest(self, plans: Sequence[Choices]) -> tuple[Choices, Schedule]:
+        """The best of `plans`, and the best way to take the batch through it."""
+        options = []
+        for choices in plans:
+            has_stretch = any(kind_of(choice) is Kind.NATIVE for choice in choices.values())
+            options += [
+                (choices, each) for each in (self._schedules() if has_stretch else [Schedule()])
+            ]
+            if gpu.can_capture(self._device):
+                options.append((choices, Schedule(cuda_graph=True)))
+        if len(options) == 1:
+            return options[0]
+        executables = {id(choices): self._executable(choices) for choices in plans}
+        calls = {
+            number: functools.partial(self._run, executables[id(choices)], schedule)
+            for number, (choices, schedule) in enumerate(options)
+        }
+        spreads = time_interleaved(
+            calls,
+            budget=_BUDGET,
+            min_rounds=_FEWEST_ROUNDS,
+            max_rounds=_MOST_ROUNDS,
+            device=self._device,
+        )
+        return options[max(spreads, key=lambda n: spreads[n].speedup_over(spreads[0]).median)]
+
+    def refine(self, choices: Choices, schedule: Schedule) -> Choices:
+        """Try each generated kernel's closest rivals in its place."""
+        rivals = {value: self._rivals(value, choice) for value, choice in choices.items()}
+        variants = [
+            {value: ranked[min(place, len(ranked) - 1)] for value, ranked in rivals.items()}
+            for place in range(max(map(len, rivals.values())))
+        ]
+        if len(variants) == 1:
+            return choices
+        profiles: list[list[dict[int, float]]] = [[] for _ in variants]
+
+        def record(number: int, executable: Executable) -> None:
+            profiles[number].append(executable.profile(self._inputs, schedule))
+
+        calls = {
+            n: functools.partial(record, n, self._executable(v)) for n, v in enumerate(variants)
+        }
+        # The lead-in brings back whatever part of a small network would have stayed in cache.
+        time_interleaved(
+            calls, budget=_BUDGET, min_rounds=_FEWEST_ROUNDS, max_rounds=_MOST_ROUNDS, lead_in=1
+        )
+        timed = [runs[2::2] for runs in profiles]
+
+        def score(value: int, number: int) -> float:
+            pairs = zip(timed[number], timed[0], strict=True)
+            ratio = statistics.median(run[value] / max(first[value], 1e-9) for run, first in pairs)
+            return ratio * handicap(variants[number][value])
+
+        winners = {v: min(range(len(rivals[v])), key=functools.partial(score, v)) for v in choices}
+        return {value: variants[number][value] for value, number in winners.items()}
+
+    def _rivals(self, value: int, choice: Choice) -> list[Choice]:
+        if kind_of(choice) is not Kind.NATIVE:
+            return [choice]
+        native = [
+            each for each in self._layers[value].contenders() if kind_of(each[1]) is Kind.NATIVE
+        ]
+        close = [
+            rival
+            for seconds, rival in native
+            if seconds <= _CLOSE * native[0][0] and rival != choice
+        ]
+        return [choice, *close[:_CHALLENGERS]]
+
+    def _schedules(self) -> list[Schedule]:
+        threads, schedules = torch.get_num_threads(), [Schedule()]
+        if self._batch >= threads > 1:
+            sizes = {max(self._in_cache // threads, 1), self._in_cache}
+            schedules += [
+                Schedule(n, True) for n in sorted(sizes) if n == 1 or n * threads <= 2 * self._batch
+            ]
+        if min(self._batch, self._in_cache) > 1:  # others may be using the shared cache too
+            schedules.append(Schedule(min(self._batch, self._in_cache) // 2))
+        if self._batch > self._in_cache:
+            schedules.append(Schedule(2 * self._in_cache))
+        return schedules
+
+    def _executable(self, choices: Choices) -> Executable:
+        steps = {value: self._layers[value].step(choice) for value, choice in choices.items()}
+        return Executable(self._region, self._shapes, steps)
+
+    def _run(self, executable: Executable, schedule: Schedule) -> None:
+        for output in executable(self._inputs, schedule):
+            output.contiguous(memory_format=self._layout)

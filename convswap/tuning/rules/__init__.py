@@ -1,0 +1,1 @@
+"""Rule files, and what they propose for a layer."""

@@ -1,0 +1,58 @@
+"""Checks a layer's step against PyTorch, on the layer's real weights."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from convswap.ir.spec import IDENTITY, ConvSpec
+from convswap.kernels.base import Step
+from convswap.support import gpu
+from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+
+_DOUBLE_TOLERANCE = 1e-10
+
+
+class Probe:
+    """Signed random inputs for one layer, with the answer that is expected of it."""
+
+    def __init__(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None) -> None:
+        # Outputs near 1 exercise every part of an activation, and cannot overflow in float16.
+        gain = weight.flatten(1).double().norm(dim=1).max().nan_to_num(1, 1).item()
+        x = random_tensor(spec.in_shape, spec, 1 / min(max(gain, 1e-3), 1e3))
+        self.inputs = [x, *([random_tensor(spec.out_shape, spec)] if spec.residual else [])]
+
+        linear = replace(spec, activation=IDENTITY)
+        summed = linear.reference(x, weight, bias, *self.inputs[1:])
+        self._expected = spec.activation(summed)
+        # An activation can hide the size of the sums that rounding errors come from.
+        sums_scale, scale = _largest(summed), _largest(self._expected)
+        self._scale = max(sums_scale, scale)
+        self.tolerance = _DOUBLE_TOLERANCE if spec.dtype == torch.float64 else LAYER_TOLERANCE
+        if tf32 := gpu.uses_tf32(spec.dtype, spec.device):
+            # cuDNN may pass over TF32 on a layer where a candidate takes it up.
+            self.tolerance = gpu.TF32_EPSILON
+        if spec.dtype.itemsize < 4 or tf32:
+            # Half precision and TF32 round coarsely: allow twice PyTorch's own error.
+            eager, double_bias = self._expected, None if bias is None else bias.double()
+            x, *residual = (tensor.double() for tensor in self.inputs)
+            self._expected = spec.reference(x, weight.double(), double_bias, *residual)
+            self.tolerance = max(
+                2 * scaled_error(eager, self._expected, self._scale), self.tolerance
+            )
+
+    def error(self, step: Step) -> float:
+        return scaled_error(step(*self.inputs), self._expected, self._scale)
+
+
+def random_tensor(shape: tuple[int, ...], like: ConvSpec, scale: float = 1.0) -> Tensor:
+    """Seeded, and without touching the caller's random state."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return values.sub_(0.5).mul_(4 * scale).to(like.device, like.dtype)
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().nan_to_num_(0, 0).max().item()

@@ -1,0 +1,79 @@
+"""Convolutions that every implementation must get right, and the check itself."""
+
+from dataclasses import replace
+
+import torch
+
+from convswap.ir.spec import Activation, ConvSpec
+from convswap.kernels.registry import build_step
+from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+
+RELU = Activation("relu")
+
+
+def padded(pixels):
+    return (pixels,) * 4
+
+
+CASES = {
+    "pointwise": ConvSpec(2, 19, 21, (7, 9), (1, 1), residual=True, activation=RELU),
+    "pointwise_many_channels": ConvSpec(1, 300, 9, (13, 16), (1, 1)),
+    "pointwise_strided": ConvSpec(2, 16, 32, (14, 14), (1, 1), stride=(2, 2)),
+    "pointwise_padded": ConvSpec(1, 3, 5, (4, 3), (1, 1), padding=padded(2)),
+    "one_pixel": ConvSpec(5, 33, 17, (1, 1), (3, 3), padding=padded(1)),
+    "narrow_map": ConvSpec(3, 40, 18, (7, 7), (3, 3), padding=padded(1), residual=True),
+    "wide_map": ConvSpec(1, 5, 7, (9, 70), (3, 3), padding=padded(1), activation=RELU),
+    "unpadded": ConvSpec(2, 17, 16, (19, 18), (3, 3)),
+    "stem": ConvSpec(1, 3, 10, (21, 35), (7, 7), stride=(2, 2), padding=padded(3)),
+    "asymmetric": ConvSpec(
+        2, 6, 5, (17, 23), (2, 5), stride=(3, 1), padding=(0, 2, 4, 1), dilation=(1, 2)
+    ),
+    "same_with_even_kernel": ConvSpec(1, 4, 6, (6, 5), (4, 2), padding=(1, 2, 0, 1)),
+    "dilated": ConvSpec(1, 4, 4, (12, 12), (3, 3), padding=padded(9), dilation=(9, 9)),
+    "long_stride": ConvSpec(1, 3, 4, (19, 31), (5, 6), stride=(4, 6), padding=(1, 1, 2, 2)),
+    "absurd_stride": ConvSpec(1, 8, 8, (1, 1), (1, 1), stride=(2**31, 2**31)),
+    "longest_stride": ConvSpec(1, 2, 2, (3, 1030), (1, 2), stride=(1024, 1024)),
+    "stride_three": ConvSpec(1, 2, 3, (5, 50), (1, 3), stride=(1, 3), padding=(0, 0, 1, 1)),
+    "groups": ConvSpec(2, 6, 15, (8, 9), (3, 3), padding=padded(1), groups=3, residual=True),
+    "narrow_groups": ConvSpec(1, 24, 24, (9, 17), (3, 3), padding=padded(1), groups=6),
+    "depthwise": ConvSpec(
+        2, 19, 19, (15, 15), (3, 3), (2, 2), padded(1), groups=19, activation=Activation("silu")
+    ),
+    "depthwise_large": ConvSpec(1, 5, 5, (10, 67), (13, 11), padding=(6, 6, 5, 5), groups=5),
+    "depthwise_dilated": ConvSpec(
+        1, 32, 32, (7, 7), (3, 3), padding=padded(3), dilation=(2, 3), groups=32, residual=True
+    ),
+    "depthwise_multiplier": ConvSpec(1, 4, 8, (6, 6), (3, 3), groups=4),
+}
+CASES |= {
+    f"padding_{mode}": ConvSpec(1, 8, 8, (6, 7), (3, 3), padding=(1, 2, 2, 1), padding_mode=mode)
+    for mode in ("reflect", "replicate", "circular")
+}
+
+
+def random_layer(spec, zeros=0.5):
+    """Weight, bias and the step's arguments: signed, with an empty row whenever there are zeros."""
+    weight = torch.randn(spec.weight_shape) * (torch.rand(spec.weight_shape) >= zeros)
+    if zeros and spec.out_channels > 1:
+        weight[1] = 0
+    inputs = [torch.randn(spec.in_shape), torch.randn(spec.out_shape)][: 1 + spec.residual]
+    tensors = [weight, torch.randn(spec.out_channels), *inputs]
+    weight, bias, *inputs = (tensor.to(spec.device, spec.dtype) for tensor in tensors)
+    return weight, bias, inputs
+
+
+def exact(spec, weight, bias, inputs):
+    x, *residual = (tensor.double() for tensor in inputs)
+    return spec.reference(x, weight.double(), None if bias is None else bias.double(), *residual)
+
+
+def check(implementation, spec, tiling, zeros=0.5, tolerance=LAYER_TOLERANCE):
+    """Compare with float64 on contiguous inputs, and on strided ones of another batch size."""
+    weight, bias, inputs = random_layer(spec, zeros)
+    step = build_step(implementation, spec, weight, bias, tiling)
+    _, _, others = random_layer(replace(spec, batch=spec.batch + 1))
+    strided = [torch.stack([tensor, tensor], -1)[..., 1] for tensor in others]
+    for arguments in (inputs, strided):
+        error = scaled_error(step(*arguments), exact(spec, weight, bias, arguments))
+        assert error <= tolerance, (implementation.name, implementation.method, tiling, error)
+    return step

@@ -1,0 +1,251 @@
+"""Image folders, accuracy, and the search for the fastest model within a loss."""
+
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+from convswap.compress.analysis.comparison import Hits
+from convswap.compress.analysis.summary import Accuracy, PruningSummary, Score
+from convswap.compress.data.classes import label_images, read_classes
+from convswap.compress.data.folders import ImageFolder, read_picture
+from convswap.compress.data.preprocessing import find_preprocessing
+from convswap.compress.prune import prune_with_summary
+from convswap.pipeline import api
+from convswap.pipeline.planning import Policy
+from convswap.support.errors import InputError
+from tests.cases.pruning import Net, images, write_image, zero_share
+
+
+def labels_of(root, names, outputs, classes=None):
+    paths = [write_image(root / name / "a.png") for name in names]
+    labels, _ = label_images(ImageFolder(root, "evaluation"), outputs, classes)
+    return [labels[path] for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("names", "outputs", "classes", "expected"),
+    [
+        (["n01443537", "n15075141"], 1000, None, [1, 999]),
+        (["n15075141", "n01443537"], 2, None, [1, 0]),
+        (["7", "010", "2"], 20, None, [7, 10, 2]),
+        (["1", "2", "3"], 3, None, [0, 1, 2]),
+        (["dog", "Cat", "bird"], 3, None, [2, 0, 1]),
+        (["cat", "owl"], 3, ["owl", "dog", "cat"], [2, 0]),
+        (["n01443537"], 2, ["n01440764 tench", "n01443537 goldfish"], [1]),
+    ],
+)
+def test_class_folders(tmp_path, names, outputs, classes, expected):
+    assert labels_of(tmp_path, names, outputs, classes) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "outputs", "classes", "cause"),
+    [
+        (["cat", "dog"], 5, None, "ambiguous.*2 class folders"),
+        (["n01443537", "3"], 1000, None, "ambiguous"),
+        (["n01443537"], 7, None, "ambiguous.*WordNet"),
+        (["n00000001"], 1000, None, "n00000001"),
+        (["3", "9"], 5, None, "'9' is not an index"),
+        ([str(n) for n in range(1, 12)], 11, None, "ambiguous"),
+        (["cat"], 2, ["cat", "cat"], "more than once"),
+        (["cat"], 2, ["dog", "owl"], "'cat' is not among"),
+        (["cat"], 3, ["cat"], "3 outputs"),
+    ],
+)
+def test_unclear_class_folders_are_refused(tmp_path, names, outputs, classes, cause):
+    with pytest.raises(InputError, match=cause):
+        labels_of(tmp_path, names, outputs, classes)
+
+
+def test_class_files(tmp_path):
+    for text in ("\ufeffsea lion \r\ncat\r\n\r\n", '["sea lion", "cat"]'):
+        (tmp_path / "classes").write_text(text, encoding="utf-8", newline="")
+        assert read_classes(tmp_path / "classes") == ["sea lion", "cat"]
+    with pytest.raises(InputError, match="cannot read"):
+        read_classes(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "name", "expected"),
+    [
+        ("L", 90, "a.PNG", (90, 90, 90)),
+        ("I;16", 90 * 256, "a.png", (90, 90, 90)),
+        ("RGBA", (9, 9, 9, 0), "a.png", (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "a.JPEG", (255, 0, 0)),
+    ],
+)
+def test_colour_modes(tmp_path, mode, value, name, expected):
+    Image.new(mode, (8, 8), value).save(tmp_path / name)
+    (path,) = ImageFolder(tmp_path, "calibration").paths
+    assert read_picture(path).getpixel((0, 0)) == pytest.approx(expected, abs=2)
+
+
+def test_exif_rotation(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (20, 10)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_picture(tmp_path / "a.jpg").size == (10, 20)
+
+
+def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
+    good = write_image(tmp_path / "deep" / "good.JPG")
+    (tmp_path / "deep" / "loop").symlink_to(tmp_path)
+    (tmp_path / "cut.jpg").write_bytes(good.read_bytes()[:-100])
+    for name in ("notes.txt", "._good.jpg", "text.png"):
+        (tmp_path / name).write_text("not a picture")
+    _, summary = prune_with_summary(Net(blocks=1), 0.2, calibration=tmp_path)
+    assert (summary.calibration, summary.calibration_images) == ("folder", 1)
+    skipped = [warning for warning in summary.warnings if "unreadable" in warning]
+    assert len(skipped) == 2 and "cut.jpg" in skipped[0] and "text.png" in skipped[1]
+
+
+@pytest.mark.parametrize("argument", ["calibration", "eval_data"])
+def test_folders_without_images_are_refused(tmp_path, argument):
+    with pytest.raises(InputError, match="holds no images"):
+        prune_with_summary(Net(), 0.5, **{argument: tmp_path})
+    (tmp_path / "broken.png").write_text("")
+    with pytest.raises(InputError, match=r"broken\.png"):
+        prune_with_summary(Net(), 0.5, **{argument: tmp_path})
+
+
+@pytest.mark.parametrize("size", [(61, 45), (40, 77)])
+def test_preprocessing_is_timms_own(size):
+    model = nn.Identity()
+    model.pretrained_cfg = timm.get_pretrained_cfg("resnet50").to_dict() | {
+        "input_size": (3, 32, 32)
+    }
+    picture = Image.fromarray(torch.randint(256, (*size, 3), dtype=torch.uint8).numpy())
+    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture)
+    actual = find_preprocessing(model, (1, 3, 32, 32), None, None).centre(picture)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_accuracy_from_a_folder(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    nn.init.dirac_(model[0].weight)
+    for name in ("0/red", "0/blue", "1/green", "2/blue"):
+        write_image(tmp_path / f"{name}.png", colour=name[2:])
+    write_image(tmp_path / "loose.png")
+    options = {"example_inputs": images(1), "mean": 0, "std": 1, "eval_data": tmp_path}
+    _, summary = prune_with_summary(model, 0.0, **options)
+    accuracy = summary.accuracy
+    assert (accuracy.images, accuracy.agreement, accuracy.kl_divergence) == (5, 1, 0)
+    assert (accuracy.top1.before, accuracy.top1.drop, accuracy.top5.after) == (75, 0, 100)
+    assert "loose.png" in summary.warnings[0]
+
+
+def centred_net():
+    """A classifier whose predictions depend on its input, and inputs with those predictions."""
+    model, x = Net(), images(96)
+    with torch.no_grad():
+        model.head.bias -= model(x).mean(0)
+        return model, x, model(x).argmax(1)
+
+
+def test_accuracy_matches_a_direct_computation():
+    model, x, labels = centred_net()
+    stream = zip(x.split(10), labels.split(10), strict=True)
+    pruned, summary = prune_with_summary(model, 0.9, calibration="none", eval_data=stream)
+    before, after = model(x).log_softmax(1), pruned(x).log_softmax(1)
+    right = (after.argmax(1) == labels).float().mean().item()
+    accuracy = summary.accuracy
+    assert (accuracy.top1.after / 100, accuracy.agreement) == pytest.approx((right, right))
+    divergence = (before.exp() * (before - after)).sum(1).mean().item()
+    assert accuracy.kl_divergence == pytest.approx(divergence, rel=1e-3)
+    assert "top-1 fell from 100.0%" in summary.warnings[0]
+
+
+def test_the_interval_is_paired():
+    # Agresti and Min's formula by hand: 8/402 +- 1.96 * sqrt(13 - 64/402)/402.
+    score = Hits(both=370, lost=10, gained=2, neither=18).score()
+    assert (score.before, score.after, score.drop) == (95, 93, 2)
+    assert score.drop_interval == pytest.approx((0.243, 3.737), abs=0.001)
+
+
+def density(model):
+    return 1.1 - zero_share(model)
+
+
+def test_the_search_finds_the_limit_of_the_users_measure():
+    pruned, summary = prune_with_summary(
+        Net(),
+        max_drop=7.2,
+        evaluate=lambda model: 50 - 10 * zero_share(model),
+        latency=density,
+        calibration="none",
+    )
+    search = summary.search
+    assert summary.amount == 0.7 and zero_share(pruned) == pytest.approx(0.7, abs=1e-3)
+    assert [point.amount for point in search.points if point.chosen] == [0.7]
+    assert all(point.within_limit == (point.amount <= 0.7) for point in search.points)
+    assert (search.metric, search.confirmed) == ("score", None)
+    assert summary.accuracy.score.drop == pytest.approx(7, abs=0.01)
+    assert PruningSummary.from_dict(summary.to_dict()) == summary
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_the_search_confirms_on_held_back_images(labelled):
+    model, x, labels = centred_net()
+    data = iter([(x, labels)] if labelled else [x])
+    _, summary = prune_with_summary(
+        model, max_drop=15, eval_data=data, latency=density, calibration=images(16)
+    )
+    search = summary.search
+    assert search.metric == ("top-1" if labelled else "agreement") and summary.amount >= 0.5
+    assert search.confirmed and search.confirmation.images == 48
+    assert search.confirmation.agreement >= 0.85 and summary.accuracy.images == 96
+
+
+def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch):
+    def accuracy(self, model, half):
+        drop = 10.0 * half * (zero_share(model) > 0.6)
+        return Accuracy("", 8, Score(100, 100 - drop, drop))
+
+    monkeypatch.setattr("convswap.compress.prune.search.Searcher._accuracy", accuracy)
+    _, summary = prune_with_summary(
+        Net(), max_drop=1, eval_data=images(16), latency=density, calibration="none"
+    )
+    assert summary.amount == 0.5 and any("rejected" in warning for warning in summary.warnings)
+
+
+def test_the_search_keeps_the_weights_if_zeros_buy_nothing():
+    pruned, summary = prune_with_summary(
+        Net(), max_drop=1, evaluate=lambda _: 1, latency=lambda _: 1, calibration="none"
+    )
+    assert zero_share(pruned) == 0 and "unchanged" in summary.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_drop": 1}, "needs evaluation data"),
+        ({"max_drop": -1, "eval_data": images(8)}, "from 0 up"),
+        ({"max_drop": 1, "amount": 0.5, "eval_data": images(8)}, "no amount"),
+        ({"max_drop": 1, "eval_data": images(1)}, "more evaluation images"),
+        ({"max_drop": 1, "evaluate": lambda _: None}, "one finite number"),
+        ({"amount": 0.5, "classes": ["a"]}, "without an evaluation folder"),
+        ({"amount": 0.5, "eval_data": []}, "empty"),
+        ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 6]))]}, "from 0 to 5"),
+        ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 1, 2]))]}, "3 labels"),
+    ],
+)
+def test_bad_evaluation_arguments_name_their_cause(options, cause):
+    with pytest.raises(InputError, match=cause):
+        prune_with_summary(Net(), latency=density, **options)
+
+
+def test_a_machine_that_slows_down_does_not_reorder_the_candidates(monkeypatch):
+    def report(eager, speedup):
+        medians = {"eager": eager, "optimized": eager / speedup, "speedup": speedup}
+        timing = SimpleNamespace(**{k: SimpleNamespace(median=v) for k, v in medians.items()})
+        return SimpleNamespace(report=SimpleNamespace(timing=timing, kept_original=None))
+
+    reports = iter([report(eager=6, speedup=2), report(eager=18, speedup=3)])
+    monkeypatch.setattr(api, "swap_convolutions", lambda *_: next(reports))
+    monkeypatch.setattr(api, "time_models", lambda *_: {"eager": SimpleNamespace(median=6)})
+    latency = api._Latency(None, Policy.checked(None, None))
+    assert [latency(Net()), latency(Net())] == [3, 2]

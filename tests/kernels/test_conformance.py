@@ -1,0 +1,185 @@
+"""Every registered implementation, at every tiling that the tuner may pick, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from convswap.codegen.target import generating_for, host_target
+from convswap.ir.spec import ACTIVATION_KINDS, Activation, ConvSpec
+from convswap.kernels.cpu.generated import Generated
+from convswap.kernels.registry import build_step, implementations, kernel_spec
+from convswap.support.errors import InputError
+from convswap.support.tolerance import scaled_error
+from tests.cases.convs import CASES, RELU, check, exact, padded, random_layer
+
+PLAIN = ConvSpec(1, 16, 16, (9, 9), (3, 3), padding=padded(1))
+
+
+def label(implementation):
+    return f"{implementation.name}-{implementation.method}"
+
+
+def accepted(implementation, specs):
+    return [spec for spec in specs if implementation.decline(kernel_spec(spec)) is None]
+
+
+ON_CPU = [each for each in implementations() if accepted(each, CASES.values())]
+GENERATED = [each for each in implementations() if isinstance(each, Generated)]
+every_implementation = pytest.mark.parametrize("implementation", ON_CPU, ids=label)
+every_generated = pytest.mark.parametrize("implementation", GENERATED, ids=label)
+
+
+def check_every_tiling(implementation, spec, zeros=0.5):
+    for tiling in implementation.tilings(kernel_spec(spec), 1 - zeros):
+        check(implementation, spec, tiling, zeros)
+
+
+def plain_layer(implementation, **changes):
+    specs = [replace(PLAIN, groups=groups, **changes) for groups in (1, 16)]
+    spec = accepted(implementation, specs)[-1]
+    return spec, implementation.tilings(spec, 1.0)[0]
+
+
+def test_every_name_runs_on_the_cpu():
+    names = {"torch", "ellr", "shift", "picker", "fft", "winograd", "depthwise"}
+    assert names <= {each.name for each in ON_CPU}
+
+
+@every_implementation
+def test_cases(implementation):
+    for spec in accepted(implementation, CASES.values()):
+        check_every_tiling(implementation, spec)
+
+
+@every_generated
+@pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (8, 16), (4, 32), (4, 16)])
+def test_every_vector_width(implementation, lanes, registers):
+    # Small caches make even these layers span several blocks and bands.
+    target = replace(host_target(), lanes=lanes, registers=registers, l1_bytes=4096, l2_bytes=32768)
+    with generating_for(target):
+        for spec in accepted(implementation, CASES.values()):
+            check_every_tiling(implementation, spec)
+
+
+@every_implementation
+@pytest.mark.parametrize("zeros", [0.0, 0.8, 0.9, 1.0])
+def test_any_sparsity(implementation, zeros):
+    specs = [
+        CASES[name]
+        for name in ("pointwise_many_channels", "narrow_map", "wide_map", "groups", "narrow_groups")
+    ]
+    for spec in accepted(implementation, specs):
+        check_every_tiling(implementation, spec, zeros)
+
+
+@every_generated
+@pytest.mark.parametrize("edge", [4, 8, 16, 32, 64, 112, 132])
+def test_sizes_around_tile_edges(implementation, edge):
+    for size in (edge - 1, edge, edge + 1):
+        specs = [
+            replace(PLAIN, in_channels=3, out_channels=5, in_size=(3, size)),
+            replace(PLAIN, in_channels=size, out_channels=size, in_size=(size, 3)),
+            ConvSpec(1, 5, 3, (1, size), (1, 1)),
+            ConvSpec(1, size, size, (5, size), (3, 3), padding=padded(1), groups=size),
+        ]
+        for spec in accepted(implementation, specs)[:3]:
+            check(implementation, spec, implementation.tilings(spec, 0.5)[0])
+
+
+@st.composite
+def random_specs(draw):
+    def pair(low, high):
+        return draw(st.tuples(st.integers(low, high), st.integers(low, high)))
+
+    groups, group_inputs = draw(st.sampled_from([(1, 3), (1, 18), (2, 4), (3, 5), (17, 1)]))
+    group_outputs = draw(st.sampled_from([group_inputs, 1, 7]))
+    kernel, stride, dilation = pair(1, 5), pair(1, 5), pair(1, 3)
+    if draw(st.booleans()):
+        kernel, stride, dilation = (3, 3), (1, 1), (1, 1)
+    padding = (*pair(0, 4), *pair(0, 4))
+    size = tuple(
+        max((kernel[i] - 1) * dilation[i] + 1 - sum(padding[2 * i : 2 * i + 2]), 1) + extra
+        for i, extra in enumerate(pair(0, 36))
+    )
+    channels = (groups * group_inputs, groups * group_outputs)
+    geometry = (size, kernel, stride, padding, dilation, groups)
+    return ConvSpec(draw(st.integers(1, 3)), *channels, *geometry, residual=draw(st.booleans()))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(random_specs(), st.integers(0, 11))
+def test_random_layers(spec, pick):
+    for implementation in ON_CPU:
+        if implementation.decline(spec) is None:
+            tilings = implementation.tilings(spec, 0.5)
+            check(implementation, spec, tilings[pick % len(tilings)])
+
+
+@every_implementation
+@pytest.mark.parametrize("kind", ACTIVATION_KINDS)
+def test_epilogues(implementation, kind):
+    activation = Activation(kind, low=-0.5, high=6.0, slope=0.1)
+    spec, tiling = plain_layer(implementation, residual=True, activation=activation)
+    check(implementation, spec, tiling)
+
+
+@every_implementation
+@pytest.mark.parametrize("poison", [float("nan"), float("inf"), -float("inf")])
+def test_a_non_finite_input_never_comes_out_looking_finite(implementation, poison):
+    spec, tiling = plain_layer(implementation, activation=RELU, batch=2)
+    weight, bias, (x,) = random_layer(spec, zeros=0)
+    x[0, 3, 4, 5] = poison
+    actual = build_step(implementation, spec, weight, bias, tiling)(x)
+    expected = exact(spec, weight, bias, [x])
+    assert not expected.isfinite().all()
+    assert not actual[~expected.isfinite()].isfinite().any()
+    assert scaled_error(actual[1], expected[1]) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", ["shift", "picker"])
+def test_other_precisions(name, dtype):
+    spec = replace(CASES["asymmetric"], dtype=dtype)
+    methods = [each for each in ON_CPU if each.name == name and each.decline(spec) is None]
+    assert methods
+    for method in methods:
+        check(method, spec, method.tilings(spec, 0.5)[0], tolerance=4 * torch.finfo(dtype).eps)
+
+
+@every_generated
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads(implementation, threads, set_threads):
+    set_threads(threads)
+    for spec in accepted(implementation, CASES.values())[:6]:
+        check(implementation, spec, implementation.tilings(kernel_spec(spec), 0.5)[0])
+
+
+@every_generated
+def test_wrong_tensors_never_reach_the_kernel(implementation):
+    spec, tiling = plain_layer(implementation)
+    weight, bias, (x,) = random_layer(spec)
+    step = build_step(implementation, spec, weight, bias, tiling)
+    for wrong in (x[:, 1:], x[..., 1:], x[0], x.double(), x.to("meta"), x.to_sparse()):
+        with pytest.raises(InputError, match="expected"):
+            step(wrong)
+    with pytest.raises(InputError, match="weight has shape"):
+        build_step(implementation, spec, weight[1:], bias, tiling)
+    with pytest.raises(InputError):
+        build_step(implementation, spec, weight, bias, dict.fromkeys(tiling, 10**9))
+
+
+@pytest.mark.parametrize("name", ["winograd", "fft"])
+def test_transforms_decline_above_the_memory_bound(name):
+    huge = replace(PLAIN, in_channels=8192, out_channels=8192)
+    methods = [each for each in ON_CPU if each.name == name and each.decline(PLAIN) is None]
+    reasons = [method.decline(huge) for method in methods]
+    assert reasons
+    assert all("MiB" in reason for reason in reasons)
+
+
+def test_a_kernel_too_large_for_its_offsets_is_declined():
+    wide = ConvSpec(1, 1, 1, (300, 300), (201, 201))
+    assert all("16-bit" in each.decline(wide) for each in GENERATED if each.method == "strips")

@@ -1,0 +1,61 @@
+import math
+
+import pytest
+import torch
+
+from convswap.ir.spec import ConvSpec
+from convswap.kernels import registry
+from convswap.kernels.torch.common import MEMORY_FORMATS
+from tests.cases.torch_convs import ACTIVATIONS, TOLERANCES, check, random_specs, tensors_for
+
+
+def steps(spec, weight, bias):
+    for method in registry.accepting("torch", spec)[0]:
+        for tiling in method.tilings(spec, 1.0):
+            yield tiling, registry.build_step(method, spec, weight, bias, tiling)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_every_method_matches_float64(dtype):
+    for spec in random_specs(40, dtype=dtype):
+        methods, _ = registry.accepting("torch", spec)
+        assert "eager" in [each.method for each in methods]
+        for method in methods:
+            check(method, spec)
+
+
+def test_the_output_has_the_tilings_layout_at_any_batch_size():
+    for spec in random_specs(20):
+        weight, bias, inputs = tensors_for(spec)
+        for tiling, step in steps(spec, weight, bias):
+            for repeats in (0, 1, 3):
+                batch = [each.repeat(repeats, 1, 1, 1) for each in inputs]
+                y = step(*batch)
+                assert y.is_contiguous(memory_format=MEMORY_FORMATS[tiling["layout"]])
+                torch.testing.assert_close(y, spec.reference(batch[0], weight, bias, *batch[1:]))
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.kind)
+def test_nan_survives_the_epilogue(activation, residual):
+    spec = ConvSpec(1, 16, 16, (6, 6), (3, 3), residual=residual, activation=activation)
+    weight, bias, inputs = tensors_for(spec, density=1)
+    inputs[0][0, 3, 0, 0] = math.nan
+    expected = spec.reference(inputs[0], weight, bias, *inputs[1:])
+    assert expected.isnan().any()
+    for _, step in steps(spec, weight, bias):
+        torch.testing.assert_close(step(*inputs), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        ConvSpec(1, 3, 9, (9, 5), (5, 5), stride=(1, 2), groups=3, dtype=torch.bfloat16),
+        ConvSpec(2, 2, 1, (9, 1), (3, 1), (2, 3), (1, 1, 2, 2), (2, 2), dtype=torch.bfloat16),
+        ConvSpec(2, 8, 8, (1, 1), (1, 1), residual=True),
+    ],
+    ids=["one output column", "windows in the padding", "a 1x1 residual"],
+)
+def test_shapes_that_onednn_gets_wrong(spec):
+    for method in registry.accepting("torch", spec)[0]:
+        check(method, spec)

@@ -1,0 +1,192 @@
+import copy
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from convswap.codegen.target import generating_for, host_target
+from convswap.ir.plan import Choice
+from convswap.ir.region import Linear, Pool, Region
+from convswap.lowering.lower import operation_step
+from convswap.runtime import launch, program
+from convswap.runtime.runner import UNPLANNED_SIZES, RegionRunner
+from convswap.support.tolerance import scaled_error
+from tests.cases.regions import Weights, bottleneck, conv, plan_with, tangle
+
+SHAPE = (1, 32, 14, 14)
+
+
+def assert_right(runner, x):
+    before = x.clone()
+    for actual, expected in zip(runner(x), runner.region.reference(x), strict=True):
+        assert scaled_error(actual, expected) < 1e-5
+    assert torch.equal(x, before)
+
+
+@pytest.fixture
+def block():
+    region = bottleneck()
+    return RegionRunner(region, [plan_with(region, SHAPE)])
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    calls = []
+    monkeypatch.setattr(program, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
+    return calls
+
+
+def test_a_bottleneck_block_is_one_native_call(block, launches):
+    assert_right(block, torch.randn(SHAPE))
+    assert len(launches) == 1
+    assert set(block.implementations(SHAPE).values()) == {"ellr"}
+
+
+@pytest.mark.parametrize(("images", "per_thread"), [(0, False), (2, False), (1, True), (2, True)])
+def test_every_schedule_at_every_batch_size(images, per_thread, launches, set_threads):
+    region = tangle()
+    plan = plan_with(region, (2, 8, 9, 10), images_per_pass=images, pass_per_thread=per_thread)
+    runner = RegionRunner(region, [plan])
+    cases = list(itertools.product((1, 2, 3), (1, 2, 7)))
+    for threads, batch in cases:
+        set_threads(threads)
+        assert_right(runner, torch.randn(batch, 8, 9, 10))
+    assert len(launches) == len(cases)
+
+
+def test_torch_layers_anywhere_between_stretches():
+    region = tangle()
+    plan = plan_with(region, (2, 8, 9, 10), "shift", "channels")
+    for value in region.convs:
+        choices = {**plan.choices, value: Choice("torch", "eager", {"layout": "channels_last"})}
+        runner = RegionRunner(region, [replace(plan, choices=choices)])
+        assert_right(runner, torch.randn(2, 8, 9, 10))
+        assert runner.implementations((2, 8, 9, 10))[value] == "torch"
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_pooling(kind):
+    x = torch.randn(2, 17, 10, 13)
+    x[0, 0, 3, 3], x[0, 1, :4, :4] = float("nan"), -float("inf")
+    windows = [((3, 3), (2, 2), (1, 1)), ((2, 2), (2, 2), (1, 0)), ((1, 5), (3, 1), (0, 2))]
+    for window, ceil_mode, include_pad in itertools.product(windows, (False, True), (False, True)):
+        pool = Pool((0,), kind, *window, ceil_mode, include_pad)
+        torch.testing.assert_close(operation_step(pool, [(17, 10, 13)])(x), pool(x), equal_nan=True)
+
+
+def test_a_huge_pooling_window_is_left_to_torch():
+    region = Region(1, (conv((0,), 4, 4), Pool((1,), "max", (2, 2), (2**30, 2**30))), (2,))
+    assert_right(RegionRunner(region, [plan_with(region, (1, 4, 3, 3))]), torch.randn(1, 4, 3, 3))
+
+
+def test_a_large_linear_layer_takes_the_whole_batch(launches):
+    head = Linear((1,), (9, 36), Weights((9, 36), 0))
+    region = Region(1, (conv((0,), 4, 4), head), (2,))
+    runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3))])
+    with generating_for(replace(host_target(), l3_bytes=1024)):
+        assert_right(runner, torch.randn(6, 4, 3, 3))
+    assert len(launches) == 2
+    assert_right(runner, torch.randn(40, 4, 3, 3))
+
+
+def test_outputs_are_never_reused(block):
+    (first,) = block(torch.randn(SHAPE))
+    kept = first.clone()
+    block(torch.randn(SHAPE))
+    assert torch.equal(first, kept)
+
+
+def test_unaligned_and_channels_last_inputs(block):
+    assert_right(block, torch.randn(1 + 32 * 14 * 14)[1:].view(SHAPE))
+    x = torch.randn(SHAPE).contiguous(memory_format=torch.channels_last)
+    assert_right(block, x)
+    assert block(x, channels_last=True)[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_inputs_that_do_not_fit_are_left_to_the_original(block, launches):
+    x = torch.randn(SHAPE)
+    for unfit in (x[:, 1:], x[0], x[:0], x.double(), x.to("meta")):
+        assert block(unfit) is None
+    assert not launches
+
+
+def test_unplanned_sizes_are_bounded_and_warn_once(block):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        served = [block(torch.randn(1, 32, size, 3)) is not None for size in range(1, 9)]
+        assert served == [True] * UNPLANNED_SIZES + [False] * (8 - UNPLANNED_SIZES)
+        assert_right(block, torch.randn(SHAPE))
+        assert [block(torch.randn(1, 32, 20, 3)) for _ in range(100)][-1] is not None
+    assert len(caught) == 1
+
+
+def test_a_plan_from_elsewhere_is_adapted():
+    region = Region(1, (conv((0,), 4, 4, 3), conv((1,), 4, 4), conv((2,), 4, 4)), (3,))
+    choices = {
+        1: Choice("ellr", "strips", {"rows": 10**9, "vectors": -1}),
+        2: Choice("shift", "a later method"),
+        3: Choice("winograd", "tiles"),
+    }
+    runner = RegionRunner(region, [replace(plan_with(region, (1, 4, 5, 5)), choices=choices)])
+    with pytest.warns(UserWarning, match="cannot run as planned"):
+        assert_right(runner, torch.randn(1, 4, 5, 5))
+    assert runner.implementations((1, 4, 5, 5)) == {1: "ellr", 2: "shift", 3: "torch"}
+
+
+def test_copies_and_pickles(block):
+    assert_right(block, torch.randn(SHAPE))
+    for twin in (copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+        assert_right(twin, torch.randn(SHAPE))
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_concurrent_callers(block, has_openmp, monkeypatch):
+    if not has_openmp:
+        monkeypatch.setattr(launch, "_torch_pool", lambda: None)
+    inputs = [torch.randn(1 + i % 3, *SHAPE[1:]) for i in range(48)]
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(lambda x: assert_right(block, x), inputs))) == len(inputs)
+
+
+def test_the_floating_point_mode_is_restored(block):
+    block(torch.randn(SHAPE))
+    assert (torch.full((100_000,), 1e-30) * 1e-10).all()
+
+
+_SCRIPT = """
+import os, signal, numpy, torch
+from tests.cases.regions import Weights, bottleneck, plan_with
+from convswap.runtime.runner import RegionRunner
+
+torch.set_num_threads(4)
+region = bottleneck(256)
+runner = RegionRunner(region, [plan_with(region, (2, 256, 14, 14), "shift")])
+inputs = [torch.randn(2, 256, 14, 14), torch.randn(1, 256, 9, 9)]
+expected = [region.reference(x)[0].numpy() for x in inputs]
+runner(inputs[0])
+child = os.fork()
+signal.alarm(600)
+for x, y in list(zip(inputs, expected)) * 5:
+    assert numpy.allclose(runner(x)[0].numpy(), y, atol=1e-3)
+if child:
+    assert os.waitpid(child, 0)[1] == 0
+    print("both right")
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("limit", [{}, {"OMP_THREAD_LIMIT": "1"}])
+def test_forked_workers_and_thread_limits(limit):
+    command, folder = [sys.executable, "-c", _SCRIPT], Path(__file__).parents[2]
+    run = subprocess.run(
+        command, cwd=folder, env=os.environ | limit, capture_output=True, text=True
+    )
+    assert run.stdout == "both right\n", run.stderr

@@ -1,0 +1,159 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from convswap.codegen import compiler
+from convswap.ir.plan import Choice
+from convswap.ir.region import Region
+from convswap.kernels.registry import find
+from convswap.runtime.runner import RegionRunner
+from convswap.support import cache
+from convswap.support.errors import InputError, ParityError
+from convswap.support.timer import Spread, time_interleaved
+from convswap.support.tolerance import scaled_error
+from convswap.tuning import layer, trials
+from convswap.tuning.layouts import Kind, cheapest_path
+from convswap.tuning.planner import RegionCall, plan_regions
+from convswap.tuning.rules.ruleset import load_rules
+from tests.cases.regions import bottleneck, conv
+
+SHAPE = (2, 32, 8, 8)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVSWAP_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def plan(region, **options):
+    return plan_regions([RegionCall(region, [SHAPE])], rules=load_rules(None), **options)[0]
+
+
+def one_conv(**options):
+    return Region(1, (conv((0,), 32, 16, name="only", **options),), (1,))
+
+
+def break_ellr(monkeypatch):
+    ellr = find("ellr", "strips")
+    monkeypatch.setattr(ellr, "pack", lambda at, w, b: type(ellr).pack(ellr, at, w * 1.01, b))
+
+
+def test_torch_always_competes_and_the_plan_runs():
+    region = bottleneck()
+    region_plan, decisions = plan(region)
+    for decision in decisions:
+        timed = {each.implementation for each in decision.candidates if each.seconds}
+        assert {"torch", "ellr"} <= timed
+    x = torch.randn(SHAPE)
+    assert scaled_error(RegionRunner(region, [region_plan])(x)[0], region.reference(x)[0]) < 1e-5
+
+
+def test_force_applies_where_it_is_valid_and_says_why_not_elsewhere():
+    reduce, spatial, _ = plan(bottleneck(), force="winograd")[1]
+    assert (spatial.choice.implementation, spatial.reason) == ("winograd", "forced")
+    assert "winograd declined: needs a 3x3 kernel" in reduce.reason
+    with pytest.raises(InputError, match="winograd"):
+        plan(bottleneck(), force="winogard")
+
+
+def test_a_wrong_kernel_is_reported_or_raises_under_force(monkeypatch):
+    break_ellr(monkeypatch)
+    (decision,) = plan(one_conv())[1]
+    assert decision.choice.implementation != "ellr"
+    assert "ellr failed parity" in decision.reason
+    with pytest.raises(ParityError, match="only: ellr"):
+        plan(one_conv(), force="ellr")
+
+
+def test_a_remembered_choice_is_still_verified(monkeypatch):
+    region = one_conv()
+    plan(region, force="ellr")
+    break_ellr(monkeypatch)
+    with pytest.raises(ParityError):
+        plan(region, force="ellr")
+
+
+def test_timings_are_reused_until_something_changes(monkeypatch, set_threads):
+    timed = []
+    monkeypatch.setattr(
+        layer, "run_trials", lambda *a, **k: timed.append(1) or trials.run_trials(*a, **k)
+    )
+    region = one_conv()
+    set_threads(2)
+    assert plan(region) == plan(region)
+    assert len(timed) == 1
+    plan(one_conv(zeros=0.9))
+    set_threads(1)
+    plan(region)
+    assert len(timed) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data[:-9] + b"\xff" + data[-8:]]
+)
+def test_a_damaged_cache_costs_only_time(own_cache, damage):
+    region = one_conv()
+    plan(region, force="ellr")
+    compiler._loaded.clear()
+    entries = [path for path in own_cache.rglob("*") if path.is_file()]
+    assert {path.parent.name for path in entries} == set(cache.SECTIONS)
+    for path in entries:
+        path.write_bytes(damage(path.read_bytes()))
+    assert plan(region, force="ellr")[1][0].choice.implementation == "ellr"
+
+
+def test_an_unusable_cache_folder_costs_only_time(own_cache):
+    own_cache.write_text("a file, where the folder should be")
+    assert plan(one_conv(), force="ellr")[1][0].choice.implementation == "ellr"
+
+
+def test_a_full_disk_leaves_no_partial_entry(own_cache, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    cache.write("kernels", "key", b"payload")
+    assert cache.read("kernels", "key") is None
+    assert not list((own_cache / "kernels").iterdir())
+
+
+def test_concurrent_and_killed_writers_never_show_half_an_entry(own_cache):
+    payloads = [bytes([number]) * 200_000 for number in range(4)]
+    cache.write("kernels", "key", payloads[0])
+    (own_cache / "kernels" / "killed.partial").write_bytes(b"half")
+
+    def write_and_read(payload):
+        cache.write("kernels", "key", payload)
+        return cache.read("kernels", "key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, payloads * 20)) <= set(payloads)
+
+
+def test_an_entry_under_another_key_is_refused(own_cache):
+    cache.write("kernels", "a", b"first")
+    cache.write("kernels", "b", b"other")
+    first, second = (own_cache / "kernels").iterdir()
+    second.write_bytes(first.read_bytes())
+    assert [cache.read("kernels", key) for key in "ab"].count(None) == 1
+
+
+@pytest.mark.parametrize(("conversion", "middle"), [(0.0, "torch"), (0.3, "shift")])
+def test_a_layout_change_must_pay_for_itself(conversion, middle):
+    native = Choice("shift", "strips")
+    stock = Choice("torch", "eager", {"layout": "channels_last"})
+    contenders = [[(1.0, native), (2.0, stock)], [(0.5, stock), (1.0, native)], [(1.0, native)]]
+    path = cheapest_path(contenders, [conversion] * 4, Kind.NCHW)
+    assert [choice.implementation for choice in path] == ["shift", middle, "shift"]
+
+
+def test_the_timer_interleaves_and_discards_the_warm_up():
+    order = []
+    calls = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
+    spreads = time_interleaved(calls, budget=0, min_rounds=3, self_timed="ab")
+    assert "".join(order) == "ab" + "ba" + "ab" + "ba"
+    assert spreads["a"].samples == (4, 5, 8)
+    assert Spread((1.0, 2.0)).speedup_over(Spread((3.0, 6.0))).median == 3
