@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from convswap.benchmarks.weights import zero_smallest
-from convswap.cli.bench_output import Row, print_table, shown
+from convswap.cli.bench.output import Row, print_table, shown
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.layers import build_choice
 from convswap.support.timer import time_interleaved

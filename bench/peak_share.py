@@ -20,7 +20,7 @@ import convswap
 from convswap.benchmarks.peak import peak_probe
 from convswap.benchmarks.weights import enliven, prune_uniformly
 from convswap.cli import options
-from convswap.cli.bench_output import Row, print_notes, print_table, shown
+from convswap.cli.bench.output import Row, print_notes, print_table, shown
 from convswap.cli.machine import example_input, use_machine
 from convswap.frontend.module.forward import RegionRun
 from convswap.frontend.module.wrapper import noting_runs

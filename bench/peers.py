@@ -13,10 +13,11 @@ from typing import Annotated
 
 import typer
 
-from convswap.cli import bench_options as bench
 from convswap.cli import options, pruning_options
-from convswap.cli.bench_models import model_notes
-from convswap.cli.bench_output import (
+from convswap.cli.bench import options as bench
+from convswap.cli.bench.model_sweep import ModelSweep
+from convswap.cli.bench.models import model_notes
+from convswap.cli.bench.output import (
     Results,
     Row,
     in_milliseconds,
@@ -25,7 +26,6 @@ from convswap.cli.bench_output import (
     ratio,
     shown,
 )
-from convswap.cli.bench_subjects import ModelSweep
 from convswap.report.text import printable
 from convswap.support.errors import ConvswapError
 

@@ -18,9 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import Randomness, named_tensors
 from convswap.frontend.module.wrapper import model_of
-from convswap.pipeline.api import swap_convolutions
 from convswap.pipeline.planning import Policy
+from convswap.pipeline.swap import swap_convolutions
 from convswap.support.errors import InputError
+from convswap.support.progress import silent
 from convswap.support.suggest import unknown
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
@@ -123,7 +124,7 @@ class _Instance:
         with torch.inference_mode(False):
             _bind(bound, roles, arguments)
             example = Example(tuple(arguments[place] for place in roles.inputs)).copy()
-            self.fast = swap_convolutions(bound, [example], policy, lambda *_: None)
+            self.fast = swap_convolutions(bound, [example], policy, silent)
 
     def _state(self, arguments: Sequence[Any]) -> list[tuple[int, int]]:
         weights = (arguments[place] for place in self.roles.weights)

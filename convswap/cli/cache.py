@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from convswap.report.layout import print_facts
+from convswap.report.columns import print_facts
 from convswap.report.text import Fact, counted
 from convswap.support.cache import SECTIONS, cache_folder
 from convswap.support.errors import InputError

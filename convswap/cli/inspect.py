@@ -13,7 +13,7 @@ from convswap.cli.outputs import check_distinct, write_reports
 from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
-    from convswap.report.data import Report
+    from convswap.report.public import Report
 
 Saved = Annotated[
     Path,
@@ -40,7 +40,7 @@ def inspect(
 
 
 def _read(path: Path) -> Report:
-    from convswap.report.data import Report
+    from convswap.report.public import Report
 
     try:
         with path.open("rb") as file:

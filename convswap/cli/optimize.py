@@ -47,7 +47,7 @@ def optimize(
     csv: options.CsvPath = None,
 ) -> None:
     """Give each convolution its fastest correct implementation, and report the speedup."""
-    pruning = pruning_options.PruningRequest(
+    pruning = pruning_options.PruningFlags(
         prune, pattern, max_drop, keep, calibration, eval_folder, classes, mean, std, seed
     ).arguments()
     inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
@@ -55,16 +55,16 @@ def optimize(
     use_machine(device, threads)
 
     import convswap
-    from convswap.cli.job import prepare
+    from convswap.cli.workload import prepare
     from convswap.report.terminal import print_report
     from convswap.saving.writing import write
 
-    job = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
+    workload = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
     with progress_bars() as progress:
         fast = convswap.optimize(
-            job.loaded.module,
-            job.example,
-            shapes=job.further_shapes,
+            workload.loaded.module,
+            workload.example,
+            shapes=workload.further_shapes,
             force=force,
             rules=rules,
             compress_rate=compress_rate,
@@ -77,8 +77,8 @@ def optimize(
     fast.report = replace(
         fast.report,
         model=model,
-        notes=job.loaded.notes + fast.report.notes,
-        warnings=job.loaded.warnings + fast.report.warnings,
+        notes=workload.loaded.notes + fast.report.notes,
+        warnings=workload.loaded.warnings + fast.report.warnings,
     )
     try:
         print_report(fast.report)

@@ -12,7 +12,7 @@ from convswap.support.errors import InputError
 from convswap.support.files import write_text
 
 if TYPE_CHECKING:
-    from convswap.report.data import Report
+    from convswap.report.public import Report
 
 
 def check_distinct(paths: Mapping[str, Path | None]) -> None:

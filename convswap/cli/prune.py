@@ -43,7 +43,7 @@ def prune(
     json: options.JsonPath = None,
 ) -> None:
     """Prune a model and write an ordinary checkpoint, which loads without convswap."""
-    request = pruning_options.PruningRequest(
+    request = pruning_options.PruningFlags(
         amount, pattern, max_drop, keep, calibration, eval_folder, classes, mean, std, seed
     )
     if not request.prunes:
@@ -53,30 +53,34 @@ def prune(
     use_machine(device, threads)
 
     import convswap
-    from convswap.cli.job import prepare
+    from convswap.cli.workload import prepare
     from convswap.compress.prune import prune_with_summary
     from convswap.frontend.module.wrapper import model_of
     from convswap.models.checkpoints import write_checkpoint
     from convswap.report.data import REPORT_VERSION
     from convswap.report.terminal import print_pruning
 
-    job = prepare(model, weights, random_weights, [input_size] if input_size else [], 1, device)
+    workload = prepare(
+        model, weights, random_weights, [input_size] if input_size else [], 1, device
+    )
     with progress_bars() as progress:
         if max_drop is None:
             pruned, summary = prune_with_summary(
-                job.loaded.module,
+                workload.loaded.module,
                 amount,
-                example_inputs=job.example,
+                example_inputs=workload.example,
                 progress=progress,
                 **arguments,
             )
         else:  # the search ranks its candidates by their speed once optimised
-            fast = convswap.optimize(job.loaded.module, job.example, progress=progress, **arguments)
+            fast = convswap.optimize(
+                workload.loaded.module, workload.example, progress=progress, **arguments
+            )
             assert fast.report.pruning is not None
             pruned, summary = model_of(fast), fast.report.pruning
-    summary = replace(summary, warnings=job.loaded.warnings + summary.warnings)
+    summary = replace(summary, warnings=workload.loaded.warnings + summary.warnings)
     try:
-        print_pruning(summary, job.loaded.notes)
+        print_pruning(summary, workload.loaded.notes)
     finally:  # a pager that was closed early must not cost the files
         write_checkpoint(pruned, output)
         announce(output)

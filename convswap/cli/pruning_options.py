@@ -64,7 +64,7 @@ Seed = Annotated[int, _option("--seed", "N", "The same seed gives the same pruni
 
 
 @dataclass(frozen=True)
-class PruningRequest:
+class PruningFlags:
     """The options as typed."""
 
     amount: float | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from convswap.cli import options
-from convswap.report.layout import print_facts
+from convswap.report.columns import print_facts
 from convswap.report.text import Fact
 from convswap.tuning.rules.reading import Options, Rule
 from convswap.tuning.rules.ruleset import RuleSet, load_rules

@@ -19,7 +19,8 @@ from convswap.ir.plan import LayerDecision
 from convswap.pipeline.acceptance import Verdict
 from convswap.pipeline.inventory import ConvCall, Survey, conv_calls
 from convswap.pipeline.planning import Planned, Policy
-from convswap.report.data import Environment, LayerRow, Report, SizeResult, Skipped
+from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
+from convswap.report.public import Report
 from convswap.support.gpu import uses_tf32
 
 _OTHER_CONVS = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

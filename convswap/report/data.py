@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.support.codec import decode, encode
@@ -193,8 +193,8 @@ class Environment:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """What `optimize` chose and measured. It prints as a table and displays in notebooks."""
+class ReportData:
+    """What `optimize` chose and measured."""
 
     model: str
     input_shapes: tuple[tuple[int, ...], ...]
@@ -223,34 +223,10 @@ class Report:
         return {"version": REPORT_VERSION, "speedup": encode(self.speedup), **encode(self)}
 
     @classmethod
-    def from_dict(cls, data: object) -> Report:
+    def from_dict(cls, data: object) -> Self:
         """The inverse of `to_dict`. Raises `InputError` on anything else."""
         version = data.get("version") if isinstance(data, dict) else None
         if version != REPORT_VERSION:
             raise InputError(f"this convswap reads report version {REPORT_VERSION}, not {version}")
-        report: Report = decode(cls, data, "report")
+        report: Self = decode(cls, data, "report")
         return report
-
-    # The renderers import this module, so each is imported where it is used.
-
-    def to_html(self) -> str:
-        """One self-contained page: what `--html` writes."""
-        from convswap.report.html import render_html
-
-        return render_html(self, whole_page=True)
-
-    def to_csv(self) -> str:
-        """A row per convolution and planned size: what `--csv` writes."""
-        from convswap.report.spreadsheet import render_csv
-
-        return render_csv(self)
-
-    def __repr__(self) -> str:
-        from convswap.report.terminal import render_text
-
-        return render_text(self)
-
-    def _repr_html_(self) -> str:
-        from convswap.report.html import render_html
-
-        return render_html(self, whole_page=False)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from convswap.report.data import LayerRow, Measurement, Parity, Report, Timing
+from convswap.report.data import LayerRow, Measurement, Parity, ReportData, Timing
 from convswap.report.pruning_facts import pruning_facts
 from convswap.report.text import Fact, counted, dimensions, milliseconds
 from convswap.support.suggest import some_of
@@ -14,13 +14,13 @@ from convswap.support.suggest import some_of
 TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
 
 
-class Saving(NamedTuple):
+class TimeSaved(NamedTuple):
     source: str
     seconds: float
     implementation: str = ""
 
 
-def setting(report: Report) -> list[Fact]:
+def setting(report: ReportData) -> list[Fact]:
     environment = report.environment
     source = f" ({report.input_source})" if report.input_source else ""
     machine = [environment.hardware, environment.device]
@@ -37,7 +37,7 @@ def setting(report: Report) -> list[Fact]:
     return facts
 
 
-def findings(report: Report) -> list[Fact]:
+def findings(report: ReportData) -> list[Fact]:
     """Everything but the speed."""
     facts = [Fact("Choices", _choices(report))]
     if report.pruning is not None:
@@ -50,7 +50,7 @@ def findings(report: Report) -> list[Fact]:
     return facts
 
 
-def speed(report: Report) -> list[Fact]:
+def speed(report: ReportData) -> list[Fact]:
     facts = []
     if report.timing is not None and not report.kept_original:
         facts.append(Fact("Speedup", _speedup(report.timing)))
@@ -68,7 +68,7 @@ def speed(report: Report) -> list[Fact]:
     return facts
 
 
-def timed_models(report: Report) -> dict[str, Measurement]:
+def timed_models(report: ReportData) -> dict[str, Measurement]:
     if (timing := report.timing) is None:
         return {}
     timed = {
@@ -79,7 +79,7 @@ def timed_models(report: Report) -> dict[str, Measurement]:
     return {name: time for name, time in timed.items() if time is not None}
 
 
-def timing_rows(report: Report) -> list[tuple[str, ...]]:
+def timing_rows(report: ReportData) -> list[tuple[str, ...]]:
     batch = report.timing.batch if report.timing else 0
     return [
         (
@@ -92,7 +92,7 @@ def timing_rows(report: Report) -> list[tuple[str, ...]]:
     ]
 
 
-def savings(report: Report) -> list[Saving]:
+def time_saved(report: ReportData) -> list[TimeSaved]:
     """The time saved per call, by source. The parts add up to eager minus optimised."""
     timing = report.timing
     if timing is None or report.kept_original:
@@ -100,15 +100,15 @@ def savings(report: Report) -> list[Saving]:
     parts = []
     if timing.folded is not None:
         saved = timing.eager.median - timing.folded.median
-        parts.append(Saving("Fusion: BatchNorm folded, channels_last", saved))
+        parts.append(TimeSaved("Fusion: BatchNorm folded, channels_last", saved))
     gains: dict[str, list[float]] = defaultdict(list)
     for layer in report.layers:
         if layer.implementation != "torch" and layer.torch_seconds and layer.seconds:
             gains[layer.implementation].append(layer.torch_seconds - layer.seconds)
     for name, each in sorted(gains.items(), key=lambda item: -sum(item[1])):
-        parts.append(Saving(f"{name}, {counted(len(each), 'layer')}", sum(each), name))
+        parts.append(TimeSaved(f"{name}, {counted(len(each), 'layer')}", sum(each), name))
     rest = timing.eager.median - timing.optimized.median - sum(part.seconds for part in parts)
-    return [*parts, Saving("The rest: fused epilogues, layouts, dispatch", rest)]
+    return [*parts, TimeSaved("The rest: fused epilogues, layouts, dispatch", rest)]
 
 
 def not_timed(layers: Sequence[LayerRow]) -> dict[tuple[str, str], int]:
@@ -122,7 +122,7 @@ def not_timed(layers: Sequence[LayerRow]) -> dict[tuple[str, str], int]:
     return dict(sorted(counts.items(), key=lambda item: (item[0][0], -item[1])))
 
 
-def left_alone(report: Report) -> dict[str, list[str]]:
+def left_alone(report: ReportData) -> dict[str, list[str]]:
     """The names of the parts that still run as written, by reason."""
     names = defaultdict(list)
     for skipped in report.skipped:
@@ -150,7 +150,7 @@ def _sides(pair: Sequence[int]) -> str:
     return dimensions(pair[:1] if pair[0] == pair[1] else pair)
 
 
-def _choices(report: Report) -> str:
+def _choices(report: ReportData) -> str:
     counts = Counter(layer.implementation for layer in report.layers).most_common()
     text = ", ".join(f"{count} {name}" for name, count in counts) or "no convolution was replaced"
     return f"{text} ({report.force} forced where valid)" if report.force else text
@@ -178,7 +178,7 @@ def _parity(parity: Parity, pruned: bool) -> Fact:
     return Fact("Parity", f"{text}. {parity.note}" if parity.note else text, not parity.passed)
 
 
-def _lossy(report: Report) -> str:
+def _lossy(report: ReportData) -> str:
     assert report.lossy is not None
     options = dict.fromkeys(f"{k}={v}" for layer in report.layers for k, v in layer.lossy.items())
     scored = report.pruning is not None and report.pruning.accuracy is not None
@@ -194,7 +194,7 @@ def _mean_error(error: float | None) -> str:
     return "" if error is None else f", mean relative error {error:.1e}"
 
 
-def _warnings(report: Report) -> Iterator[str]:
+def _warnings(report: ReportData) -> Iterator[str]:
     yield from report.warnings
     failed = defaultdict(list)
     for layers_at_size in (report.layers, *(size.layers for size in report.other_sizes)):

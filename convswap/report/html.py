@@ -10,7 +10,7 @@ import jinja2
 
 from convswap.compress.analysis.summary import Search, SearchPoint
 from convswap.report import facts
-from convswap.report.data import Report
+from convswap.report.data import ReportData
 from convswap.report.pruning_facts import SEARCH_HEADER, search_rows
 from convswap.report.text import counted, milliseconds, printable
 
@@ -35,7 +35,7 @@ class Curve(NamedTuple):
     speedups: tuple[float, float]
 
 
-def render_html(report: Report, whole_page: bool) -> str:
+def render_html(report: ReportData, whole_page: bool) -> str:
     """Without `whole_page`, a fragment whose styles leave the notebook around it alone."""
     search = report.pruning.search if report.pruning else None
     template = _templates().get_template("page.html" if whole_page else "report.html")

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import (
     BarColumn,
-    Progress,
     TaskID,
     TaskProgressColumn,
     TextColumn,
     TimeElapsedColumn,
 )
+from rich.progress import Progress as Bars
 
 from convswap.report.text import console, printable
-
-ProgressCallback = Callable[[str, int, int], None]
+from convswap.support.progress import Progress
 
 _BARS_SHOWN = 6
 _SECONDS_BETWEEN_LINES = 15.0
 
 
 @contextmanager
-def progress_bars() -> Iterator[ProgressCallback]:
+def progress_bars() -> Iterator[Progress]:
     """Bars in a terminal or notebook; a line now and then in a log."""
     screen = console(sys.stderr)
     if not (screen.is_interactive or screen.is_jupyter):
@@ -39,13 +38,13 @@ def progress_bars() -> Iterator[ProgressCallback]:
         TimeElapsedColumn(),
     )
     # No refresh thread: it would take the GIL in the middle of a measurement.
-    with Progress(
+    with Bars(
         *columns, console=screen, transient=True, auto_refresh=False, redirect_stdout=False
     ) as bars:
         yield _as_bars(bars)
 
 
-def _as_bars(bars: Progress) -> ProgressCallback:
+def _as_bars(bars: Bars) -> Progress:
     tasks: dict[str, TaskID] = {}
     drawn_at = 0.0
 
@@ -63,7 +62,7 @@ def _as_bars(bars: Progress) -> ProgressCallback:
     return show
 
 
-def _as_lines(screen: Console) -> ProgressCallback:
+def _as_lines(screen: Console) -> Progress:
     printed_at: dict[str, float] = {}
 
     def show(stage: str, done: int, total: int) -> None:

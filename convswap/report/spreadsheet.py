@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from convswap.report.data import LayerRow, Report
+from convswap.report.data import LayerRow, ReportData
 from convswap.report.facts import shapes
 from convswap.report.text import csv_text, dimensions
 
 
-def render_csv(report: Report) -> str:
+def render_csv(report: ReportData) -> str:
     sizes = [(size.input_shapes, size.layers) for size in report.other_sizes]
     return csv_text(
         {"model_input": shapes(input_shapes), **_cells(layer)}

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.report import facts
-from convswap.report.data import LayerRow, Report
-from convswap.report.layout import column_widths, labelled, paragraph, table
+from convswap.report.columns import column_widths, labelled, paragraph, table
+from convswap.report.data import LayerRow, ReportData
 from convswap.report.pruning_facts import SEARCH_HEADER, pruning_facts, search_rows
 from convswap.report.text import Fact, console, counted, milliseconds
 from convswap.support.suggest import some_of
@@ -22,7 +22,7 @@ _LAYER_NUMBERS = (2, 4)
 _REASONS_SHOWN = 3  # per implementation; the JSON and the page have them all
 
 
-def print_report(report: Report) -> None:
+def print_report(report: ReportData) -> None:
     _print(_report_sections(report, console().width))
 
 
@@ -42,7 +42,7 @@ def print_pruning(summary: PruningSummary, notes: Sequence[str]) -> None:
     _print(sections)
 
 
-def render_text(report: Report, width: int | None = None) -> str:
+def render_text(report: ReportData, width: int | None = None) -> str:
     sections = _report_sections(report, width or shutil.get_terminal_size((100, 24)).columns)
     return _joined(sections).plain
 
@@ -56,7 +56,7 @@ def _joined(sections: Iterable[Iterable[Text]]) -> Text:
     return Text("\n\n").join(block for block in blocks if block)
 
 
-def _report_sections(report: Report, width: int) -> Iterator[Iterable[Text]]:
+def _report_sections(report: ReportData, width: int) -> Iterator[Iterable[Text]]:
     yield labelled(facts.setting(report), width)
     yield _layers(report.layers, width)
     yield _not_timed(report.layers, width)

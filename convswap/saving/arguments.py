@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from convswap.frontend.capture.structure import Structure, flatten
-from convswap.saving.stand_ins import Fields, named_tuple
+from convswap.saving.output_classes import Fields, named_tuple
 from convswap.support.errors import InputError
 
 DTYPES = {
@@ -50,7 +50,7 @@ _KEYED: dict[str, Callable[[dict[Any, Any]], Any]] = {
 }
 
 
-def encode(argument: Any) -> Any:
+def encode_argument(argument: Any) -> Any:
     links, structure = flatten(argument, Link)
     return encode_structure(structure, iter(links))
 
@@ -80,7 +80,7 @@ def _encode_literal(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is slice:
-        return {"slice": encode([value.start, value.stop, value.step])}
+        return {"slice": encode_argument([value.start, value.stop, value.step])}
     for tag, constants in _CONSTANTS.items():
         for name, constant in constants.items():
             if type(constant) is type(value) and constant == value:
@@ -88,12 +88,12 @@ def _encode_literal(value: Any) -> Any:
     raise InputError(f"it uses a {type(value).__name__}, which a file cannot hold")
 
 
-def decode(data: Any, depth: int = 0) -> Any:
+def decode_argument(data: Any, depth: int = 0) -> Any:
     """Plain values and containers, with a `Link` for each tensor."""
     if depth > _DEEPEST or (type(data) is int and abs(data) > 2**63):
         raise InputError("an argument is too large or too deeply nested")
     if isinstance(data, list):
-        return [decode(item, depth + 1) for item in data]
+        return [decode_argument(item, depth + 1) for item in data]
     if not isinstance(data, dict):
         return data
     tag, content = next(iter(data.items())) if len(data) == 1 else ("", None)
@@ -102,7 +102,7 @@ def decode(data: Any, depth: int = 0) -> Any:
     if isinstance(content, str) and content in _CONSTANTS.get(tag, ()):
         return _CONSTANTS[tag][content]
     if isinstance(content, list):
-        items = decode(content, depth)
+        items = decode_argument(content, depth)
         if tag == "tuple":
             return tuple(items)
         if tag == "slice" and len(items) == 3:

@@ -15,7 +15,7 @@ from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.ir.region import Region
-from convswap.saving.schema import LayerHint, StretchHint
+from convswap.saving.schema import LayerHint, RegionHint
 from convswap.support.errors import InputError
 from convswap.tuning.rules.reading import check_options
 
@@ -33,7 +33,7 @@ def _stretches(trace: Trace, module: nn.Module) -> list[Stretch]:
     return [item for item in schedule(Fusion(trace, module)) if isinstance(item, Stretch)]
 
 
-def describe(fast: OptimizedModel) -> Iterator[StretchHint]:
+def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
     for graph in graphs_of(fast):
         if not graph.plans or graph.review().outdated:
             continue
@@ -44,7 +44,7 @@ def describe(fast: OptimizedModel) -> Iterator[StretchHint]:
                     for value, conv in stretch.region.convs.items()
                 )
                 settings = {name: getattr(plan, name) for name in _SCHEDULE}
-                yield StretchHint(graph.trace.path, plan.input_shapes, layers, settings)
+                yield RegionHint(graph.trace.path, plan.input_shapes, layers, settings)
 
 
 def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
@@ -55,7 +55,7 @@ def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
     )
 
 
-def check(hints: Sequence[StretchHint]) -> None:
+def check(hints: Sequence[RegionHint]) -> None:
     for hint in hints:
         sizes = [size for shape in hint.input_shapes for size in shape]
         if not all(0 < size < _LARGEST_NUMBER for size in sizes):
@@ -66,13 +66,13 @@ def check(hints: Sequence[StretchHint]) -> None:
             check_options("fft", layer.lossy)
 
 
-def plans_for(trace: Trace, module: nn.Module, hints: Sequence[StretchHint]) -> Plans:
+def plans_for(trace: Trace, module: nn.Module, hints: Sequence[RegionHint]) -> Plans:
     """No plans, which leave the graph as it was traced, if the file has none for this module."""
     own = [hint for hint in hints if hint.module == trace.path]
     return [_region_plans(stretch, own) for stretch in _stretches(trace, module)] if own else []
 
 
-def _region_plans(stretch: Stretch, hints: Sequence[StretchHint]) -> list[RegionPlan]:
+def _region_plans(stretch: Stretch, hints: Sequence[RegionHint]) -> list[RegionPlan]:
     region = stretch.region
     if fitting := [hint for hint in hints if _fits(hint, region)]:
         return [
@@ -86,7 +86,7 @@ def _region_plans(stretch: Stretch, hints: Sequence[StretchHint]) -> list[Region
     return [RegionPlan(shapes, _choices(region, layers))]
 
 
-def _fits(hint: StretchHint, region: Region) -> bool:
+def _fits(hint: RegionHint, region: Region) -> bool:
     if [layer.name for layer in hint.layers] != [conv.name for conv in region.convs.values()]:
         return False
     try:
@@ -103,7 +103,7 @@ def _choices(region: Region, layers: Sequence[LayerHint]) -> dict[int, Choice]:
     }
 
 
-def _schedule(hint: StretchHint) -> dict[str, Any]:
+def _schedule(hint: RegionHint) -> dict[str, Any]:
     return {
         name: value
         for name, default in _SCHEDULE.items()

@@ -17,13 +17,13 @@ from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import Structure, flatten
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.saving import schema
-from convswap.saving.arguments import Link, decode, dtype_named, encode_structure
+from convswap.saving.arguments import Link, decode_argument, dtype_named, encode_structure
 from convswap.support.errors import InputError, ParityError
 from convswap.support.gpu import uses_tf32
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 
 # Real inputs are stored as 8-bit multiples of this, which every floating-point type holds exactly.
-_STEP = 1 / 32
+_INPUT_UNIT = 1 / 32
 _SAMPLES = 4096
 _NUDGE = 2**-16
 _LOOSEST_TOLERANCE = 0.5
@@ -98,7 +98,7 @@ def _candidates(shapes: Example, device: torch.device) -> Iterator[Example]:
         shape = (1, *tensor.shape[1:]) if single and tensor.shape[:1] == (batch,) else tensor.shape
         if tensor.is_floating_point():
             low, high = (-64, 65) if signed else (0, 33)
-            values = torch.randint(low, high, shape, generator=generator) * _STEP
+            values = torch.randint(low, high, shape, generator=generator) * _INPUT_UNIT
         elif tensor.dtype == torch.uint8 and tensor.dim() >= 3:
             values = torch.randint(256, shape, generator=generator)
         else:
@@ -115,7 +115,7 @@ def _describe(tensor: Tensor) -> schema.ProbeInput:
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    levels = (tensor / _STEP).to(torch.int8) if tensor.is_floating_point() else tensor
+    levels = (tensor / _INPUT_UNIT).to(torch.int8) if tensor.is_floating_point() else tensor
     return levels.cpu().contiguous()
 
 
@@ -139,7 +139,10 @@ def _sample(output: Tensor) -> Tensor:
 
 
 def example(probe: schema.Probe, stored: dict[str, Tensor], device: torch.device) -> Example:
-    arguments = tuple(decode(probe.args)), {key: decode(v) for key, v in probe.kwargs.items()}
+    arguments = (
+        tuple(decode_argument(probe.args)),
+        {key: decode_argument(v) for key, v in probe.kwargs.items()},
+    )
     links, call = flatten(arguments, Link)
     if not links or links != [Link("value", number) for number in range(len(probe.inputs))]:
         raise InputError("its probe's arguments are malformed")
@@ -147,7 +150,7 @@ def example(probe: schema.Probe, stored: dict[str, Tensor], device: torch.device
     for number, kind in enumerate(probe.inputs):
         if (levels := stored.get(f"probe/input/{number}")) is None or levels.is_floating_point():
             raise InputError("its probe's input is missing")
-        values = levels * _STEP if dtype_named(kind.dtype).is_floating_point else levels
+        values = levels * _INPUT_UNIT if dtype_named(kind.dtype).is_floating_point else levels
         tensors.append(_restored(values, kind, device))
     found = Example(*call.fill(iter(tensors)))
     if not found.image.numel():

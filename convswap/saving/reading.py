@@ -17,15 +17,18 @@ from torch import Tensor, nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.tracer import capture
+from convswap.frontend.capture.tracer import capture, run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
-from convswap.pipeline.api import optimize, plain_torch
+from convswap.pipeline.planning import Policy
 from convswap.pipeline.reporting import environment
-from convswap.report.data import Environment, Report
+from convswap.pipeline.swap import plain_torch, swap_convolutions
+from convswap.report.data import Environment
+from convswap.report.public import Report
 from convswap.report.text import printable
-from convswap.saving import container, hints, probe, program, schema, weights
+from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.support.codec import decode
 from convswap.support.errors import ConvswapError, InputError
+from convswap.support.progress import silent
 
 ADAPTED = "The saved plan was adapted without timing"
 NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
@@ -92,7 +95,7 @@ def _restore(
         assert manifest.graph is not None
         on_gpu = manifest.device == "cuda" and torch.cuda.is_available()
         call = probe.example(manifest.probe, tensors, torch.device("cuda" if on_gpu else "cpu"))
-        return program.rebuild(manifest.graph, loaded, call), call
+        return graph.rebuild(manifest.graph, loaded, call), call
     model = plain_copy(given, share_parameters=True)  # each parameter is about to be replaced
     devices = (each.device for each in model.parameters() if not each.is_meta)
     device = next(devices, torch.device("cpu"))
@@ -141,6 +144,11 @@ def _retuned(
     for hint in manifest.plan:
         for layer in hint.layers:
             lossy |= layer.lossy
-    fast = optimize(model, call.resized(first), shapes=others, force=saved.force, **lossy)
+    policy = Policy.checked(None, saved.force, **lossy)
+    examples = [call.resized(shape) for shape in (first, *others)]
+    for example in examples:
+        with trial(model):
+            run_or_explain(model, example)
+    fast = swap_convolutions(model, examples, policy, silent)
     fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning)
     return fast

@@ -21,7 +21,9 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Step:
+class Call:
+    """One of the graph's `steps`."""
+
     operation: str
     args: list
     kwargs: dict = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Graph:
 
     parameters: tuple[str, ...]  # the positional ones of `forward`
     defaults: dict
-    steps: tuple[Step, ...]
+    steps: tuple[Call, ...]
     result: list  # of one argument
 
 
@@ -48,7 +50,7 @@ class LayerHint:
 
 
 @dataclass(frozen=True)
-class StretchHint:
+class RegionHint:
     """How consecutive layers ran at one input size."""
 
     module: str
@@ -86,4 +88,4 @@ class Manifest:
     device: str = "cpu"
     graph: Graph | None = None
     needs_model: str = ""  # why there is no graph
-    plan: tuple[StretchHint, ...] = ()
+    plan: tuple[RegionHint, ...] = ()

@@ -20,7 +20,7 @@ _IN_STATE_DICT = ROLES[:2]
 _MOST_DIMENSIONS = 8
 _NAMES_SHOWN = 5
 
-Loaded = list[tuple[Weight, Tensor]]
+WeightTensors = list[tuple[Weight, Tensor]]
 
 
 def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
@@ -71,7 +71,7 @@ def _pack_bits(bits: Tensor) -> Tensor:
     return torch.from_numpy(np.packbits(bits.numpy(), bitorder="little"))
 
 
-def unpack(weights: Sequence[Weight], stored: dict[str, Tensor]) -> Loaded:
+def unpack(weights: Sequence[Weight], stored: dict[str, Tensor]) -> WeightTensors:
     names = [name for weight in weights for name in weight.names]
     if len(set(names)) != len(names) or not all(weight.names for weight in weights):
         raise InputError("its weights do not have distinct names")
@@ -118,7 +118,7 @@ def _unpack_bits(packed: Tensor | None, count: int) -> np.ndarray:
     return np.unpackbits(packed.numpy(), count=count, bitorder="little").view(bool)
 
 
-def install(model: nn.Module, loaded: Loaded, device: torch.device) -> None:
+def install(model: nn.Module, loaded: WeightTensors, device: torch.device) -> None:
     """Give `model` these tensors, in their own dtype. The modules that hold them must exist."""
     for weight, tensor in loaded:
         tensor = tensor.to(device)
@@ -135,7 +135,7 @@ def install(model: nn.Module, loaded: Loaded, device: torch.device) -> None:
                 module.register_buffer(leaf, tensor, persistent=weight.role == "buffer")
 
 
-def fitting(model: nn.Module, loaded: Loaded) -> Loaded:
+def fitting(model: nn.Module, loaded: WeightTensors) -> WeightTensors:
     """What `model` has a place for. Whatever would be in a state_dict must match on both sides."""
     held = {name: (role, tuple(tensor.shape)) for name, role, tensor in _held(model)}
     saved = {name: (weight.role, weight.shape) for weight, _ in loaded for name in weight.names}

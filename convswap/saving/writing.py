@@ -14,8 +14,8 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import OptimizedModel, example_of, plain_copy
-from convswap.pipeline.api import plain_torch
-from convswap.saving import container, hints, probe, program, schema, weights
+from convswap.pipeline.swap import plain_torch
+from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.saving.reading import ADAPTED, NEEDS_MODEL, as_path
 from convswap.support.codec import encode
 from convswap.support.errors import ConvswapError, InputError
@@ -83,11 +83,11 @@ def _proven_graph(
 ) -> schema.Graph:
     """The graph, once a model rebuilt from it has passed what `load` will ask of it."""
     call = probe.example(manifest.probe, tensors, device)
-    graph = program.describe(_whole_trace(model, call), call)
-    rebuilt = program.rebuild(graph, weights.unpack(manifest.weights, tensors), call)
+    described = graph.describe(_whole_trace(model, call), call)
+    rebuilt = graph.rebuild(described, weights.unpack(manifest.weights, tensors), call)
     probe.check(rebuilt, call, manifest.probe, tensors)
     _whole_trace(rebuilt, call)
-    return graph
+    return described
 
 
 def _whole_trace(model: nn.Module, call: Example) -> Trace:

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from convswap.cli.bench_conv import PRESETS, Preset
-from convswap.cli.bench_output import escaped
+from convswap.cli.bench.conv import PRESETS, Preset
+from convswap.cli.bench.output import escaped
 from convswap.cli.main import app
 
 TINY_CONV = "--in-channels 4 --out-channels 4 --input-size 8 --budget 0.01"

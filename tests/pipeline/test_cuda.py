@@ -35,8 +35,13 @@ def full_precision(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_conformance(name, case):
     spec = replace(CASES[case], device=DEVICE)
-    for method in registry.accepting(name, spec)[0]:
-        for tiling in method.tilings(registry.kernel_spec(spec), 0.5):
+    methods, reason = registry.accepting(name, spec)
+    assert methods, reason
+    assert name != "torch" or "cudnn" in {method.method for method in methods}
+    for method in methods:
+        tilings = method.tilings(registry.kernel_spec(spec), 0.5)
+        assert tilings
+        for tiling in tilings:
             check(method, spec, tiling)
 
 
@@ -45,7 +50,9 @@ def test_nan_survives_every_cudnn_epilogue():
     weight, bias, inputs = random_layer(spec, zeros=0)
     inputs[0][1, 2, 3, 4] = torch.nan
     cudnn = registry.find("torch", "cudnn")
-    for tiling in cudnn.tilings(spec, 1):
+    tilings = cudnn.tilings(spec, 1)
+    assert "cudnn" in {tiling["epilogue"] for tiling in tilings}
+    for tiling in tilings:
         actual = cudnn.build(spec, weight, bias, tiling)(*inputs)
         assert scaled_error(actual, exact(spec, weight, bias, inputs)) < 1e-4
 
@@ -70,6 +77,7 @@ def test_optimize(force, tf32, monkeypatch):
     fast = convswap.optimize(model, x, force=force)
     assert fast.report.parity.passed
     assert fast.report.environment.tf32 == (tf32 and gpu.has_tensor_float(DEVICE))
+    assert any(row.timed_candidates for row in fast.report.layers)
     assert not any(c.failed_parity for row in fast.report.layers for c in row.candidates)
     with torch.no_grad():
         for other in (torch.randn_like(x), x[:1], x[..., :20]):
@@ -80,8 +88,9 @@ def test_optimize(force, tf32, monkeypatch):
 def test_two_four():
     x = torch.randn(1, 3, 20, 20).to(DEVICE, torch.float16)
     spec = replace(CASES["pointwise_strided"], dtype=x.dtype, device=DEVICE)
-    if reason := registry.accepting("semi_structured", spec)[1]:
-        pytest.skip(reason)
+    if not gpu.has_tensor_float(DEVICE):
+        pytest.skip("needs compute capability 8.0")
+    assert not registry.accepting("semi_structured", spec)[1]
     model = SmallResidual(64).eval().to(x)
     fast = convswap.optimize(model, x, force="semi_structured")
     with torch.inference_mode():
@@ -94,7 +103,8 @@ def test_calls_follow_the_current_stream_and_never_wait():
     fast = convswap.optimize(model, x, force="ellr")
     with torch.no_grad():
         expected = [model(2 * x), model(2 * x[:1])]
-        fast(x), fast(x[:1])
+        for warm_up in (x, x[:1]):
+            assert {name for _, name in implementations(fast, warm_up)} == {"ellr"}
         torch.cuda.synchronize()
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -112,4 +122,6 @@ def test_the_command(tmp_path):
     arguments = "optimize resnet10t --random-weights --input-size 64 --force torch --device"
     result = CliRunner().invoke(app, [*arguments.split(), DEVICE, "--json", str(path)])
     assert result.exit_code == 0, result.output
-    assert json.loads(path.read_text())["parity"]["passed"]
+    report = json.loads(path.read_text())
+    assert report["parity"]["passed"] and not report["kept_original"]
+    assert report["layers"] and all(row["method"] and row["seconds"] for row in report["layers"])

@@ -25,13 +25,13 @@ from convswap.report.data import (
     LayerRow,
     LossyError,
     Parity,
-    Report,
     SizeResult,
     Skipped,
     Timing,
 )
-from convswap.report.facts import savings
+from convswap.report.facts import time_saved
 from convswap.report.progress import progress_bars
+from convswap.report.public import Report
 from convswap.report.terminal import print_report, render_text
 from convswap.report.text import milliseconds
 from convswap.support.timer import Spread
@@ -204,7 +204,7 @@ def test_a_candidate_that_failed_parity_is_a_warning_and_never_the_runner_up():
 
 
 def test_savings_add_up_to_the_time_saved():
-    assert [part.seconds for part in savings(PLAIN)] == pytest.approx([0.003, 0.004, 0.003])
+    assert [part.seconds for part in time_saved(PLAIN)] == pytest.approx([0.003, 0.004, 0.003])
 
 
 def test_names_stay_text(capsys):

@@ -18,7 +18,7 @@ from convswap.frontend.module.watch import Reach, reach_of
 from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
-    from convswap.report.data import Report
+    from convswap.report.public import Report
 
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 

@@ -2,9 +2,9 @@
 
 import typer
 
-from convswap.cli.bench_conv import conv
-from convswap.cli.bench_layers import layers
-from convswap.cli.bench_models import models
+from convswap.cli.bench.conv import conv
+from convswap.cli.bench.layers import layers
+from convswap.cli.bench.models import models
 
 app = typer.Typer(
     help="Measure what wins on this machine: one convolution, single layers or whole models.",

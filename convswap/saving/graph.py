@@ -21,7 +21,7 @@ from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.trace import Ref, Signature, Trace, map_argument
 from convswap.saving import schema, weights
 from convswap.saving.allowed import allowed_function, most_elements, tensors_in
-from convswap.saving.arguments import Link, decode, encode, encode_structure
+from convswap.saving.arguments import Link, decode_argument, encode_argument, encode_structure
 from convswap.support.errors import InputError
 
 # Names and words reach fx, which writes them into code.
@@ -36,7 +36,7 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
     numbers = {id(tensor): number for number, tensor in enumerate(example.tensors)}
     inputs = iter(trace.signature.tensors(example.args, example.kwargs) or ())
     links: list[Link] = []
-    steps: list[schema.Step] = []
+    calls: list[schema.Call] = []
 
     def link(leaf: Any) -> Any:
         if isinstance(leaf, torch.device) and leaf == example.image.device:
@@ -52,13 +52,13 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
             args, kwargs = map_argument(link, (list(step.args), step.kwargs))
             name = f"torch.Tensor.{step.target}" if step.op == "call_method" else step.target
             allowed_function(name)
-            links.append(Link("value", len(numbers) + len(steps)))
-            keywords = {key: encode(value) for key, value in kwargs.items()}
-            steps.append(schema.Step(name, encode(args), keywords, step.scope))
+            links.append(Link("value", len(numbers) + len(calls)))
+            keywords = {key: encode_argument(value) for key, value in kwargs.items()}
+            calls.append(schema.Call(name, encode_argument(args), keywords, step.scope))
     return schema.Graph(
         parameters=trace.signature.positional,
-        defaults={name: encode(value) for name, value in trace.signature.defaults.items()},
-        steps=tuple(steps),
+        defaults={name: encode_argument(value) for name, value in trace.signature.defaults.items()},
+        steps=tuple(calls),
         result=[encode_structure(trace.result, map(link, trace.steps[-1].args[0]))],
     )
 
@@ -71,7 +71,7 @@ class SavedModule(nn.Module):
         return function(*args, **kwargs)
 
 
-def rebuild(graph: schema.Graph, loaded: weights.Loaded, probe: Example) -> nn.Module:
+def rebuild(graph: schema.Graph, loaded: weights.WeightTensors, probe: Example) -> nn.Module:
     """The model without its class. It has run once on `probe`, within a bound on its sizes."""
     model = SavedModule()
     names = [name for weight, _ in loaded for name in weight.names]
@@ -86,7 +86,7 @@ def rebuild(graph: schema.Graph, loaded: weights.Loaded, probe: Example) -> nn.M
     # What a real network may need for inputs and weights of these sizes, with room to spare.
     limit = 2**26 + 512 * sum(map(Tensor.numel, probe.tensors))
     limit += 4 * sum(tensor.numel() for _, tensor in loaded)
-    forward.rehearse(probe, min(limit, 2**30))
+    forward.run_bounded(probe, min(limit, 2**30))
     return model.eval()
 
 
@@ -118,7 +118,7 @@ class _Interpreter:
         self, model: nn.Module, graph: schema.Graph, probe: Example, weight_names: set[str]
     ) -> None:
         self._model, self._weight_names = model, weight_names
-        self._defaults = {name: decode(value) for name, value in graph.defaults.items()}
+        self._defaults = {name: decode_argument(value) for name, value in graph.defaults.items()}
         self._parameters = graph.parameters
         if not all(map(_is_identifier, (*graph.parameters, *graph.defaults))):
             raise InputError("a parameter of its forward has no valid name")
@@ -129,16 +129,19 @@ class _Interpreter:
         self._numbers = [numbers[id(tensor)] for tensor in self._inputs(probe.args, probe.kwargs)]
 
         self._last_use: dict[int, int] = {}
-        self._steps = []
-        for number, step in enumerate(graph.steps, len(numbers)):
-            allowed_function(step.operation)
-            refused = any(step.kwargs.get(key) for key in _REFUSED_KEYWORDS)
-            if refused or not all(map(_is_identifier, step.kwargs)):
-                raise InputError(f"{step.operation} has a keyword that is not allowed")
-            arguments = decode(step.args), {key: decode(each) for key, each in step.kwargs.items()}
+        self._calls = []
+        for number, call in enumerate(graph.steps, len(numbers)):
+            allowed_function(call.operation)
+            refused = any(call.kwargs.get(key) for key in _REFUSED_KEYWORDS)
+            if refused or not all(map(_is_identifier, call.kwargs)):
+                raise InputError(f"{call.operation} has a keyword that is not allowed")
+            arguments = (
+                decode_argument(call.args),
+                {key: decode_argument(each) for key, each in call.kwargs.items()},
+            )
             map_argument(lambda leaf, number=number: self._check(leaf, number), arguments)  # type: ignore[misc]
-            self._steps.append((step.operation, step.layer, arguments))
-        self._result_links, self._result = flatten(decode(graph.result[0]), Link)
+            self._calls.append((call.operation, call.layer, arguments))
+        self._result_links, self._result = flatten(decode_argument(graph.result[0]), Link)
         for link in self._result_links:
             self._check(link, len(numbers) + len(graph.steps))
 
@@ -173,8 +176,8 @@ class _Interpreter:
         except Mismatch as mismatch:
             raise _needs_class(f"its graph does not hold for this input: {mismatch}") from None
 
-    def rehearse(self, probe: Example, element_limit: int) -> None:
-        """Run once, bounding each step's result before the step allocates it."""
+    def run_bounded(self, probe: Example, element_limit: int) -> None:
+        """Run once, bounding each call's result before the call allocates it."""
 
         def guard(name: str, args: Any, kwargs: Any, live: Sequence[Any]) -> None:
             held = sum(tensor.numel() for tensor in tensors_in(live))
@@ -209,7 +212,7 @@ class _Interpreter:
                 return getattr(self._model.get_submodule(path), name)
             return values[leaf.key] if leaf.kind == "value" else inputs[0].device
 
-        for number, (name, layer, arguments) in enumerate(self._steps, len(inputs)):
+        for number, (name, layer, arguments) in enumerate(self._calls, len(inputs)):
             args, kwargs = map_argument(resolve, arguments)
             caller: Any = self._model.get_submodule(layer)
             try:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from convswap.cli.bench_output import Results, Row
+from convswap.cli.bench.output import Results, Row
 from convswap.cli.options import ImageSize
-from convswap.report.progress import ProgressCallback, progress_bars
+from convswap.report.progress import progress_bars
 from convswap.support.errors import InputError
+from convswap.support.progress import Progress
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -63,9 +64,7 @@ class ModelSweep:
                     results.add([failure])
         return notes
 
-    def _measure(
-        self, name: str, notes: list[str], progress: ProgressCallback
-    ) -> Iterator[list[Row]]:
+    def _measure(self, name: str, notes: list[str], progress: Progress) -> Iterator[list[Row]]:
         from convswap.benchmarks.models import measure_model, peers_named
 
         progress(name, 0, len(self.batch_sizes))
@@ -78,7 +77,7 @@ class ModelSweep:
             yield rows
 
     def _named(
-        self, name: str, notes: list[str], progress: ProgressCallback
+        self, name: str, notes: list[str], progress: Progress
     ) -> tuple[nn.Module, Tensor, list[Engine]]:
         from convswap.benchmarks.cells import labelled
         from convswap.benchmarks.engines.in_torch import Convswap
@@ -118,7 +117,7 @@ class ModelSweep:
         return model, image, [engine({}), engine(self.lossy)] if self.lossy else [engine({})]
 
     def _saved(
-        self, path: str, notes: list[str], progress: ProgressCallback
+        self, path: str, notes: list[str], progress: Progress
     ) -> tuple[nn.Module, Tensor, list[Engine]]:
         from convswap.benchmarks.cells import dtype_name
         from convswap.benchmarks.engines.in_torch import Convswap

@@ -20,7 +20,7 @@ from convswap.support.suggest import first_line
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     loaded: LoadedModel
     example: Example
     further_shapes: list[tuple[int, int, int, int]]
@@ -34,7 +34,7 @@ def prepare(
     batch_size: int,
     device: str,
     dtype: str = "float32",
-) -> Job:
+) -> Workload:
     loaded = load_model(name, weights, random_weights)
     model = loaded.module.to(device, torch.float32)
     sizes: Sequence[ImageSize | None] = list(map(parse_input_size, input_sizes or ())) or [None]
@@ -48,7 +48,7 @@ def prepare(
     example = Example((x.to(torch_dtype(dtype)),))
     if not input_sizes:
         example = replace(example, source=default_shape(model)[1])
-    return Job(loaded, example, further)
+    return Workload(loaded, example, further)
 
 
 def _check_accepted(name: str, model: nn.Module, shape: tuple[int, ...], device: str) -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from convswap.cli import bench_options as bench
 from convswap.cli import options
-from convswap.cli.bench_output import (
+from convswap.cli.bench import options as bench
+from convswap.cli.bench.output import (
     Results,
     Row,
     figure,

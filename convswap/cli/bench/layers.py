@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from convswap.cli import bench_options as bench
 from convswap.cli import options
-from convswap.cli.bench_output import (
+from convswap.cli.bench import options as bench
+from convswap.cli.bench.output import (
     Results,
     in_milliseconds,
     print_notes,

@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
-from convswap.cli import bench_options as bench
 from convswap.cli import options, pruning_options
-from convswap.cli.bench_output import (
+from convswap.cli.bench import options as bench
+from convswap.cli.bench.model_sweep import ModelSweep
+from convswap.cli.bench.output import (
     Results,
     Row,
     figure,
@@ -21,7 +22,6 @@ from convswap.cli.bench_output import (
     reasons,
     shown,
 )
-from convswap.cli.bench_subjects import ModelSweep
 
 DEFAULT_MODELS = (
     *("squeezenet1_1", "alexnet", "resnet50", "resnet152", "resnext50_32x4d"),

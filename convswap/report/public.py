@@ -1,0 +1,26 @@
+"""The report that users hold: the data, with a method for each of its forms."""
+
+from __future__ import annotations
+
+from convswap.report.data import ReportData
+from convswap.report.html import render_html
+from convswap.report.spreadsheet import render_csv
+from convswap.report.terminal import render_text
+
+
+class Report(ReportData):
+    """What `optimize` chose and measured. It prints as text and displays in notebooks."""
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--html` writes."""
+        return render_html(self, whole_page=True)
+
+    def to_csv(self) -> str:
+        """A row per convolution and planned size: what `--csv` writes."""
+        return render_csv(self)
+
+    def __repr__(self) -> str:
+        return render_text(self)
+
+    def _repr_html_(self) -> str:
+        return render_html(self, whole_page=False)
