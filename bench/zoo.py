@@ -28,7 +28,7 @@ from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import assemble, implementations, plain_copy
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
-from convswap.pipeline.inventory import Survey, conv_calls
+from convswap.pipeline.inventory import RegionInventory, conv_calls
 from convswap.pipeline.parity import check_parity
 from convswap.pipeline.timing import time_models
 from convswap.support.suggest import first_line
@@ -107,10 +107,10 @@ def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]
     """`optimize` without the planner, which takes most of its time: each layer's first tiling."""
     example = example_for(model, x)
     captured = capture(model, example)
-    survey = Survey(model, captured.traces, [example])
-    plans: list[Plans] = [[[] for _ in range(count)] for count in survey.region_counts]
-    for visit in dict.fromkeys(survey.visits[0]):
-        convs = survey.sites[visit.trace, visit.index].region.convs
+    inventory = RegionInventory(model, captured.traces, [example])
+    plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
+    for visit in dict.fromkeys(inventory.visits[0]):
+        convs = inventory.sites[visit.trace, visit.index].region.convs
         plan = RegionPlan(visit.shapes, dict.fromkeys(convs, Choice(force, "")))
         plans[visit.trace][visit.index].append(plan)
     reached = [regions if all(regions) else [] for regions in plans]
@@ -120,7 +120,7 @@ def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]
         "parity": parity.passed,
         "max_error": parity.max_error,
         "kept_original": "",
-        "skipped": {**captured.refusals, **survey.left},
+        "skipped": {**captured.refusals, **inventory.left},
     }
 
 

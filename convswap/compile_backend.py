@@ -18,11 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import Randomness, named_tensors
 from convswap.frontend.module.wrapper import model_of
-from convswap.pipeline.planning import Policy
+from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import swap_convolutions
 from convswap.support.errors import InputError
 from convswap.support.progress import silent
 from convswap.support.suggest import unknown
+from convswap.support.torch_internals import any_autocast_enabled, is_static_input, write_count
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
 
@@ -38,11 +39,11 @@ def backend(
     for key in options or ():
         if key != "force":
             raise InputError(unknown("option", key, ["force"]))
-    policy = Policy.checked(None, (options or {}).get("force"))
+    preferences = Preferences.checked(None, (options or {}).get("force"))
     called = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
     if "conv2d" not in called or any(name.startswith(_SWITCHES) for name in called):
         return graph.forward
-    return _Compiled(graph, _Roles(graph, example_inputs), policy)
+    return _Compiled(graph, _Roles(graph, example_inputs), preferences)
 
 
 class _Roles:
@@ -58,7 +59,7 @@ class _Roles:
             # With dynamic shapes a Python float arrives as a tensor, which is only ever unwrapped.
             if not isinstance(value, Tensor) or {user.target for user in node.users} == {"item"}:
                 self.numbers.append(place)
-            elif isinstance(value, nn.Parameter) or hasattr(value, "_dynamo_static_input_type"):
+            elif isinstance(value, nn.Parameter) or is_static_input(value):
                 self.weights.append(place)
             else:
                 self.inputs.append(place)
@@ -115,7 +116,11 @@ class _Instance:
     """The optimised graph for one model's weights."""
 
     def __init__(
-        self, graph: fx.GraphModule, roles: _Roles, policy: Policy, arguments: Sequence[Any]
+        self,
+        graph: fx.GraphModule,
+        roles: _Roles,
+        preferences: Preferences,
+        arguments: Sequence[Any],
     ) -> None:
         self.roles, self.numbers = roles, _numbers(roles, arguments)
         self.state = self._state(arguments)
@@ -124,11 +129,11 @@ class _Instance:
         with torch.inference_mode(False):
             _bind(bound, roles, arguments)
             example = Example(tuple(arguments[place] for place in roles.inputs)).copy()
-            self.fast = swap_convolutions(bound, [example], policy, silent)
+            self.fast = swap_convolutions(bound, [example], preferences, silent)
 
     def _state(self, arguments: Sequence[Any]) -> list[tuple[int, int]]:
         weights = (arguments[place] for place in self.roles.weights)
-        return [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        return [(w.data_ptr(), 0 if w.is_inference() else write_count(w)) for w in weights]
 
     def __call__(self, *arguments: Any) -> Any:
         if (state := self._state(arguments)) != self.state:
@@ -141,8 +146,8 @@ class _Instance:
 class _Compiled:
     """Optimises at the first call, when the tensors are real."""
 
-    def __init__(self, graph: fx.GraphModule, roles: _Roles, policy: Policy) -> None:
-        self._graph, self._roles, self._policy = graph, roles, policy
+    def __init__(self, graph: fx.GraphModule, roles: _Roles, preferences: Preferences) -> None:
+        self._graph, self._roles, self._preferences = graph, roles, preferences
         self._instances = WeakIdKeyDictionary()  # by a weight, so that each ends with its model
         self._lock = threading.Lock()
         self._screened = False
@@ -168,7 +173,9 @@ class _Compiled:
                 return None
             key = next(arguments[p] for p in self._roles.weights if arguments[p].dim() == 4)
             if key not in self._instances:
-                self._instances[key] = _Instance(self._graph, self._roles, self._policy, arguments)
+                self._instances[key] = _Instance(
+                    self._graph, self._roles, self._preferences, arguments
+                )
             instance: _Instance = self._instances[key]
             return instance
 
@@ -183,7 +190,7 @@ class _Compiled:
             not any(arguments[place].numel() for place in roles.inputs)
             or not any(arguments[place].dim() == 4 for place in roles.weights)
             or any(type(t) not in (Tensor, nn.Parameter) or t.is_meta for t in tensors)
-            or torch._C._is_any_autocast_enabled()
+            or any_autocast_enabled()
         ):
             return None
         copies = [a.clone() if isinstance(a, Tensor) else a for a in arguments]

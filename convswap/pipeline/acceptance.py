@@ -13,18 +13,19 @@ from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
 from convswap.pipeline.baseline import fold
 from convswap.pipeline.parity import check_parity, distance
-from convswap.pipeline.planning import Planned, Progress
+from convswap.pipeline.planning import ModelPlan
 from convswap.pipeline.timing import time_against_baselines
 from convswap.report.data import LossyError, Parity, Timing
 from convswap.support.errors import ParityError
+from convswap.support.progress import Progress
 
 # Smaller differences are within what two timings of one model differ by.
 _NOISE = 1.02
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """Parities and timings are in the order of the examples."""
+class CheckedModel:
+    """The model to return. Its parities and timings are in the order of the examples."""
 
     model: OptimizedModel
     parities: Sequence[Parity]
@@ -34,23 +35,25 @@ class Verdict:
     warnings: tuple[str, ...] = ()
 
 
-def rewrite_and_judge(
+def rewrite_and_check(
     model: nn.Module,
     traces: Sequence[Trace],
-    planned: Planned,
+    planned: ModelPlan,
     examples: Sequence[Example],
     forced: bool,
     progress: Progress,
-) -> Verdict:
+) -> CheckedModel:
     def build(plans: Sequence[Plans]) -> OptimizedModel:
         return assemble(plain_copy(model, share_parameters=True), traces, plans, examples[0])
 
     def original(
         reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
-    ) -> Verdict:
+    ) -> CheckedModel:
         kept = build([[] for _ in traces])
         parities = [check_parity(kept, model, example) for example in examples]
-        return Verdict(kept, parities, timings or [None] * len(examples), None, reason, warnings)
+        return CheckedModel(
+            kept, parities, timings or [None] * len(examples), None, reason, warnings
+        )
 
     if not any(planned.plans):
         return original("it has no convolution that can be swapped")
@@ -75,7 +78,7 @@ def rewrite_and_judge(
         lossy = LossyError(change.largest, change.mean)
     timings = _time(fast, model, fold(model, traces, examples[0]), examples, progress)
     if forced or planned.pinned or _measurably_faster(timings):
-        return Verdict(fast, parities, timings, lossy)
+        return CheckedModel(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)
 
 

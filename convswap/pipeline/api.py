@@ -14,10 +14,12 @@ from convswap.frontend.capture.inputs import Example, example_for
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
-from convswap.pipeline.planning import Policy, Progress
+from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.pipeline.timing import time_models
+from convswap.report.public import Report
 from convswap.support.errors import InputError
+from convswap.support.progress import Progress, silent
 
 
 def optimize(
@@ -42,7 +44,7 @@ def optimize(
     preserve_energy: float | None = None,
     next_power2: bool | None = None,
     progress: Progress | bool | None = None,
-) -> OptimizedModel:
+) -> OptimizedModel[Report]:
     """A faster module that computes what `model.eval()` does. `model` is left alone.
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, and `shapes`
@@ -55,7 +57,7 @@ def optimize(
     `preserve_energy`. Its `report` says what was chosen, and what that gained and cost.
     """
     fft = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
-    policy = Policy.checked(rules, force, **fft, next_power2=next_power2)
+    preferences = Preferences.checked(rules, force, **fft, next_power2=next_power2)
     prunes = not (prune is None and pattern is None and max_drop is None)
     if not prunes and (calibration is not None or keep):
         raise InputError("calibration and keep apply to pruning: give prune, pattern or max_drop")
@@ -74,9 +76,9 @@ def optimize(
                 model, prune if prunes else 0.0, example_inputs=example, calibration=calibration,
                 pattern=pattern, keep=keep, mean=mean, std=std, seed=seed, eval_data=eval_data,
                 classes=classes, evaluate=evaluate, max_drop=max_drop, progress=reporter,
-                latency=_Latency(example, policy),
+                latency=_Latency(example, preferences),
             )  # fmt: skip
-        fast = swap_convolutions(model, examples, policy, reporter)
+        fast = swap_convolutions(model, examples, preferences, reporter)
     fast.report = replace(fast.report, pruning=summary)
     return fast
 
@@ -87,21 +89,17 @@ class _Latency:
     Zeros do not change eager's time, so each is measured against it and put on the first's scale.
     """
 
-    def __init__(self, example: Example, policy: Policy) -> None:
-        self._example, self._policy = example, replace(policy, options={})
+    def __init__(self, example: Example, preferences: Preferences) -> None:
+        self._example, self._preferences = example, replace(preferences, options={})
         self._eager: float | None = None
 
     def __call__(self, candidate: nn.Module) -> float:
-        report = swap_convolutions(candidate, [self._example], self._policy, _silent).report
+        report = swap_convolutions(candidate, [self._example], self._preferences, silent).report
         if self._eager is None:
             self._eager = time_models({"eager": candidate}, self._example)["eager"].median
         if report.timing is None or report.kept_original:
             return self._eager
         return self._eager / report.timing.speedup.median
-
-
-def _silent(stage: str, done: int, total: int) -> None:
-    """Progress that nobody asked for."""
 
 
 def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextManager[Progress]:
@@ -111,4 +109,4 @@ def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextMan
         return progress_bars()
     if progress and not callable(progress):
         raise InputError(f"progress must be True or a function, got {progress!r}")
-    return contextlib.nullcontext(progress or _silent)
+    return contextlib.nullcontext(progress or silent)

@@ -44,7 +44,7 @@ class ConvCall:
 
 
 @dataclass(frozen=True)
-class Visit:
+class RegionVisit:
     """One run of a region. Equal visits need one plan."""
 
     trace: int
@@ -53,7 +53,7 @@ class Visit:
 
 
 @dataclass(frozen=True)
-class Site:
+class RegionSite:
     """A region, and the kind of tensors that it takes and gives."""
 
     region: Region
@@ -127,7 +127,7 @@ class _ReferenceGraph(Graph):
         """The report says what did not run in a region."""
 
 
-class Survey:
+class RegionInventory:
     """The regions of each trace, their visits on each example, and the convolutions left out."""
 
     def __init__(
@@ -142,10 +142,10 @@ class Survey:
         twin = plain_copy(model, share_parameters=True)
         unplanned: Any = [[[]] * count for count in self.region_counts]
         self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
-        self.sites: dict[tuple[int, int], Site] = {}
+        self.sites: dict[tuple[int, int], RegionSite] = {}
         self.visits = [self._visits(example) for example in examples]
 
-    def _visits(self, example: Example) -> list[Visit]:
+    def _visits(self, example: Example) -> list[RegionVisit]:
         programs = [graph.review().program for graph in graphs_of(self.reference)]
         owners = {
             node: trace
@@ -158,7 +158,7 @@ class Survey:
         visits = []
         for node, shapes, dtype, device in runs:
             if node in owners:  # unless the model changed its weights as it ran
-                visits.append(Visit(owners[node], node.runner.place, shapes))
-                site = Site(node.region, node.channels_last, dtype, device)
+                visits.append(RegionVisit(owners[node], node.runner.place, shapes))
+                site = RegionSite(node.region, node.channels_last, dtype, device)
                 self.sites[owners[node], node.runner.place] = site
         return visits

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,18 +10,17 @@ from convswap.frontend.module.forward import Plans
 from convswap.ir.plan import LayerDecision
 from convswap.kernels.base import Tiling
 from convswap.kernels.registry import implementation_names
-from convswap.pipeline.inventory import Survey, Visit
+from convswap.pipeline.inventory import RegionInventory, RegionVisit
 from convswap.support.errors import InputError
+from convswap.support.progress import Progress
 from convswap.support.suggest import unknown
 from convswap.tuning.planner import RegionCall, plan_regions
 from convswap.tuning.rules.reading import check_options
 from convswap.tuning.rules.ruleset import RuleSet, load_rules
 
-Progress = Callable[[str, int, int], None]
-
 
 @dataclass(frozen=True)
-class Policy:
+class Preferences:
     """What the caller says about choosing implementations."""
 
     rules: RuleSet
@@ -32,7 +30,7 @@ class Policy:
     @classmethod
     def checked(
         cls, rules: str | os.PathLike[str] | None, force: str | None, **fft_options: Any
-    ) -> Policy:
+    ) -> Preferences:
         if force is not None and force not in implementation_names():
             raise InputError(unknown("implementation", str(force), implementation_names()))
         given = {name: value for name, value in fft_options.items() if value is not None}
@@ -41,7 +39,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Planned:
+class ModelPlan:
     plans: list[Plans]  # for each trace
     decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
     pinned: bool  # a rule insists on some layer's implementation
@@ -55,31 +53,34 @@ class Planned:
         return self.exact != self.plans
 
 
-def plan(survey: Survey, policy: Policy, progress: Progress | None) -> Planned:
-    visits = list(dict.fromkeys(visit for visits in survey.visits for visit in visits))
+def plan(
+    inventory: RegionInventory, preferences: Preferences, progress: Progress | None
+) -> ModelPlan:
+    visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
     results = plan_regions(
-        [_call(survey, visit) for visit in visits],
-        rules=policy.rules,
-        force=policy.force,
-        options=policy.options or None,
+        [_call(inventory, visit) for visit in visits],
+        rules=preferences.rules,
+        force=preferences.force,
+        options=preferences.options or None,
         progress=progress,
     )
-    plans: list[Plans] = [[[] for _ in range(count)] for count in survey.region_counts]
-    decisions: dict[Visit, list[LayerDecision]] = {}
+    plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
+    decisions: dict[RegionVisit, list[LayerDecision]] = {}
     for visit, (region_plan, layers) in zip(visits, results, strict=True):
         decisions[visit] = layers
         plans[visit.trace][visit.index].append(region_plan)
-    return Planned(
+    return ModelPlan(
         [regions if all(regions) else [] for regions in plans],
-        [[each for visit in visits for each in decisions[visit]] for visits in survey.visits],
+        [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
         any(
-            policy.rules.propose(each.name, each.spec, each.sparsity).pinned not in (None, "torch")
+            preferences.rules.propose(each.name, each.spec, each.sparsity).pinned
+            not in (None, "torch")
             for layers in decisions.values()
             for each in layers
         ),
     )
 
 
-def _call(survey: Survey, visit: Visit) -> RegionCall:
-    site = survey.sites[visit.trace, visit.index]
+def _call(inventory: RegionInventory, visit: RegionVisit) -> RegionCall:
+    site = inventory.sites[visit.trace, visit.index]
     return RegionCall(site.region, visit.shapes, site.dtype, site.device, site.channels_last)

@@ -16,9 +16,9 @@ import convswap
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import Capture
 from convswap.ir.plan import LayerDecision
-from convswap.pipeline.acceptance import Verdict
-from convswap.pipeline.inventory import ConvCall, Survey, conv_calls
-from convswap.pipeline.planning import Planned, Policy
+from convswap.pipeline.acceptance import CheckedModel
+from convswap.pipeline.inventory import ConvCall, RegionInventory, conv_calls
+from convswap.pipeline.planning import ModelPlan, Preferences
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
 from convswap.report.public import Report
 from convswap.support.gpu import uses_tf32
@@ -31,41 +31,43 @@ def write_report(
     model: nn.Module,
     examples: Sequence[Example],
     captured: Capture,
-    survey: Survey,
-    planned: Planned,
-    policy: Policy,
-    verdict: Verdict,
+    inventory: RegionInventory,
+    planned: ModelPlan,
+    preferences: Preferences,
+    checked: CheckedModel,
 ) -> Report:
     name = type(model).__name__
     sizes = []
     for example, decisions, parity, timing in zip(
-        examples, planned.decisions, verdict.parities, verdict.timings, strict=True
+        examples, planned.decisions, checked.parities, checked.timings, strict=True
     ):
-        rows = _rows(conv_calls(model, example), decisions, survey.left, verdict.kept_original)
+        rows = _rows(conv_calls(model, example), decisions, inventory.left, checked.kept_original)
         rows = [replace(row, name=row.name or name) for row in rows]
         sizes.append(SizeResult(example.shapes, tuple(rows), parity, timing))
     called = {row.name for size in sizes for row in size.layers}
     warnings = [
-        f"no layer matches {glob!r} in the rules" for glob in policy.rules.unmatched(called)
+        f"no layer matches {glob!r} in the rules" for glob in preferences.rules.unmatched(called)
     ]
-    if policy.force and not any(row.implementation == policy.force for row in sizes[0].layers):
-        warnings.append(f"{policy.force} was forced, but can run none of the convolutions")
-    if policy.options and not any(row.implementation == "fft" for row in sizes[0].layers):
+    if preferences.force and not any(
+        row.implementation == preferences.force for row in sizes[0].layers
+    ):
+        warnings.append(f"{preferences.force} was forced, but can run none of the convolutions")
+    if preferences.options and not any(row.implementation == "fft" for row in sizes[0].layers):
         warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
     return Report(
         model=name,
         input_shapes=examples[0].shapes,
         layers=sizes[0].layers,
-        parity=verdict.parities[0],
-        timing=verdict.timings[0],
+        parity=checked.parities[0],
+        timing=checked.timings[0],
         environment=environment(examples[0].image.dtype, examples[0].image.device),
         input_source=examples[0].source,
-        force=policy.force,
-        kept_original=verdict.kept_original,
-        skipped=tuple(_skipped(model, {**captured.refusals, **survey.left}, called)),
+        force=preferences.force,
+        kept_original=checked.kept_original,
+        skipped=tuple(_skipped(model, {**captured.refusals, **inventory.left}, called)),
         other_sizes=tuple(sizes[1:]),
-        lossy=verdict.lossy,
-        warnings=(*verdict.warnings, *warnings),
+        lossy=checked.lossy,
+        warnings=(*checked.warnings, *warnings),
     )
 
 

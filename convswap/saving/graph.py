@@ -23,6 +23,7 @@ from convswap.saving import schema, weights
 from convswap.saving.allowed import allowed_function, most_elements, tensors_in
 from convswap.saving.arguments import Link, decode_argument, encode_argument, encode_structure
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import child_table, write_count
 
 # Names and words reach fx, which writes them into code.
 _NAME_PART = re.compile(r"(?!__)[\w +:/,=()\[\]<>|-]{1,200}")
@@ -43,7 +44,7 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
             return Link("device", "model")
         return links[leaf.index] if isinstance(leaf, Ref) else leaf
 
-    for step in trace.steps[:-1]:
+    for step in trace.nodes[:-1]:
         if step.op == "placeholder":
             links.append(Link("value", numbers[id(next(inputs))]))
         elif step.op == "get_attr":
@@ -59,7 +60,7 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
         parameters=trace.signature.positional,
         defaults={name: encode_argument(value) for name, value in trace.signature.defaults.items()},
         steps=tuple(calls),
-        result=[encode_structure(trace.result, map(link, trace.steps[-1].args[0]))],
+        result=[encode_structure(trace.result, map(link, trace.nodes[-1].args[0]))],
     )
 
 
@@ -95,7 +96,7 @@ def _submodule(model: nn.Module, path: str) -> nn.Module:
     if len(parts) > _DEEPEST_MODULE:
         raise InputError("its modules are nested too deeply")
     for part in parts:
-        if part not in model._modules:
+        if part not in child_table(model):
             _check_free(model, part)
             model.add_module(part, SavedModule())
         model = model.get_submodule(part)
@@ -185,11 +186,11 @@ class _Interpreter:
                 raise InputError(f"it declares an absurd size, of {needed + held} elements")
 
         tensors = [*self._model.parameters(), *self._model.buffers()]
-        versions = [tensor._version for tensor in tensors]
+        versions = list(map(write_count, tensors))
         probe = probe.copy()
         with torch.no_grad():
             self._run(self._inputs(probe.args, probe.kwargs), guard)
-        if versions != [tensor._version for tensor in tensors]:
+        if versions != list(map(write_count, tensors)):
             raise InputError("its graph changes its weights")
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -82,7 +82,7 @@ def _region_plans(stretch: Stretch, hints: Sequence[RegionHint]) -> list[RegionP
     # The graph was divided otherwise when it was saved, but each layer's choice still holds.
     by_name = {layer.name: layer for hint in reversed(hints) for layer in hint.layers}
     layers = [by_name.get(conv.name, _UNPLANNED) for conv in region.convs.values()]
-    shapes = tuple(node.meta["step"].value.shape for node in stretch.inputs)
+    shapes = tuple(node.meta["traced"].tensor.shape for node in stretch.inputs)
     return [RegionPlan(shapes, _choices(region, layers))]
 
 

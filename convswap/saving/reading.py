@@ -19,7 +19,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import capture, run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
-from convswap.pipeline.planning import Policy
+from convswap.pipeline.planning import Preferences
 from convswap.pipeline.reporting import environment
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.report.data import Environment
@@ -144,11 +144,11 @@ def _retuned(
     for hint in manifest.plan:
         for layer in hint.layers:
             lossy |= layer.lossy
-    policy = Policy.checked(None, saved.force, **lossy)
+    preferences = Preferences.checked(None, saved.force, **lossy)
     examples = [call.resized(shape) for shape in (first, *others)]
     for example in examples:
         with trial(model):
             run_or_explain(model, example)
-    fast = swap_convolutions(model, examples, policy, silent)
+    fast = swap_convolutions(model, examples, preferences, silent)
     fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning)
     return fast

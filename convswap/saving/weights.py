@@ -14,6 +14,7 @@ from convswap.frontend.capture.state import derived_weights
 from convswap.saving.arguments import DTYPES
 from convswap.saving.schema import Weight
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import buffer_table, parameter_table, transient_buffers
 
 ROLES = ("parameter", "buffer", "transient", "attribute")
 _IN_STATE_DICT = ROLES[:2]
@@ -26,8 +27,8 @@ WeightTensors = list[tuple[Weight, Tensor]]
 def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     """The name, role and value of every tensor but those that hooks derive from others."""
     for path, module in model.named_modules():
-        transient, derived = module._non_persistent_buffers_set, derived_weights(module)
-        tables = (module._parameters, module._buffers, vars(module))
+        transient, derived = transient_buffers(module), derived_weights(module)
+        tables = (parameter_table(module), buffer_table(module), vars(module))
         for role, table in zip(("parameter", "buffer", "attribute"), tables, strict=True):
             for name, value in table.items():
                 if isinstance(value, Tensor) and name not in derived:

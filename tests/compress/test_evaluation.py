@@ -15,7 +15,7 @@ from convswap.compress.data.folders import ImageFolder, read_picture
 from convswap.compress.data.preprocessing import find_preprocessing
 from convswap.compress.prune import prune_with_summary
 from convswap.pipeline import api
-from convswap.pipeline.planning import Policy
+from convswap.pipeline.planning import Preferences
 from convswap.support.errors import InputError
 from tests.cases.pruning import Net, images, write_image, zero_share
 
@@ -247,5 +247,5 @@ def test_a_machine_that_slows_down_does_not_reorder_the_candidates(monkeypatch):
     reports = iter([report(eager=6, speedup=2), report(eager=18, speedup=3)])
     monkeypatch.setattr(api, "swap_convolutions", lambda *_: next(reports))
     monkeypatch.setattr(api, "time_models", lambda *_: {"eager": SimpleNamespace(median=6)})
-    latency = api._Latency(None, Policy.checked(None, None))
+    latency = api._Latency(None, Preferences.checked(None, None))
     assert [latency(Net()), latency(Net())] == [3, 2]

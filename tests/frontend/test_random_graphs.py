@@ -10,7 +10,7 @@ from torch import nn
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.pipeline.baseline import folded_baseline
-from convswap.pipeline.inventory import Survey
+from convswap.pipeline.inventory import RegionInventory
 from tests.cases.graphs import CHANNELS, Net, assert_behaves, conv, image, randomised
 
 
@@ -76,7 +76,7 @@ def test_regions_and_the_baseline_compute_what_the_program_does(seeds):
         example = example_for(model, image())
         captured = capture(model, example)
         assert not captured.refusals
-        survey = Survey(model, captured.traces, [example])
-        assert survey.visits[0]
-        for rewritten in (survey.reference, folded_baseline(model, example)):
+        inventory = RegionInventory(model, captured.traces, [example])
+        assert inventory.visits[0]
+        for rewritten in (inventory.reference, folded_baseline(model, example)):
             assert_behaves(rewritten, model, image(3, 7, 5))

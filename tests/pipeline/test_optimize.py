@@ -1,4 +1,4 @@
-"""`optimize`: its arguments, its verdict and its report."""
+"""`optimize`: its arguments, what it returns and its report."""
 
 import copy
 import types

@@ -13,6 +13,7 @@ from convswap.benchmarks.engines.base import Engine, Run
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.module.wrapper import OptimizedModel, implementations
 from convswap.pipeline.baseline import folded_baseline
+from convswap.support.torch_internals import inductor_config
 
 
 def _inference(model: nn.Module, x: Tensor) -> Run:
@@ -40,7 +41,7 @@ class TorchCompile(Eager):
     name = "torch.compile"
 
     def variants(self, x: Tensor) -> dict[str, Run]:
-        from torch._inductor import config
+        config = inductor_config()
 
         # Past its limit of recompilations, torch.compile would quietly run eagerly.
         torch.compiler.reset()

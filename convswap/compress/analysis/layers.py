@@ -15,6 +15,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre_hooks, masked_name
 
 KEPT = "kept on request"
 
@@ -49,13 +50,12 @@ def _make_ordinary(conv: nn.Conv2d) -> None:
         values = {name: getattr(conv, name) for name in conv.parametrizations}  # type: ignore[union-attr]
         conv.__class__ = parametrize.type_before_parametrizations(conv)
         del conv.parametrizations
-        conv._load_state_dict_pre_hooks.clear()
-        conv._state_dict_hooks.clear()
+        clear_state_dict_hooks(conv)
         for name, value in values.items():
             setattr(conv, name, nn.Parameter(value.detach().clone()))
-    for hook in list(conv._forward_pre_hooks.values()):
+    for hook in list(forward_pre_hooks(conv).values()):
         if isinstance(hook, torch_prune.BasePruningMethod):
-            torch_prune.remove(conv, hook._tensor_name)
+            torch_prune.remove(conv, masked_name(hook))
         elif isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(conv, hook.name)
         elif isinstance(hook, SpectralNorm):

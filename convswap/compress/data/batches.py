@@ -11,11 +11,11 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset
 
 from convswap.frontend.capture.inputs import Example
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import tree_map
 
 BATCH_SIZE = 4  # small enough for a layer's activations to stay in the CPU's cache
 _LABEL_KEYS = ("labels", "label", "targets", "target")

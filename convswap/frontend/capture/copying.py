@@ -12,8 +12,7 @@ from torch import nn
 
 from convswap.frontend.capture.state import derived_weight, named_tensors
 from convswap.support.errors import InputError
-
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from convswap.support.torch_internals import backward_hook_tables, forward_hooks, forward_pre_hooks
 
 
 def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
@@ -50,7 +49,12 @@ def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
 
 
 def _hook_tables(model: nn.Module) -> list[dict[int, Any]]:
-    return [table for m in model.modules() for name in _HOOK_TABLES if (table := getattr(m, name))]
+    return [
+        table
+        for each in model.modules()
+        for table in (forward_hooks(each), forward_pre_hooks(each), *backward_hook_tables(each))
+        if table
+    ]
 
 
 def _redirect(value: Any, memo: dict[int, Any], depth: int = 3) -> Any:

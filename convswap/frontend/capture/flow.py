@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import fx, nn
 
-from convswap.frontend.capture.trace import Value, attribute, short_name
+from convswap.frontend.capture.trace import TracedTensor, attribute, short_name
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -32,21 +32,21 @@ class Partition(Generic[Item]):
         self._parents[self.find(a)] = self.find(b)
 
 
-def value_of(node: Any) -> Value | None:
-    return node.meta["step"].value if isinstance(node, fx.Node) else None
+def traced_tensor(node: Any) -> TracedTensor | None:
+    return node.meta["traced"].tensor if isinstance(node, fx.Node) else None
 
 
 def operation_of(node: fx.Node) -> str:
     """One name for the function, the method and the in-place form of an operation."""
     if node.op not in ("call_function", "call_method"):
         return ""
-    name = short_name(node.meta["step"].target)
+    name = short_name(node.meta["traced"].target)
     return name.strip("_") if name.startswith("__") else name.removesuffix("_")
 
 
 def writes(node: fx.Node) -> bool:
-    value = value_of(node)
-    return value is not None and value.writes
+    tensor = traced_tensor(node)
+    return tensor is not None and tensor.writes
 
 
 class Flow:
@@ -94,12 +94,12 @@ class Flow:
 
 def _holds_tensors(node: fx.Node) -> bool:
     several = "expect_length" in (operation_of(node), *map(operation_of, node.users))
-    return several or value_of(node) is not None
+    return several or traced_tensor(node) is not None
 
 
 def _shares(node: fx.Node) -> bool:
-    value = value_of(node)
-    return _holds_tensors(node) if value is None else value.shares
+    tensor = traced_tensor(node)
+    return _holds_tensors(node) if tensor is None else tensor.shares
 
 
 def evaluate(constant: Any, module: nn.Module) -> Any:

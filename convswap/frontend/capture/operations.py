@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary, resolve_name
 
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import is_registered_operator
 
 VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
 
@@ -85,7 +86,7 @@ def name_of(function: Callable[..., Any]) -> str:
     """The dotted name of a function that torch dispatches on."""
     if function is pad_same:
         return "convswap.pad_same"
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if is_registered_operator(function):
         return f"torch.ops.{function}"
     if name := resolve_name(function):
         return name

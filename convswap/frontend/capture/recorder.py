@@ -22,7 +22,15 @@ from convswap.frontend.capture.operations import VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
 from convswap.frontend.capture.structure import LITERALS
 from convswap.frontend.capture.symbols import Symbol, symbol
-from convswap.frontend.capture.trace import Ref, Step, Value, map_argument, map_refs, short_name
+from convswap.frontend.capture.trace import (
+    Ref,
+    TracedNode,
+    TracedTensor,
+    map_argument,
+    map_refs,
+    short_name,
+)
+from convswap.support.torch_internals import storage_id, write_count
 
 # Reads of a tensor's type, which the trace's signature guards.
 _RANK_READS = {"dim", "ndim", "ndimension"}
@@ -57,12 +65,12 @@ def calling_module(names: Mapping[int, str]) -> str:
 
 
 class Recorder(TorchFunctionMode):
-    """Follows tensors by identity, so that after `x.relu_()` the name `x` means the new step."""
+    """Follows tensors by identity, so that after `x.relu_()` the name `x` means the new node."""
 
     def __init__(self, module: nn.Module, names: Mapping[int, str]) -> None:
         super().__init__()
         self.names = names
-        self.steps: list[Step] = []
+        self.nodes: list[TracedNode] = []
         self.refusal: tuple[str, str] | None = None  # the module at fault, and why
         self.live = WeakIdKeyDictionary()  # tensor -> Ref
         self._held = {id(tensor): (path, tensor) for path, tensor in named_tensors(module)}
@@ -78,40 +86,40 @@ class Recorder(TorchFunctionMode):
         self.refusal = self.refusal or (calling_module(self.names), reason)
         raise Untraceable
 
-    def add(self, step: Step) -> Ref:
-        ref = Ref(len(self.steps))
-        if step.op == "placeholder" or not self._varying.isdisjoint(_sources(step)):
+    def add(self, node: TracedNode) -> Ref:
+        ref = Ref(len(self.nodes))
+        if node.op == "placeholder" or not self._varying.isdisjoint(_sources(node)):
             self._varying.add(ref)
-        self.steps.append(step)
+        self.nodes.append(node)
         return ref
 
     def placeholder(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().clone()
-        return self._track(tensor, Step("placeholder", f"input_{len(self.steps)}"))
+        return self._track(tensor, TracedNode("placeholder", f"input_{len(self.nodes)}"))
 
     def pin(self, size: Symbol) -> Any:
         """The value of a size that Python code looks at, under a guard."""
         if not size.steady:
             self.refuse("its Python code depends on the input's size")
-        self.add(Step("call_function", "convswap.expect", (size.ref, size.value)))
+        self.add(TracedNode("call_function", "convswap.expect", (size.ref, size.value)))
         return size.value
 
     def argument(self, argument: Any) -> Any:
         return map_argument(self._leaf, argument)
 
-    def finish(self, leaves: list[Any]) -> tuple[Step, ...]:
-        """The steps that the result or a check needs, renumbered."""
-        self.add(Step("output", "output", (self.argument(tuple(leaves)),)))
+    def finish(self, leaves: list[Any]) -> tuple[TracedNode, ...]:
+        """The nodes that the result or a check needs, renumbered."""
+        self.add(TracedNode("output", "output", (self.argument(tuple(leaves)),)))
         needed: set[Ref] = set()
-        for index, step in reversed(list(enumerate(self.steps))):
-            acts = step.target in _CHECKS or (step.value is not None and step.value.writes)
-            if acts or step.op in ("placeholder", "output") or Ref(index) in needed:
-                needed.update([Ref(index), *_sources(step)])
+        for index, node in reversed(list(enumerate(self.nodes))):
+            acts = node.target in _CHECKS or (node.tensor is not None and node.tensor.writes)
+            if acts or node.op in ("placeholder", "output") or Ref(index) in needed:
+                needed.update([Ref(index), *_sources(node)])
         kept = sorted(ref.index for ref in needed)
         renumbered = {Ref(old): Ref(new) for new, old in enumerate(kept)}.__getitem__
         return tuple(
             replace(s, args=map_refs(renumbered, s.args), kwargs=map_refs(renumbered, s.kwargs))
-            for s in (self.steps[index] for index in kept)
+            for s in (self.nodes[index] for index in kept)
         )
 
     def __torch_function__(
@@ -128,48 +136,48 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._measure(name, *args, **kwargs)
-        step = self._step(target, name, args, kwargs)
+        node = self._node(target, name, args, kwargs)
         tensors: list[Tensor] = []
         args, kwargs = map_argument(lambda leaf: _unwrap(leaf, tensors), (args, kwargs))
-        versions = [tensor._version for tensor in tensors]
+        versions = [write_count(tensor) for tensor in tensors]
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self.refuse(f"{name} raised {type(error).__name__}")
-        if any(t._version != version for t, version in zip(tensors, versions, strict=True)):
-            return self._write(step, args[0], args[0] if name == "__setitem__" else result)
+        if any(write_count(t) != version for t, version in zip(tensors, versions, strict=True)):
+            return self._write(node, args[0], args[0] if name == "__setitem__" else result)
         if name in _SOMETIMES_NOTHING and result is args[0]:
             return result
         if name == "_assert":
-            self.add(step)
+            self.add(node)
             return None
         if not isinstance(result, Tensor | tuple | list) or name in ("tolist", "stride"):
             self.refuse(f"its Python code depends on a tensor's {name.strip('_')}()")
         if name in ("squeeze", "squeeze_"):
-            self._squeezes.append(Ref(len(self.steps)))
-        return self._bind(result, step, tensors)
+            self._squeezes.append(Ref(len(self.nodes)))
+        return self._bind(result, node, tensors)
 
-    def _step(self, target: str, name: str, args: Any, kwargs: Any) -> Step:
+    def _node(self, target: str, name: str, args: Any, kwargs: Any) -> TracedNode:
         if torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             self.refuse("it turns on gradients or autocast")
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             self.refuse("it updates BatchNorm statistics")
         args, kwargs = self.argument((args, kwargs))
         if name == "__setitem__":
-            return Step("call_function", "convswap.assign", args)
+            return TracedNode("call_function", "convswap.assign", args)
         if name == "__getitem__":
-            return Step("call_function", "operator.getitem", args)
+            return TracedNode("call_function", "operator.getitem", args)
         if target.endswith(".__get__") and name == "data":
-            return Step("call_method", "detach", args)
+            return TracedNode("call_method", "detach", args)
         if target.endswith(".__get__") and name in VIEW_ATTRIBUTES:
-            return Step("call_function", "convswap.view_attribute", (*args, name))
+            return TracedNode("call_function", "convswap.view_attribute", (*args, name))
         if target == f"torch.Tensor.{name}" and target.count(".") == 2:
-            return Step("call_method", name, args, kwargs)
+            return TracedNode("call_method", name, args, kwargs)
         foreign = target.startswith("torch.ops.") and not target.startswith(_PURE_LIBRARIES)
         if foreign or name.startswith("__") or not target.startswith(("torch.", "convswap.")):
             self.refuse(f"it calls {target}")
         scope = calling_module(self.names) if name == "conv2d" else ""
-        return Step("call_function", target, args, kwargs, scope=scope)
+        return TracedNode("call_function", target, args, kwargs, scope=scope)
 
     def _leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Symbol):
@@ -182,33 +190,37 @@ class Recorder(TorchFunctionMode):
             self.refuse(f"it passes a {type(leaf).__name__} to torch")
         if leaf in self.live:
             ref, version = self.live[leaf]
-            if leaf._version != version and _storage(leaf) not in self._written:
+            if write_count(leaf) != version and storage_id(leaf) not in self._written:
                 self.refuse("code that tracing cannot see changes a tensor")
             return ref
         if id(leaf) not in self._held:
             self.refuse("it uses a tensor that is neither an argument nor its own")
         path = self._held[id(leaf)][0]
         if path not in self._attributes:
-            self._attributes[path] = self.add(Step("get_attr", path, value=_describe(leaf)))
+            self._attributes[path] = self.add(TracedNode("get_attr", path, tensor=_describe(leaf)))
         return self._attributes[path]
 
     def _guard_ranks(self) -> None:
         """Python has read a rank. Only `squeeze` lets ranks depend on sizes."""
         while self._squeezes:
             ref = self._squeezes.pop()
-            step = self.steps[ref.index]
-            if ref in self._varying and step.value is not None:
-                if len(step.args) + len(step.kwargs) == 1:
+            node = self.nodes[ref.index]
+            if ref in self._varying and node.tensor is not None:
+                if len(node.args) + len(node.kwargs) == 1:
                     self.refuse("after squeeze(), its Python code depends on the input's size")
-                rank = self.add(Step("call_method", "dim", (ref,)))
-                self.add(Step("call_function", "convswap.expect", (rank, len(step.value.shape))))
+                rank = self.add(TracedNode("call_method", "dim", (ref,)))
+                self.add(
+                    TracedNode("call_function", "convswap.expect", (rank, len(node.tensor.shape)))
+                )
 
     def _measure(self, name: str, tensor: Tensor, dim: Any = None) -> Any:
         ref = self._leaf(tensor)
         if name in ("numel", "nelement"):
             if ref not in self._varying:
                 return tensor.numel()
-            return symbol(self, self.add(Step("call_method", "numel", (ref,))), tensor.numel())
+            return symbol(
+                self, self.add(TracedNode("call_method", "numel", (ref,))), tensor.numel()
+            )
         self._guard_ranks()
         sizes: Any = tensor.shape
         if ref in self._varying:
@@ -220,52 +232,52 @@ class Recorder(TorchFunctionMode):
     def _size(self, ref: Ref, tensor: Tensor, axis: int) -> Any:
         size = tensor.shape[axis]
         steady = axis == 1 and tensor.dim() == 4 and size in self._channel_counts
-        return symbol(self, self.add(Step("call_method", "size", (ref, axis))), size, steady)
+        return symbol(self, self.add(TracedNode("call_method", "size", (ref, axis))), size, steady)
 
-    def _write(self, step: Step, target: Any, result: Any) -> Any:
-        if result is not target or "out" in step.kwargs:
-            self.refuse(f"{short_name(step.target)} writes into one of its arguments")
+    def _write(self, node: TracedNode, target: Any, result: Any) -> Any:
+        if result is not target or "out" in node.kwargs:
+            self.refuse(f"{short_name(node.target)} writes into one of its arguments")
         if id(target) in self._held:
             self.refuse("it changes its own parameters or buffers")
-        if short_name(step.target) == "squeeze_":
-            self._squeezes.append(Ref(len(self.steps)))
-        self._written.add(_storage(target))
-        self._track(target, step, writes=True)
-        return None if step.target == "convswap.assign" else target
+        if short_name(node.target) == "squeeze_":
+            self._squeezes.append(Ref(len(self.nodes)))
+        self._written.add(storage_id(target))
+        self._track(target, node, writes=True)
+        return None if node.target == "convswap.assign" else target
 
-    def _bind(self, result: Any, step: Step, tensors: list[Tensor], part: bool = False) -> Any:
-        """Record `step` as the source of every tensor in `result`."""
+    def _bind(
+        self, result: Any, node: TracedNode, tensors: list[Tensor], part: bool = False
+    ) -> Any:
+        """Record `node` as the source of every tensor in `result`."""
         if result is None:
             return None
         if isinstance(result, tuple | list):
-            parts = (self.add(step), len(result))
-            whole = self.add(Step("call_function", "convswap.expect_length", parts))
+            parts = (self.add(node), len(result))
+            whole = self.add(TracedNode("call_function", "convswap.expect_length", parts))
             items = [
-                self._bind(item, Step("call_function", "operator.getitem", (whole, i)), [], True)
+                self._bind(
+                    item, TracedNode("call_function", "operator.getitem", (whole, i)), [], True
+                )
                 for i, item in enumerate(result)
             ]
             return type(result)(items)
         if type(result) not in (Tensor, nn.Parameter) or result.layout != torch.strided:
-            self.refuse(f"{short_name(step.target)} returns something other than plain tensors")
+            self.refuse(f"{short_name(node.target)} returns something other than plain tensors")
         if result in self.live or id(result) in self._held:
             result = result.detach()  # at other sizes it may not be the same tensor
-        maybe = short_name(step.target) in _MAYBE_VIEWS and result.dtype == tensors[0].dtype
-        shares = part or maybe or _storage(result) in map(_storage, tensors)
-        return self._track(result, step, shares=shares)
+        maybe = short_name(node.target) in _MAYBE_VIEWS and result.dtype == tensors[0].dtype
+        shares = part or maybe or storage_id(result) in map(storage_id, tensors)
+        return self._track(result, node, shares=shares)
 
-    def _track(self, tensor: Tensor, step: Step, **flags: bool) -> Tensor:
-        ref = self.add(replace(step, value=_describe(tensor, **flags)))
-        self.live[tensor] = ref, tensor._version
+    def _track(self, tensor: Tensor, node: TracedNode, **flags: bool) -> Tensor:
+        ref = self.add(replace(node, tensor=_describe(tensor, **flags)))
+        self.live[tensor] = ref, write_count(tensor)
         return tensor
 
 
-def _describe(tensor: Tensor, shares: bool = False, writes: bool = False) -> Value:
+def _describe(tensor: Tensor, shares: bool = False, writes: bool = False) -> TracedTensor:
     channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
-    return Value(tuple(tensor.shape), tensor.dtype, channels_last, shares, writes)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return TracedTensor(tuple(tensor.shape), tensor.dtype, channels_last, shares, writes)
 
 
 def _unwrap(leaf: Any, tensors: list[Tensor]) -> Any:
@@ -274,7 +286,7 @@ def _unwrap(leaf: Any, tensors: list[Tensor]) -> Any:
     return leaf.value if isinstance(leaf, Symbol) else leaf
 
 
-def _sources(step: Step) -> Iterator[Ref]:
+def _sources(node: TracedNode) -> Iterator[Ref]:
     found: list[Ref] = []
-    map_refs(found.append, (step.args, step.kwargs))
+    map_refs(found.append, (node.args, node.kwargs))
     return iter(found)

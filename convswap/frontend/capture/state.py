@@ -18,10 +18,18 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from convswap.frontend.capture.structure import LITERALS
+from convswap.support.torch_internals import (
+    MODULE_TABLES,
+    buffer_table,
+    forward_hooks,
+    forward_pre_hooks,
+    masked_name,
+    parameter_table,
+    write_count,
+)
 
-_TABLES = ("_parameters", "_buffers", "_modules")
 # nn.Module's own bookkeeping, and the slot where a graph stands in for the class's `forward`.
-BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - set(_TABLES)
+BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - set(MODULE_TABLES)
 _CONTAINERS = (dict, list, set, deque)
 _NOT_STATE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType),
@@ -32,24 +40,25 @@ _NOT_STATE = (
 def derived_weight(hook: object) -> str | None:
     """The attribute that one of torch's own hooks computes from other weights before each call."""
     if isinstance(hook, BasePruningMethod):
-        return hook._tensor_name
+        return masked_name(hook)
     return hook.name if isinstance(hook, WeightNorm | SpectralNorm) else None
 
 
 def derived_weights(module: nn.Module) -> set[str]:
-    return {name for hook in module._forward_pre_hooks.values() if (name := derived_weight(hook))}
+    return {name for hook in forward_pre_hooks(module).values() if (name := derived_weight(hook))}
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether user code runs around this module's `forward`."""
-    before = module._forward_pre_hooks.values()
-    return bool(module._forward_hooks) or not all(map(derived_weight, before))
+    before = forward_pre_hooks(module).values()
+    return bool(forward_hooks(module)) or not all(map(derived_weight, before))
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers and plain tensor attributes."""
     for path, each in module.named_modules():
-        for name, value in (*each._parameters.items(), *each._buffers.items(), *vars(each).items()):
+        tables = (parameter_table(each), buffer_table(each), vars(each))
+        for name, value in (item for table in tables for item in table.items()):
             if isinstance(value, Tensor):
                 yield f"{path}.{name}" if path else name, value
 
@@ -92,7 +101,7 @@ class Snapshot:
             for each, ignored in containers(module, also)
         }
         self._tensors = {
-            id(value): (value, value._version, value.detach().clone())
+            id(value): (value, write_count(value), value.detach().clone())
             for _, saved, _ in self._containers.values()
             for value in members(saved)
             if type(value) is Tensor and not value.is_inference()
@@ -100,7 +109,7 @@ class Snapshot:
 
     def changed(self) -> bool:
         return any(_differs(*entry) for entry in self._containers.values()) or any(
-            tensor._version != version for tensor, version, _ in self._tensors.values()
+            write_count(tensor) != version for tensor, version, _ in self._tensors.values()
         )
 
     def differs_from(self, earlier: Snapshot) -> bool:
@@ -120,7 +129,7 @@ class Snapshot:
                 container.clear()
                 (container.extend if hasattr(container, "extend") else container.update)(saved)
         for tensor, version, values in self._tensors.values():
-            if tensor._version != version and tensor.shape == values.shape:
+            if write_count(tensor) != version and tensor.shape == values.shape:
                 tensor.detach().copy_(values)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from convswap.frontend.capture.trace import Ref, Step
+from convswap.frontend.capture.trace import Ref, TracedNode
 
 if TYPE_CHECKING:
     from convswap.frontend.capture.recorder import Recorder
@@ -19,7 +19,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Symbol:
-    """A number with the step that computes it. Arithmetic on it is recorded.
+    """A number with the node that computes it. Arithmetic on it is recorded.
 
     Subclassing `int` would let `range(n)` and its like read the value unnoticed. Here every way to
     the value goes through `Recorder.pin`.
@@ -43,7 +43,9 @@ class Symbol:
             return NotImplemented
         symbols = [operand for operand in operands if isinstance(operand, Symbol)]
         value = function(*(o.value if isinstance(o, Symbol) else o for o in operands))
-        ref = self.recorder.add(Step("call_function", target, self.recorder.argument(operands)))
+        ref = self.recorder.add(
+            TracedNode("call_function", target, self.recorder.argument(operands))
+        )
         return symbol(self.recorder, ref, value, all(each.steady for each in symbols))
 
     def __round__(self, *digits: int) -> Any:

@@ -17,14 +17,14 @@ from convswap.frontend.capture.structure import LITERALS, SLOT, Structure, flatt
 
 @dataclass(frozen=True)
 class Ref:
-    """The result of an earlier step."""
+    """The result of an earlier node."""
 
     index: int
 
 
 @dataclass(frozen=True)
-class Value:
-    """A step's tensor, as it was on the example."""
+class TracedTensor:
+    """A node's tensor, as it was on the example."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -34,14 +34,14 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One fx node."""
+class TracedNode:
+    """One fx node, as plain data."""
 
     op: str
     target: str
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    value: Value | None = None
+    tensor: TracedTensor | None = None
     scope: str = ""  # for a convolution, the module that called it
 
 
@@ -112,21 +112,21 @@ class Trace:
     """The `forward` of the module at `path`. It has no side effects and calls no Python."""
 
     path: str
-    steps: tuple[Step, ...]
+    nodes: tuple[TracedNode, ...]
     signature: Signature
     result: Structure
 
     def graph(self) -> fx.Graph:
-        """A new graph. Each node has its step in `meta["step"]`."""
+        """A new graph. Each of its nodes has its `TracedNode` in `meta["traced"]`."""
         graph = fx.Graph()
-        nodes: list[fx.Node] = []
-        for index, step in enumerate(self.steps):
-            args, kwargs = map_refs(lambda ref: nodes[ref.index], (step.args, step.kwargs))
-            target = function_named(step.target) if step.op == "call_function" else step.target
-            name = f"{short_name(step.target).strip('_') or 'value'}_{index}"
-            node = graph.create_node(step.op, target, args, kwargs, name)
-            node.meta["step"] = step
-            nodes.append(node)
+        made: list[fx.Node] = []
+        for index, traced in enumerate(self.nodes):
+            args, kwargs = map_refs(lambda ref: made[ref.index], (traced.args, traced.kwargs))
+            calls = traced.op == "call_function"
+            target = function_named(traced.target) if calls else traced.target
+            name = f"{short_name(traced.target).strip('_') or 'value'}_{index}"
+            made.append(graph.create_node(traced.op, target, args, kwargs, name))
+            made[-1].meta["traced"] = traced
         return graph
 
 
@@ -142,7 +142,7 @@ def map_argument(function: Callable[[Any], Any], argument: Any) -> Any:
     if isinstance(argument, dict):
         return {key: map_argument(function, item) for key, item in argument.items()}
     if isinstance(argument, slice):
-        return slice(*map_argument(function, (argument.start, argument.stop, argument.step)))
+        return slice(*map_argument(function, (argument.start, argument.stop, argument.node)))
     return function(argument)
 
 

@@ -145,7 +145,7 @@ class _Session:
             randomness.restore()
             raise
         self._traced[path] = True
-        if not path or any(short_name(step.target) == "conv2d" for step in trace.steps):
+        if not path or any(short_name(node.target) == "conv2d" for node in trace.nodes):
             self.traces.append(trace)
         return result
 
@@ -180,7 +180,7 @@ def _record(
         leaves, structure = flatten(result, (Tensor, Symbol))
         if opaque := structure.opaque_types():
             raise _Refusal(path, f"it returns a {opaque[0]}")
-        steps = recorder.finish(leaves)
+        nodes = recorder.finish(leaves)
     except _Refusal:
         raise
     except (Untraceable, Exception) as error:
@@ -190,7 +190,7 @@ def _record(
     if recorder.refusal:  # a bare `except` in the model swallowed it
         raise _Refusal(*recorder.refusal)
     values = [leaf.value if isinstance(leaf, Symbol) else leaf.detach().clone() for leaf in leaves]
-    return Trace(path, steps, signature, structure), values
+    return Trace(path, nodes, signature, structure), values
 
 
 def _identities(arguments: Any) -> tuple[list[int], Any]:

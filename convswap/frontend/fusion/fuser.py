@@ -100,7 +100,7 @@ class Fusion:
         return [other]
 
     def _pointwise(self, node: fx.Node, first: Affine) -> Fused:
-        nodes, value = [node], node.meta["step"].value
+        nodes, value = [node], node.meta["traced"].tensor
         affines = [first, *self._take_affines(nodes)]
         constants = partial(
             scale_and_shift, self._module, affines, value.shape[1], value.dtype, self._device
@@ -123,7 +123,7 @@ class Fusion:
         return Fused(nodes, [source], linear)
 
     def _conv(self, node: fx.Node) -> Fused | None:
-        name = node.meta["step"].scope
+        name = node.meta["traced"].scope
         given = arguments(node, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
         conv = self._plain_conv(node, name, given)
         if isinstance(conv, str) or given is None:

@@ -87,5 +87,5 @@ def _stretch(members: list[Fused]) -> Stretch:
     )
     outputs = tuple(node for node in results if not inside.issuperset(node.users))
     region = Region(len(inputs), operations, tuple(number[node] for node in outputs))
-    channels_last = any(node.meta["step"].value.channels_last for node in outputs)
+    channels_last = any(node.meta["traced"].tensor.channels_last for node in outputs)
     return Stretch(region, tuple(inputs), outputs, channels_last)

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from convswap.frontend.capture.flow import Flow, operation_of, value_of, writes
+from convswap.frontend.capture.flow import Flow, operation_of, traced_tensor, writes
 from convswap.frontend.capture.operations import expect
-from convswap.frontend.capture.trace import Step, Value
+from convswap.frontend.capture.trace import TracedNode, TracedTensor
 from convswap.frontend.fusion.patterns import ACTIVATIONS, arguments, is_spatial_mean, shape
 
 _FLATTENINGS = ("flatten", "view", "reshape")
@@ -30,7 +30,7 @@ def respell_products_and_means(graph: fx.Graph) -> None:
             _keep_mean_dims(node)
         elif operation_of(node) == "mul" and len(node.args) == 2 and not writes(node):
             for x, factor in (node.args, node.args[::-1]):
-                alone = value_of(factor) and len(factor.users) == 1 and not writes(factor)
+                alone = traced_tensor(factor) and len(factor.users) == 1 and not writes(factor)
                 if alone and flow.epoch[factor] == flow.epoch[node] and _absorb(node, x, factor):
                     graph.erase_node(factor)
                     break
@@ -48,14 +48,14 @@ def respell_heads(graph: fx.Graph) -> None:
             if len(shape(given["weight"])) != 2:
                 continue
             on_map = _insert(node, "call_function", map_linear, (flat.args[0], *given.values()), {})
-            on_map.meta["step"] = Step("call_function", "map_linear", value=_as_map(node))
+            on_map.meta["traced"] = TracedNode("call_function", "map_linear", tensor=_as_map(node))
         elif operation_of(node) in ACTIVATIONS and flat in moved and len(flat.users) == 1:
             if node.all_input_nodes != [flat]:
                 continue
             on_map = _insert(
                 node, node.op, node.target, (flat.args[0], *node.args[1:]), node.kwargs
             )
-            on_map.meta["step"] = replace(node.meta["step"], value=_as_map(node))
+            on_map.meta["traced"] = replace(node.meta["traced"], tensor=_as_map(node))
         else:
             continue
         _become_flatten(node, on_map)
@@ -67,7 +67,9 @@ def _flattens_a_map(node: Any) -> bool:
     if len(shape(node)) != 2 or operation_of(node) not in _FLATTENINGS or not node.args:
         return False
     source = node.args[0]
-    same_dtype = len(shape(source)) == 4 and source.meta["step"].value.dtype == _as_map(node).dtype
+    same_dtype = (
+        len(shape(source)) == 4 and source.meta["traced"].tensor.dtype == _as_map(node).dtype
+    )
     return same_dtype and shape(source)[0] == shape(node)[0]
 
 
@@ -86,7 +88,7 @@ def _absorb(product: fx.Node, x: Any, factor: fx.Node) -> bool:
         return True
     if operation_of(factor) == "sigmoid" and factor.args == (x,):
         product.op, product.target, product.args = "call_function", F.silu, (x,)
-        product.meta["step"] = replace(product.meta["step"], target="torch.nn.functional.silu")
+        product.meta["traced"] = replace(product.meta["traced"], target="torch.nn.functional.silu")
         return True
     return False
 
@@ -97,7 +99,7 @@ def _keep_mean_dims(node: fx.Node) -> None:
         return
     if len(shape(node.args[0])) == 4:
         mean = _insert(node, "call_method", "mean", (node.args[0], (2, 3), True), {})
-        mean.meta["step"] = Step("call_method", "mean", value=_as_map(node))
+        mean.meta["traced"] = TracedNode("call_method", "mean", tensor=_as_map(node))
         _become_flatten(node, mean)
 
 
@@ -106,12 +108,12 @@ def _insert(before: fx.Node, op: str, target: Any, args: Any, kwargs: Any) -> fx
         return before.graph.create_node(op, target, args, dict(kwargs))
 
 
-def _as_map(flat: fx.Node) -> Value:
-    value: Value = flat.meta["step"].value
+def _as_map(flat: fx.Node) -> TracedTensor:
+    value: TracedTensor = flat.meta["traced"].tensor
     return replace(value, shape=(*value.shape, 1, 1))
 
 
 def _become_flatten(node: fx.Node, source: fx.Node) -> None:
     node.op, node.target, node.args, node.kwargs = "call_method", "flatten", (source, 1), {}
-    flat = replace(node.meta["step"].value, shares=True, writes=False)
-    node.meta["step"] = Step("call_method", "flatten", value=flat)
+    flat = replace(node.meta["traced"].tensor, shares=True, writes=False)
+    node.meta["traced"] = TracedNode("call_method", "flatten", tensor=flat)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from convswap.frontend.capture.flow import Flow, operation_of, value_of
+from convswap.frontend.capture.flow import Flow, operation_of, traced_tensor
 from convswap.ir.region import Concat, GlobalMean, Pool
 from convswap.ir.spec import Activation, Padding, Pair
 
@@ -28,7 +28,7 @@ def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any] | None:
 
 
 def shape(node: Any) -> tuple[int, ...]:
-    value = value_of(node)
+    value = traced_tensor(node)
     return () if value is None else value.shape
 
 
@@ -84,7 +84,7 @@ class Patterns:
 
     def is_map(self, node: Any, like: fx.Node) -> bool:
         """Whether `node` is a batch of feature maps with the dtype of `like`, itself one."""
-        value, other = value_of(node), value_of(like)
+        value, other = traced_tensor(node), traced_tensor(like)
         if value is None or other is None or node not in self.flow.data:
             return False
         same = value.dtype == other.dtype and len(value.shape) == len(other.shape) == 4
@@ -128,13 +128,13 @@ class Patterns:
         return None
 
     def _per_channel(self, constant: Any) -> bool:
-        if value_of(constant) is None or not self.is_constant(constant):
+        if traced_tensor(constant) is None or not self.is_constant(constant):
             return False
         batch, _, height, width = (1, 1, 1, 1, *shape(constant))[-4:]
         return batch == height == width == 1
 
     def _batch_norm(self, node: fx.Node) -> Affine | None:
-        if node.meta["step"].target != "torch.nn.functional.batch_norm":
+        if node.meta["traced"].target != "torch.nn.functional.batch_norm":
             return None
         names = ("running_mean", "running_var", "weight", "bias", "training", "momentum")
         given = arguments(node, **dict.fromkeys(names), eps=1e-5)

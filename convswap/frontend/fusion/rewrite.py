@@ -32,7 +32,7 @@ def rewrite(
             results = graph.call_module(name, tuple(copies[node] for node in item.inputs))
             for index, node in enumerate(item.outputs):
                 copies[node] = graph.call_function(operator.getitem, (results, index))
-                if item.channels_last and not node.meta["step"].value.channels_last:
+                if item.channels_last and not node.meta["traced"].tensor.channels_last:
                     copies[node] = graph.call_method("contiguous", (copies[node],))
         elif item.op == "get_attr":
             copies[item] = graph.get_attr(item.name)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd import forward_ad
 
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import has_hooks
@@ -19,12 +18,13 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import Stretch, schedule
 from convswap.frontend.fusion.rewrite import rewrite
-from convswap.frontend.module.watch import GLOBAL_HOOKS, Reach, Watch
+from convswap.frontend.module.watch import Reach, Watch
 from convswap.ir.plan import RegionPlan
 from convswap.ir.region import shape_of
 from convswap.ir.spec import Shape
 from convswap.runtime.runner import RegionRunner, SizeNotice
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import GLOBAL_FORWARD_HOOKS, operations_are_intercepted
 
 Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
 
@@ -131,7 +131,7 @@ class Graph(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cause = ""
-        if not _transformed() and self.plans and not self.module.training:
+        if not operations_are_intercepted() and self.plans and not self.module.training:
             runs = RUNS.get()
             already = len(runs or ())
             try:
@@ -180,7 +180,7 @@ class Graph(StandIn):
     def review(self) -> _Review:
         """Catch up with changes to the module. New weights are packed again, on the same plans."""
         last = self._review
-        if any(GLOBAL_HOOKS):  # they are handed every module
+        if any(GLOBAL_FORWARD_HOOKS):  # they are handed every module
             self.expose(Reach.MODULES)
         if last is not None and not last.watch.stale(
             Reach.MODULES if self._original_ran else self._reach
@@ -235,16 +235,4 @@ def _ordinary(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and tensor.numel() > 0
-    )
-
-
-def _transformed() -> bool:
-    """Whether something must see, or would change, each of the original's operations."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or forward_ad._current_level >= 0
     )

@@ -8,7 +8,6 @@ import operator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from convswap.frontend.capture.state import (
     BOOKKEEPING,
@@ -19,9 +18,14 @@ from convswap.frontend.capture.state import (
     named_tensors,
 )
 from convswap.frontend.capture.structure import LITERALS
-
-_VERSION = operator.attrgetter("_version")
-GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+from convswap.support.torch_internals import (
+    GLOBAL_FORWARD_HOOKS,
+    MODULE_TABLES,
+    child_table,
+    forward_hooks,
+    forward_pre_hooks,
+    write_count,
+)
 
 
 class Reach(enum.IntEnum):
@@ -46,17 +50,17 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         modules = list(module.modules())
         self.training = any(each.training for each in modules)
-        self.hooked = any(GLOBAL_HOOKS) or any(map(has_hooks, modules[1:]))
+        self.hooked = any(GLOBAL_FORWARD_HOOKS) or any(map(has_hooks, modules[1:]))
         found = list(containers(module))
         self.settings = [_settings(container, ignored) for container, ignored in found]
-        hooks = [t for each in modules[1:] for t in (each._forward_hooks, each._forward_pre_hooks)]
-        hooks += GLOBAL_HOOKS
+        hooks = [t for each in modules[1:] for t in (forward_hooks(each), forward_pre_hooks(each))]
+        hooks += GLOBAL_FORWARD_HOOKS
         self._no_hooks = [table for table in hooks if not table]
-        tables = [t for each in modules for t in (each._parameters, each._buffers, each._modules)]
+        tables = [getattr(each, name) for each in modules for name in MODULE_TABLES]
         # Torch's hooks rebind a derived weight at each call, so its module's attributes never rest.
         attributes = [vars(each) for each in modules if not derived_weights(each)]
         self._modules = [*attributes, *filter(None, tables), *filter(None, hooks)]
-        self._modules += [each._modules for each in modules if type(each) is nn.Sequential]
+        self._modules += [child_table(each) for each in modules if type(each) is nn.Sequential]
         own = {*map(id, tables), *(id(vars(each)) for each in modules)}
         self._values = [container for container, _ in found if id(container) not in own]
         self._module_copies = list(map(copy.copy, self._modules))
@@ -67,7 +71,7 @@ class Watch:
             for _, tensor in named_tensors(module)
             if id(tensor) not in derived and not tensor.is_inference()
         ]
-        self._versions = list(map(_VERSION, self._tensors))
+        self._versions = list(map(write_count, self._tensors))
 
     def stale(self, reach: Reach) -> bool:
         """Every comparison runs in C, and stops at identity."""
@@ -78,7 +82,7 @@ class Watch:
                 self._modules != self._module_copies or any(self._no_hooks)
             ):
                 return True
-            versions = list(map(_VERSION, self._tensors))
+            versions = list(map(write_count, self._tensors))
             return versions != self._versions or self._values != self._value_copies
         except (RuntimeError, ValueError):  # a tensor or array was replaced, and `==` met it
             return True
@@ -93,7 +97,7 @@ def _settings(container: Any, ignored: set[str]) -> Any:
     """The part of a container that a trace may have relied on."""
     if not isinstance(container, dict):
         return list(map(_setting, members(container)))
-    skipped = ignored | BOOKKEEPING if "_modules" in container else ()
+    skipped = ignored | BOOKKEEPING if MODULE_TABLES[0] in container else ()
     return {key: _setting(value) for key, value in container.items() if key not in skipped}
 
 

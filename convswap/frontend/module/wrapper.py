@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -16,11 +16,19 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import RUNS, Graph, Notices, Plans, RegionRun, StandIn
 from convswap.frontend.module.watch import Reach, reach_of
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import (
+    COMPILED_CALL,
+    MODULE_TABLES,
+    TRANSIENT_BUFFERS,
+    child_table,
+    convert_tensors,
+    load_own_tensors,
+    set_grad_enabled,
+    uncompiled,
+)
 
-if TYPE_CHECKING:
-    from convswap.report.public import Report
-
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+Report = TypeVar("Report")  # defined by a higher layer
+_SHARED = (*MODULE_TABLES, TRANSIENT_BUFFERS)
 
 
 class _Entry(StandIn):
@@ -38,11 +46,11 @@ class _Entry(StandIn):
         if not torch.is_grad_enabled() or model.training or _requires_grad(args, kwargs):
             return model(*args, **kwargs)
         # Otherwise the first layer left in Python would make all later ones track gradients.
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
         try:
             return model(*args, **kwargs)
         finally:
-            torch._C._set_grad_enabled(True)
+            set_grad_enabled(True)
 
 
 def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -51,7 +59,7 @@ def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
 
 
-class OptimizedModel(nn.Module):
+class OptimizedModel(nn.Module, Generic[Report]):
     """Has the model's signature, attributes, submodules and `state_dict`, and a `report`."""
 
     report: Report
@@ -59,16 +67,14 @@ class OptimizedModel(nn.Module):
     _convswap_graphs: list[Graph]
     _convswap_example: Example
 
-    def __init__(
-        self, model: nn.Module, graphs: list[Graph], example: Example, report: Report | None
-    ) -> None:
+    def __init__(self, model: nn.Module, graphs: list[Graph], example: Example) -> None:
         super().__init__()
         for name in _SHARED:
             del vars(self)[name]  # `__getattr__` supplies the model's own
         vars(self).update(
             training=model.training,
             forward=_Entry(model),
-            report=report,
+            report=None,
             _convswap_model=model,
             _convswap_graphs=graphs,
             _convswap_example=example.map(lambda tensor: torch.empty_like(tensor, device="meta")),
@@ -82,7 +88,7 @@ class OptimizedModel(nn.Module):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name == "_compiled_call_impl":
+        if name in vars(self) or name == COMPILED_CALL:
             vars(self)[name] = value
         if name not in vars(self) or name == "training":
             setattr(model_of(self), name, value)
@@ -116,7 +122,7 @@ class OptimizedModel(nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> OptimizedModel:
         before = self._addresses()
-        self._convswap_model._apply(fn, recurse)
+        convert_tensors(self._convswap_model, fn, recurse)
         if self._addresses() != before:
             self._forget()
         return self
@@ -141,7 +147,7 @@ class OptimizedModel(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """What a parent module's `load_state_dict` calls."""
         self._forget()
-        model_of(self)._load_from_state_dict(*args, **kwargs)
+        load_own_tensors(model_of(self), *args, **kwargs)
 
     def _forget(self) -> None:
         for graph in self._convswap_graphs:
@@ -153,7 +159,6 @@ def assemble(
     traces: Sequence[Trace],
     plans: Sequence[Plans],
     example: Example,
-    report: Report | None = None,
     kind: type[Graph] = Graph,
 ) -> OptimizedModel:
     """Take over `model`, which is in `eval()` mode. Nothing is run or timed.
@@ -174,7 +179,7 @@ def assemble(
             graph.review()
     except AttributeError as error:
         raise InputError(f"the graph does not fit the model: {error}") from error
-    return OptimizedModel(model, graphs, example, report)
+    return OptimizedModel(model, graphs, example)
 
 
 def model_of(fast: OptimizedModel) -> nn.Module:
@@ -201,13 +206,13 @@ def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
     """An `eval()` copy without what `optimize` or `torch.compile` has put around or into it."""
     if isinstance(model, OptimizedModel):
         return plain_copy(model._convswap_model, share_parameters=share_parameters)
-    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
+    if (compiled := uncompiled(model)) is not None:
         return plain_copy(compiled, share_parameters=share_parameters)
     copied = copy_model(model, share_parameters=share_parameters)
     for module in copied.modules():
-        for name, child in module._modules.items():
+        for name, child in child_table(module).items():
             if isinstance(child, OptimizedModel):
-                module._modules[name] = model_of(child)
+                child_table(module)[name] = model_of(child)
     for module in copied.modules():
         if isinstance(graph := vars(module).get("forward"), Graph):
             graph.remove()
