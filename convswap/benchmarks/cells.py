@@ -11,16 +11,12 @@ from torch import Tensor
 
 from convswap.support.errors import ConvswapError, ParityError
 from convswap.support.gpu import TF32_EPSILON, uses_tf32
+from convswap.support.progress import Progress
 from convswap.support.timer import Spread
 
 Row = dict[str, Any]
-Progress = Callable[[str, int, int], None]
 
 _LONGEST_REASON = 300
-
-
-def no_progress(stage: str, done: int, total: int) -> None:
-    """The callback for callers that show nothing."""
 
 
 def percent_of(progress: Progress, stage: str) -> Callable[[float], None]:

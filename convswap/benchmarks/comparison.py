@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from convswap.benchmarks.cells import (
-    Progress,
     Row,
     percent_of,
     quartiles,
@@ -20,6 +19,7 @@ from convswap.benchmarks.cells import (
 from convswap.benchmarks.engines.base import Engine, Run, output_tensors
 from convswap.pipeline.parity import mean_relative_error
 from convswap.support.errors import ParityError
+from convswap.support.progress import Progress
 from convswap.support.timer import Key, Spread, time_interleaved
 from convswap.support.tolerance import scaled_error
 

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.benchmarks.cells import (
-    Progress,
     Row,
     allowed_error,
     dtype_name,
@@ -32,6 +31,7 @@ from convswap.kernels.torch.fft import time_phases
 from convswap.runtime.layers import build_choice
 from convswap.runtime.program import NativeStep
 from convswap.support.errors import InputError, ParityError
+from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 from convswap.tuning.trials import try_implementations

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from convswap import functional
 from convswap.benchmarks.cells import (
-    Progress,
     Row,
     allowed_error,
     quartiles,
@@ -25,6 +24,7 @@ from convswap.benchmarks.memory import require_memory
 from convswap.ir.ellr import ELLR
 from convswap.ir.spec import ConvSpec, Shape
 from convswap.runtime.layers import build_choice
+from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from convswap.benchmarks.cells import (
-    Progress,
     Row,
     allowed_error,
     dtype_name,
@@ -25,6 +24,7 @@ from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import conv_sparsity
 from convswap.frontend.capture.copying import copy_model
 from convswap.support.errors import InputError
+from convswap.support.progress import Progress
 from convswap.support.tolerance import MODEL_TOLERANCE
 
 

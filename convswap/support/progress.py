@@ -1,4 +1,4 @@
-"""The callback that pruning reports to: `progress(stage, done, total)`."""
+"""The callback that slow work reports to: `progress(stage, done, total)`."""
 
 from collections.abc import Callable
 

@@ -9,7 +9,6 @@ from torch import nn
 
 import convswap
 from convswap.benchmarks import memory
-from convswap.benchmarks.cells import no_progress
 from convswap.benchmarks.comparison import Reference, compare, wait_until_idle
 from convswap.benchmarks.engines.base import Engine, import_peer
 from convswap.benchmarks.engines.exported import OnnxExport
@@ -18,6 +17,7 @@ from convswap.benchmarks.engines.jittor_peer import _Worker
 from convswap.benchmarks.models import measure_model, peers_named
 from convswap.benchmarks.weights import conv_sparsity, enliven, prune_uniformly
 from convswap.support.errors import InputError
+from convswap.support.progress import silent
 
 
 def tiny():
@@ -41,12 +41,12 @@ class Scripted(Engine):
 
 
 def compared(*engines):
-    rows = compare(engines, IMAGE, Reference([IMAGE], 1e-3), 0.01, no_progress)
+    rows = compare(engines, IMAGE, Reference([IMAGE], 1e-3), 0.01, silent)
     return {row["engine"]: row for row in rows}
 
 
 def swept(model, engines, batch_sizes, budget=0.05):
-    cells = measure_model(model, IMAGE, engines, batch_sizes, budget, no_progress)
+    cells = measure_model(model, IMAGE, engines, batch_sizes, budget, silent)
     return [row for rows in cells for row in rows]
 
 

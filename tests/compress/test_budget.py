@@ -5,36 +5,36 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from convswap.compress.analysis.layers import Layer
+from convswap.compress.analysis.layers import NamedConv
 from convswap.compress.analysis.moments import Moments, product
 from convswap.compress.analysis.sensitivity import LEVELS
-from convswap.compress.prune.budget import Claim, divide
+from convswap.compress.prune.budget import Tradeoff, divide
 from convswap.compress.prune.masks import survivors
 
 
-def claim(inputs, outputs, kernel, side, sensitivity=1.0, **options):
-    layer = Layer("", nn.Conv2d(inputs, outputs, kernel, **options))
-    return Claim(layer, [side * side], sensitivity * LEVELS**3)
+def tradeoff(inputs, outputs, kernel, side, sensitivity=1.0, **options):
+    layer = NamedConv("", nn.Conv2d(inputs, outputs, kernel, **options))
+    return Tradeoff(layer, [side * side], sensitivity * LEVELS**3)
 
 
-def shares(claims, amount):
-    sizes = np.array([one.layer.weights for one in claims])
-    return np.array(divide(claims, round(amount * sizes.sum()))) / sizes
+def shares(tradeoffs, amount):
+    sizes = np.array([one.layer.size for one in tradeoffs])
+    return np.array(divide(tradeoffs, round(amount * sizes.sum()))) / sizes
 
 
 def test_sensitive_layers_take_fewer_zeros():
-    robust, fragile = shares([claim(64, 64, 1, 14), claim(64, 64, 1, 14, sensitivity=4)], 0.5)
+    robust, fragile = shares([tradeoff(64, 64, 1, 14), tradeoff(64, 64, 1, 14, sensitivity=4)], 0.5)
     assert (robust, fragile) == pytest.approx((2 / 3, 1 / 3), abs=0.02)
 
 
 def test_zeros_go_where_they_buy_time():
     stem, depthwise, winograd, early, late = shares(
         [
-            claim(3, 32, 3, 112),
-            claim(32, 32, 3, 56, groups=32),
-            claim(32, 32, 3, 56),
-            claim(64, 128, 1, 56, sensitivity=5),
-            claim(256, 256, 1, 7),
+            tradeoff(3, 32, 3, 112),
+            tradeoff(32, 32, 3, 56, groups=32),
+            tradeoff(32, 32, 3, 56),
+            tradeoff(64, 128, 1, 56, sensitivity=5),
+            tradeoff(256, 256, 1, 7),
         ],
         0.5,
     )
@@ -43,8 +43,8 @@ def test_zeros_go_where_they_buy_time():
 
 
 def test_accuracy_comes_before_time_at_high_sparsity():
-    claims = [claim(64, 64, 1, 14, sensitivity=1.05), claim(64, 64, 1, 7)]
-    large_map, small_map = shares(claims, 0.75)
+    tradeoffs = [tradeoff(64, 64, 1, 14, sensitivity=1.05), tradeoff(64, 64, 1, 7)]
+    large_map, small_map = shares(tradeoffs, 0.75)
     assert large_map < 0.75 < small_map
 
 
@@ -52,11 +52,13 @@ def test_accuracy_comes_before_time_at_high_sparsity():
 @given(st.floats(0.01, 0.999), st.lists(st.sampled_from([0, 1e-9, 1, 1e6]), min_size=3, max_size=3))
 def test_the_counts_add_up(amount, sensitivities):
     shapes = [(3, 5, 3, 20), (16, 16, 3, 30), (9, 7, 1, 3)]
-    claims = [claim(*shape, value) for shape, value in zip(shapes, sensitivities, strict=True)]
-    zeros = int(amount * sum(one.layer.weights for one in claims))
-    counts = divide(claims, zeros)
+    tradeoffs = [
+        tradeoff(*shape, value) for shape, value in zip(shapes, sensitivities, strict=True)
+    ]
+    zeros = int(amount * sum(one.layer.size for one in tradeoffs))
+    counts = divide(tradeoffs, zeros)
     assert sum(counts) == zeros
-    assert all(0 <= count <= one.layer.weights for count, one in zip(counts, claims, strict=True))
+    assert all(0 <= count <= one.layer.size for count, one in zip(counts, tradeoffs, strict=True))
 
 
 def test_equal_scores_empty_no_row():

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from convswap.compress.analysis.comparison import Hits
+from convswap.compress.analysis.comparison import PairedCounts
 from convswap.compress.analysis.summary import Accuracy, PruningSummary, Score
 from convswap.compress.data.classes import label_images, read_classes
 from convswap.compress.data.folders import ImageFolder, read_picture
@@ -161,7 +161,7 @@ def test_accuracy_matches_a_direct_computation():
 
 def test_the_interval_is_paired():
     # Agresti and Min's formula by hand: 8/402 +- 1.96 * sqrt(13 - 64/402)/402.
-    score = Hits(both=370, lost=10, gained=2, neither=18).score()
+    score = PairedCounts(both=370, lost=10, gained=2, neither=18).score()
     assert (score.before, score.after, score.drop) == (95, 93, 2)
     assert score.drop_interval == pytest.approx((0.243, 3.737), abs=0.001)
 

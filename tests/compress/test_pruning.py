@@ -10,7 +10,7 @@ from torch.nn.utils import prune as torch_prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import convswap
-from convswap.compress.analysis import sweep, tape
+from convswap.compress.analysis import tape, walk
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.compress.prune import prune_with_summary, pruner, refit
 from convswap.support.errors import InputError
@@ -135,22 +135,26 @@ def test_an_endless_stream_is_read_only_so_far(monkeypatch):
 
 
 def test_paused_batches_stay_within_the_memory_bound(monkeypatch):
-    monkeypatch.setattr(sweep, "MEMORY", 100_000)
-    held, visits = [], sweep.Sweep.visits
+    monkeypatch.setattr(walk, "MEMORY", 100_000)
+    held, visits = [], walk.LayerWalk.visits
 
     def watched(self, weight):
         yield from visits(self, weight)
-        replays = [replay for pair in self._pairs for replay in (pair.original, pair.pruned)]
-        held.append(sum(t.nbytes for replay in replays for t in replay.values.values()))
+        playbacks = [
+            playback
+            for paused in self._paused_batches
+            for playback in (paused.original, paused.changed)
+        ]
+        held.append(sum(t.nbytes for playback in playbacks for t in playback.values.values()))
 
-    monkeypatch.setattr(sweep.Sweep, "visits", watched)
+    monkeypatch.setattr(walk.LayerWalk, "visits", watched)
     prune(Net(), 0.5, calibration=images(128))
     assert 0 < max(held) <= 150_000  # all 128 images would take 1.1 MB
 
 
 def test_the_work_is_linear_in_depth(monkeypatch):
-    steps, step = [], tape.Replay.step
-    monkeypatch.setattr(tape.Replay, "step", lambda *args: (steps.append(1), step(*args))[1])
+    steps, step = [], tape.Playback.run_next
+    monkeypatch.setattr(tape.Playback, "run_next", lambda *args: (steps.append(1), step(*args))[1])
     counts = []
     for blocks in (3, 12):
         steps.clear()

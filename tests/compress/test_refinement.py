@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convswap
-from convswap.compress.analysis.network import Network
+from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.tail import find_tail
 from convswap.compress.data.batches import Batch
 from convswap.compress.prune import pruner, refinement
@@ -35,7 +35,7 @@ def changed(first, second):
 @torch.no_grad()
 def test_the_tail_alone_gives_the_models_scores():
     model, batch = Net(blocks=4), Batch((images(4),))
-    tape, values = Network(model, batch).start(batch)
+    tape, values = RecordedModel(model, batch).start(batch)
     tail = find_tail(tape)
     last_map, scores = tail.run(tail.entry_from(values, {}), {})
     torch.testing.assert_close(last_map, model.features(batch.image))

@@ -1,4 +1,4 @@
-"""The pruned model's outputs against the original's, gathered one batch at a time."""
+"""A changed model's outputs against the original's, gathered one batch at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NO_LABEL = -1
 
 
 @dataclass
-class Hits:
+class PairedCounts:
     """Labelled images by which of the two models got them right."""
 
     both: int = 0
@@ -50,10 +50,10 @@ class Hits:
 
 
 class Comparison:
-    def __init__(self, original: nn.Module, pruned: nn.Module) -> None:
-        self._models = original, pruned
+    def __init__(self, original: nn.Module, changed: nn.Module) -> None:
+        self._models = original, changed
         self.images = 0
-        self._top = {1: Hits(), 5: Hits()}
+        self._top = {1: PairedCounts(), 5: PairedCounts()}
         self._classified = self._agreeing = 0
         self._divergence = self._squared_error = self._squared_spread = 0.0
 

@@ -100,7 +100,7 @@ class EvaluationData:
         if self._stream is not None:
             loaders, sizes = spool(self._stream, cleanup, _MOST_SPOOLED_IMAGES, _MOST_SPOOLED_BYTES)
             if next(self._stream, None) is not None:
-                self._warnings.append(f"The search used the first {sum(sizes)} evaluation inputs.")
+                self._warnings.append(f"Only the first {sum(sizes)} evaluation inputs were used.")
             self._loaders, self._stream = list(loaders), None
 
     @property
@@ -133,9 +133,9 @@ class UserMeasure:
         self._evaluate = evaluate
         self._before = self._measure(original)
 
-    def score(self, pruned: nn.Module | None) -> Score:
+    def score(self, changed: nn.Module | None) -> Score:
         """None stands for the original."""
-        after = self._before if pruned is None else self._measure(pruned)
+        after = self._before if changed is None else self._measure(changed)
         return Score(self._before, after, self._before - after)
 
     def _measure(self, model: nn.Module) -> float:

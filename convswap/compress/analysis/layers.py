@@ -21,18 +21,18 @@ KEPT = "kept on request"
 
 
 @dataclass
-class Layer:
+class NamedConv:
     name: str
     conv: nn.Conv2d
-    note: str = ""  # why it is left alone, if it is
+    exemption: str = ""  # why it is left alone, if it is
 
     @property
-    def weights(self) -> int:
+    def size(self) -> int:
         return self.conv.weight.numel()
 
     @property
     def zeros(self) -> int:
-        return self.weights - int(self.conv.weight.count_nonzero())
+        return self.size - int(self.conv.weight.count_nonzero())
 
 
 def ordinary_copy(model: nn.Module) -> nn.Module:
@@ -62,9 +62,9 @@ def _make_ordinary(conv: nn.Conv2d) -> None:
             nn.utils.remove_spectral_norm(conv, hook.name)
 
 
-def find_layers(model: nn.Module, keep: Sequence[str]) -> list[Layer]:
+def find_layers(model: nn.Module, keep: Sequence[str]) -> list[NamedConv]:
     """One layer per distinct weight. A glob keeps the modules it names and all inside them."""
-    layers: dict[int, Layer] = {}
+    layers: dict[int, NamedConv] = {}
     unused = set(keep)
     for name, module in model.named_modules(remove_duplicate=False):
         if not isinstance(module, nn.Conv2d):
@@ -73,18 +73,18 @@ def find_layers(model: nn.Module, keep: Sequence[str]) -> list[Layer]:
             raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
         if not torch.isfinite(module.weight).all():
             raise InputError(f"the weights of {name!r} are not all finite")
-        layer = layers.setdefault(id(module.weight), Layer(name, module))
+        layer = layers.setdefault(id(module.weight), NamedConv(name, module))
         for glob in keep:
             if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*"):
-                layer.note = KEPT
+                layer.exemption = KEPT
                 unused.discard(glob)
     if not layers:
-        raise InputError("the model has no Conv2d layer to prune")
+        raise InputError("the model has no Conv2d layer to compress")
     if unused:
         names = ", ".join(layer.name for layer in list(layers.values())[:4])
         raise InputError(f"keep {min(unused)!r} matches no convolution; names begin {names}")
     return list(layers.values())
 
 
-def sparsity(layers: Sequence[Layer]) -> float:
-    return sum(layer.zeros for layer in layers) / sum(layer.weights for layer in layers)
+def sparsity(layers: Sequence[NamedConv]) -> float:
+    return sum(layer.zeros for layer in layers) / sum(layer.size for layer in layers)

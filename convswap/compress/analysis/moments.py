@@ -8,7 +8,7 @@ from torch import Tensor
 
 _ROWS_PER_PRODUCT = 2048
 _PANEL = 768
-_STRIP = 64  # rows transposed at a time, so that they stay in the cache
+_TRANSPOSED_ROWS = 64  # at a time, so that they stay in the cache
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -60,8 +60,8 @@ class Moments:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        strips = (strip for part in self._waiting for strip in part.split(_STRIP, dim=1))
-        samples = torch.cat([strip.mT for strip in strips], dim=2)
+        chunks = (chunk for part in self._waiting for chunk in part.split(_TRANSPOSED_ROWS, dim=1))
+        samples = torch.cat([chunk.mT for chunk in chunks], dim=2)
         self._waiting, taps = [], self._taps
         if self._origin is None:
             # Sums about a rough mean keep their precision in float32.

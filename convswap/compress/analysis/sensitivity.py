@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convswap.compress.analysis.matrices import as_rows, at_pixels, patches, sample_pixels
 from convswap.compress.analysis.moments import product
-from convswap.compress.analysis.network import Network, at_pixels, patches, sample_pixels
-from convswap.compress.analysis.tape import Replay, Step, Tape
+from convswap.compress.analysis.recorded import RecordedModel
+from convswap.compress.analysis.tape import AtenCall, Playback, Tape
 from convswap.compress.data.batches import Batch
-from convswap.compress.prune.masks import as_rows
 
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
 _SAMPLES_PER_BATCH = 1024
@@ -43,7 +43,7 @@ def from_weights(weight: Tensor, groups: int) -> Sensitivity:
 
 
 def measure(
-    network: Network,
+    recorded: RecordedModel,
     names: Sequence[str],
     batches: Sequence[Callable[[], Batch]],
     seed: int,
@@ -51,35 +51,35 @@ def measure(
 ) -> dict[str, Sensitivity]:
     """The sensitivities of those named layers that the batches reach."""
     generator = torch.Generator().manual_seed(seed)
-    probes = {name: _Probe(network.weight(name), generator) for name in names}
+    layers = {name: _LayerStatistics(recorded.weight(name), generator) for name in names}
     for load in batches:
-        tape, values = network.start(load())
-        _backpropagate_noise(tape, Replay(tape, values, {}), list(probes.values()), generator)
+        tape, values = recorded.start(load())
+        _backpropagate_noise(tape, Playback(tape, values, {}), list(layers.values()), generator)
         advance()
-    reached = {name: probe for name, probe in probes.items() if probe.usable()}
-    gains = [probe.gain() for probe in reached.values() if probe.gain() > 0]
+    reached = {name: layer for name, layer in layers.items() if layer.usable()}
+    gains = [layer.gain() for layer in reached.values() if layer.gain() > 0]
     typical = float(np.median(gains)) if gains else 1.0
-    return {name: probe.sensitivity(typical) for name, probe in reached.items()}
+    return {name: layer.sensitivity(typical) for name, layer in reached.items()}
 
 
 def _backpropagate_noise(
-    tape: Tape, replay: Replay, probes: Sequence[_Probe], generator: torch.Generator
+    tape: Tape, playback: Playback, layers: Sequence[_LayerStatistics], generator: torch.Generator
 ) -> None:
     """The squared gradient of a random projection of the outputs estimates their curvature."""
-    watchers = {position: probe for probe in probes for position in tape.calls(probe.weight)}
+    watchers = {position: layer for layer in layers for position in tape.convolutions(layer.weight)}
     anchor = torch.zeros((), requires_grad=True)
     with torch.enable_grad():
         try:
             for position in sorted(watchers):
-                replay.advance(position)
-                step, probe = tape.steps[position], watchers[position]
-                x = replay.resolve(step.args[0]).detach()
-                replay.step(partial(probe.watch, x, step, anchor))
-            replay.advance(len(tape.steps))
+                playback.advance(position)
+                call, layer = tape.calls[position], watchers[position]
+                x = playback.resolve(call.args[0]).detach()
+                playback.run_next(partial(layer.watch, x, call, anchor))
+            playback.advance(len(tape.calls))
         except RuntimeError:  # an operation that autograd refuses
             return
         projection = anchor * 0
-        for output in (replay.values[slot] for slot in tape.outputs):
+        for output in (playback.values[slot] for slot in tape.outputs):
             spread = output.detach().std() if output.numel() > 1 else 0
             if spread > 0:
                 noise = torch.randn(output.shape, generator=generator).to(output.device)
@@ -89,7 +89,7 @@ def _backpropagate_noise(
             projection.backward()
 
 
-class _Probe:
+class _LayerStatistics:
     """Statistics of one layer's inputs, outputs and output gradients."""
 
     def __init__(self, weight: Tensor, generator: torch.Generator) -> None:
@@ -100,13 +100,13 @@ class _Probe:
         self._gradient_energy = weight.new_zeros(len(weight))
         self._coherent = self._incoherent = 0.0
 
-    def watch(self, x: Tensor, step: Step, anchor: Tensor, y: Tensor) -> Tensor:
+    def watch(self, x: Tensor, call: AtenCall, anchor: Tensor, y: Tensor) -> Tensor:
         if not y.numel():
             return y
-        self._groups, self._calls = step.args[8], self._calls + 1
+        self._groups, self._calls = call.args[8], self._calls + 1
         channels = self.weight.shape[1]
         pixels = sample_pixels(y, _SAMPLES_PER_BATCH, self._generator)
-        seen = patches(x, step, pixels)
+        seen = patches(x, call, pixels)
         seen = seen - seen.mean(1, keepdim=True)
         variance = seen.square().mean(1, keepdim=True)
         self._input_variance = self._input_variance + variance
@@ -118,7 +118,7 @@ class _Probe:
         self._covariance = self._covariance + product(centre, centre)[0]
         taps = by_tap[:128].transpose(0, 1).flatten(1)
         self._tap_covariance = self._tap_covariance + taps @ taps.T
-        error = self._typical_error(x, step)
+        error = self._typical_error(x, call)
 
         def note_gradient(gradient: Tensor) -> None:
             energy = gradient.square().sum((0, 2, 3))
@@ -132,11 +132,11 @@ class _Probe:
         y.register_hook(note_gradient)
         return y
 
-    def _typical_error(self, x: Tensor, step: Step) -> Tensor:
+    def _typical_error(self, x: Tensor, call: AtenCall) -> Tensor:
         """What the output loses with the smaller weights, apart from its mean."""
         magnitude = self.weight.abs()
         smaller = self.weight * (magnitude < magnitude.mean())
-        return step.operation(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *step.args[3:])
+        return call.operator(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *call.args[3:])
 
     def usable(self) -> bool:
         totals = (self._input_variance, self._output_variance, self._gradient_energy)

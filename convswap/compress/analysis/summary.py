@@ -1,4 +1,4 @@
-"""What pruning did and what it cost, as plain data for the report."""
+"""What a lossy step did and what it cost, as plain data for the report."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ class PrunedLayer:
 
 @dataclass(frozen=True)
 class OutputChange:
-    """The pruned model's outputs against the original's. None where the outputs allow no figure."""
+    """The new outputs against the original's. None where the outputs allow no figure."""
 
     data: str  # in words, such as "16 held-out calibration inputs"
     images: int
     relative_error: float | None  # root mean square, over the spread of the original's outputs
     agreement: float | None  # share of top-1 predictions that stay the same, from 0 to 1
-    kl_divergence: float | None  # of the pruned predictions from the original's, in nats
+    kl_divergence: float | None  # of the new predictions from the original's, in nats
 
 
 @dataclass(frozen=True)
 class Score:
-    """One measure before and after pruning. Accuracies are in per cent, drops in points."""
+    """One measure before and after a lossy step. Accuracies are in per cent, drops in points."""
 
     before: float
     after: float

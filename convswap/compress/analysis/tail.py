@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.tape import Replay, Slot, Step, Tape, aten
+from convswap.compress.analysis.tape import AtenCall, Playback, Slot, Tape, aten
 
 _LARGEST_SHARE = 0.25  # of the network's multiply-adds in convolutions
 
@@ -21,21 +21,21 @@ class Tail:
     last_map: Slot
 
     def entry_from(self, values: Mapping[Slot, Tensor], replaced: Mapping[int, Tensor]) -> Tensor:
-        replay = Replay(self.tape, values, replaced)
-        replay.advance(self.start)
-        return replay.values[self.entry]
+        playback = Playback(self.tape, values, replaced)
+        playback.advance(self.start)
+        return playback.values[self.entry]
 
     def run(self, entry: Tensor, replaced: Mapping[int, Tensor]) -> tuple[Tensor, Tensor]:
         """The last feature map and the class scores, in float32."""
-        replay = Replay(self.tape, {self.entry: entry}, replaced, self.start)
-        replay.advance(self.tape.births[self.last_map] + 1)
-        last_map = replay.values[self.last_map].float()
-        replay.advance(len(self.tape.steps))
-        return last_map, replay.values[self.tape.outputs[0]].float()
+        playback = Playback(self.tape, {self.entry: entry}, replaced, self.start)
+        playback.advance(self.tape.births[self.last_map] + 1)
+        last_map = playback.values[self.last_map].float()
+        playback.advance(len(self.tape.calls))
+        return last_map, playback.values[self.tape.outputs[0]].float()
 
     def owns(self, weight: Tensor) -> bool:
         """Whether only the tail reads this weight, and only to convolve with it."""
-        calls = self.tape.calls(weight)
+        calls = self.tape.convolutions(weight)
         only_convolved = calls == self.tape.constant_readers[id(weight)]
         return only_convolved and min(calls, default=-1) >= self.start
 
@@ -43,9 +43,9 @@ class Tail:
         """`replaced` for a run in this precision. BatchNorm's statistics stay in float32."""
         return dict(replaced) | {
             id(operand): replaced.get(id(operand), operand).to(dtype)
-            for step in self.tape.steps[self.start :]
-            if step.operation is not aten.native_batch_norm.default
-            for operand in step.operands()
+            for call in self.tape.calls[self.start :]
+            if call.operator is not aten.native_batch_norm.default
+            for operand in call.operands()
             if isinstance(operand, Tensor) and operand.is_floating_point()
         }
 
@@ -62,22 +62,22 @@ def find_tail(tape: Tape) -> Tail | None:
         shape = tape.shapes[slot]
         return len(shape) == 4 and shape[0] == images and min(shape[1:]) > 1
 
-    work = [_multiply_adds(tape, step) for step in tape.steps]
+    work = [_multiply_adds(tape, call) for call in tape.calls]
     live = set(tape.inputs)
-    for position, step in enumerate(tape.steps):
-        if step.is_conv and len(live) == 1 and sum(work[position:]) <= _LARGEST_SHARE * sum(work):
+    for position, call in enumerate(tape.calls):
+        if call.is_conv and len(live) == 1 and sum(work[position:]) <= _LARGEST_SHARE * sum(work):
             (entry,) = live
             maps = [slot for slot, at in tape.births.items() if at >= position and is_map(slot)]
             # A map that nothing reads, such as a pool's indices, says nothing about the scores.
             maps = [slot for slot in maps if tape.readers[slot]]
             return Tail(tape, position, entry, maps[-1]) if maps and is_map(entry) else None
-        live = (live | {slot for slot in step.results if slot}) - set(step.expired)
+        live = (live | {slot for slot in call.results if slot}) - set(call.expired)
     return None
 
 
-def _multiply_adds(tape: Tape, step: Step) -> int:
-    if not step.is_conv or not step.results[0]:
+def _multiply_adds(tape: Tape, call: AtenCall) -> int:
+    if not call.is_conv or not call.results[0]:
         return 0
-    weight = step.args[1]
+    weight = call.args[1]
     shape = tape.shapes[weight] if isinstance(weight, Slot) else weight.shape
-    return tape.shapes[step.results[0]].numel() * shape[1:].numel()
+    return tape.shapes[call.results[0]].numel() * shape[1:].numel()

@@ -1,4 +1,4 @@
-"""One forward pass as a list of tensor operations, which can be replayed and paused anywhere.
+"""One forward pass as a list of tensor operations, which can be played back and paused anywhere.
 
 Recording watches the model run, so unlike symbolic tracing it accepts any Python in `forward`.
 """
@@ -28,28 +28,30 @@ class Slot:
 
 
 @dataclass
-class Step:
-    operation: Any
+class AtenCall:
+    """One recorded call of a torch operator, with slots in place of the computed tensors."""
+
+    operator: Any
     args: list[Any]
     kwargs: dict[str, Any]
     results: list[Slot | None]
-    expired: list[Slot] = field(default_factory=list)  # no later step reads these
+    expired: list[Slot] = field(default_factory=list)  # no later call reads these
 
     @property
     def is_conv(self) -> bool:
-        return self.operation is aten.convolution.default and not self.args[6]
+        return self.operator is aten.convolution.default and not self.args[6]
 
     def operands(self) -> list[Any]:
         return tree_leaves((self.args, self.kwargs))
 
 
 class Tape:
-    """The steps of `run()`, which calls `model` on `inputs` and returns the output tensors."""
+    """The calls of `run()`, which calls `model` on `inputs` and returns the output tensors."""
 
     def __init__(
         self, model: nn.Module, inputs: Sequence[Tensor], run: Callable[[], list[Tensor]]
     ) -> None:
-        recorder = _Recorder()
+        recorder = _AtenRecorder()
         self.inputs = [recorder.new_slot(tensor) for tensor in inputs]
         self.norms: dict[Slot, nn.Module] = {}  # by the slot that each one normalises
 
@@ -69,53 +71,53 @@ class Tape:
             for hook in hooks:
                 hook.remove()
         self.outputs = [recorder.slots[output] for output in outputs if output in recorder.slots]
-        self.steps = recorder.steps
+        self.calls = recorder.calls
         self.shapes = recorder.shapes
-        self.reusable = recorder.reusable  # whether other inputs of this shape take these steps
+        self.reusable = recorder.reusable  # whether other inputs of this shape take these calls
         self.readers: dict[Slot, list[int]] = defaultdict(list)
         self.constant_readers: dict[int, list[int]] = defaultdict(list)  # by the tensor's id
         self.births = dict.fromkeys(self.inputs, -1)
-        for position, step in enumerate(self.steps):
-            for operand in step.operands():
+        for position, call in enumerate(self.calls):
+            for operand in call.operands():
                 if isinstance(operand, Slot):
                     self.readers[operand].append(position)
                 elif isinstance(operand, Tensor):
                     self.constant_readers[id(operand)].append(position)
-            self.births.update({slot: position for slot in step.results if slot})
+            self.births.update({slot: position for slot in call.results if slot})
         for slot in self.outputs:
-            self.readers[slot].append(len(self.steps))
+            self.readers[slot].append(len(self.calls))
         for slot, birth in self.births.items():
             last = max([birth, 0, *self.readers[slot]])
-            if last < len(self.steps):
-                self.steps[last].expired.append(slot)
+            if last < len(self.calls):
+                self.calls[last].expired.append(slot)
         self._bytes_at_convs = dict(self._live_bytes())
 
-    def calls(self, weight: Tensor) -> list[int]:
+    def convolutions(self, weight: Tensor) -> list[int]:
         """Positions of the convolutions with this weight."""
         return [
             position
             for position in self.constant_readers[id(weight)]
-            if self.steps[position].is_conv and self.steps[position].args[1] is weight
+            if self.calls[position].is_conv and self.calls[position].args[1] is weight
         ]
 
-    def only_reader(self, slot: Slot | None) -> Step | None:
+    def only_reader(self, slot: Slot | None) -> AtenCall | None:
         readers = self.readers[slot] if slot else []
-        return self.steps[readers[0]] if len(readers) == 1 and slot not in self.outputs else None
+        return self.calls[readers[0]] if len(readers) == 1 and slot not in self.outputs else None
 
     def paused_bytes(self, start: int) -> int:
-        """The most memory that a replay holds when paused at any convolution from `start` on."""
+        """The most memory that a playback holds when paused at any convolution from `start` on."""
         return max((size for at, size in self._bytes_at_convs.items() if at >= start), default=0)
 
     def _live_bytes(self) -> Iterator[tuple[int, int]]:
         live = sum(4 * self.shapes[slot].numel() for slot in self.inputs)
-        for position, step in enumerate(self.steps):
-            if step.is_conv:
+        for position, call in enumerate(self.calls):
+            if call.is_conv:
                 yield position, live
-            live += sum(4 * self.shapes[slot].numel() for slot in step.results if slot)
-            live -= sum(4 * self.shapes[slot].numel() for slot in step.expired)
+            live += sum(4 * self.shapes[slot].numel() for slot in call.results if slot)
+            live -= sum(4 * self.shapes[slot].numel() for slot in call.expired)
 
 
-class Replay:
+class Playback:
     """A pass in progress. `replaced` maps the ids of constants to tensors to use in their place."""
 
     def __init__(
@@ -126,26 +128,26 @@ class Replay:
         position: int = 0,
     ) -> None:
         self.tape, self.replaced, self.position = tape, replaced, position
-        # Steps may work in place.
+        # Calls may work in place.
         self.values = {slot: tensor.clone() for slot, tensor in values.items()}
 
-    def fork(self) -> Replay:
-        return Replay(self.tape, self.values, self.replaced, self.position)
+    def fork(self) -> Playback:
+        return Playback(self.tape, self.values, self.replaced, self.position)
 
     def advance(self, stop: int) -> None:
-        """Run every step before `stop`."""
+        """Run every call before `stop`."""
         while self.position < stop:
-            self.step()
+            self.run_next()
 
-    def step(self, finish: Callable[[Any], Any] = lambda result: result) -> Any:
-        """Run one step, and go on with what `finish` makes of its result."""
-        step = self.tape.steps[self.position]
-        kwargs = {name: self.resolve(value) for name, value in step.kwargs.items()}
-        result = finish(step.operation(*self.resolve(step.args), **kwargs))
-        for slot, tensor in zip(step.results, tree_leaves(result), strict=True):
+    def run_next(self, finish: Callable[[Any], Any] = lambda result: result) -> Any:
+        """Run one call, and go on with what `finish` makes of its result."""
+        call = self.tape.calls[self.position]
+        kwargs = {name: self.resolve(value) for name, value in call.kwargs.items()}
+        result = finish(call.operator(*self.resolve(call.args), **kwargs))
+        for slot, tensor in zip(call.results, tree_leaves(result), strict=True):
             if slot is not None:
                 self.values[slot] = tensor
-        for slot in step.expired:
+        for slot in call.expired:
             del self.values[slot]
         self.position += 1
         return result
@@ -160,10 +162,10 @@ class Replay:
         return operand
 
 
-class _Recorder(TorchDispatchMode):
+class _AtenRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.calls: list[AtenCall] = []
         self.slots = WeakIdKeyDictionary()
         self.shapes: dict[Slot, torch.Size] = {}
         self.reusable = True
@@ -175,19 +177,19 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        step = Step(func, self._refer(args), {k: self._refer(v) for k, v in kwargs.items()}, [])
+        call = AtenCall(func, self._refer(args), {k: self._refer(v) for k, v in kwargs.items()}, [])
         # A tensor made from Python or NumPy values may have been computed from the input.
         fresh = func is aten.lift_fresh.default
         if fresh:
-            step.operation, step.args = aten.clone.default, [args[0].clone()]
+            call.operator, call.args = aten.clone.default, [args[0].clone()]
         if fresh or _DATA_DEPENDENT.intersection(func.tags):
             self.reusable = False
         result = func(*args, **kwargs)
-        step.results = [
+        call.results = [
             self.new_slot(leaf) if isinstance(leaf, Tensor) else None
             for leaf in tree_leaves(result)
         ]
-        self.steps.append(step)
+        self.calls.append(call)
         return result
 
     def _refer(self, operand: Any) -> Any:

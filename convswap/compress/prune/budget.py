@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convswap.compress.analysis.layers import Layer
+from convswap.compress.analysis.layers import NamedConv
 from convswap.compress.analysis.sensitivity import LEVELS
 from convswap.compress.prune.costs import gains_from_zeros, interpolate, layer_cost
 
@@ -20,10 +20,10 @@ _LEAST_DENSITY = 0.25
 
 
 @dataclass(frozen=True)
-class Claim:
-    """A layer that can take zeros."""
+class Tradeoff:
+    """A layer that can take zeros: the error that they cause, and the time that they save."""
 
-    layer: Layer
+    layer: NamedConv
     pixels: Sequence[float]  # in the output of each of its calls
     errors: np.ndarray  # at each of LEVELS
 
@@ -32,29 +32,33 @@ class Claim:
         return sum(costs, np.zeros_like(sparsity))
 
 
-def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
+def divide(tradeoffs: Sequence[Tradeoff], zeros: int) -> list[int]:
     """Each layer's number of zeros, those it has included. They add up to exactly `zeros`."""
-    sizes = np.array([claim.layer.weights for claim in claims])
-    least = np.array([claim.layer.zeros for claim in claims])
+    sizes = np.array([tradeoff.layer.size for tradeoff in tradeoffs])
+    least = np.array([tradeoff.layer.zeros for tradeoff in tradeoffs])
     if zeros <= least.sum():
         return least.tolist()
-    most = _ceilings(claims, sizes, least, zeros)
+    most = _ceilings(tradeoffs, sizes, least, zeros)
     options = np.clip(np.round(LEVELS * sizes[:, None]), least[:, None], most[:, None])
     shares = options / sizes[:, None]
-    errors = np.stack([np.interp(s, LEVELS, c.errors) for c, s in zip(claims, shares, strict=True)])
+    errors = np.stack(
+        [np.interp(s, LEVELS, t.errors) for t, s in zip(tradeoffs, shares, strict=True)]
+    )
     errors = errors / (errors.max() or 1) + 1e-12 * shares**2  # ties go to an even spread
-    costs = np.stack([claim.cost(share) for claim, share in zip(claims, shares, strict=True)])
+    costs = np.stack(
+        [tradeoff.cost(share) for tradeoff, share in zip(tradeoffs, shares, strict=True)]
+    )
 
     def time(counts: np.ndarray) -> float:
-        return float(sum(c.cost(s) for c, s in zip(claims, counts / sizes, strict=True)))
+        return float(sum(t.cost(s) for t, s in zip(tradeoffs, counts / sizes, strict=True)))
 
     def even(among: np.ndarray) -> np.ndarray:
         return _cheapest(
             options, np.where(among, options**2 / sizes[:, None], 1e6 * options), zeros
         )
 
-    uniform = even(np.ones((len(claims), 1), dtype=bool))
-    pays = [c.cost(s) < c.cost(0 * s) for c, s in zip(claims, uniform / sizes, strict=True)]
+    uniform = even(np.ones((len(tradeoffs), 1), dtype=bool))
+    pays = [t.cost(s) < t.cost(0 * s) for t, s in zip(tradeoffs, uniform / sizes, strict=True)]
     # Where every layer gains from zeros, there are none to move to a better place.
     within_reach = min(time(uniform), time(even(np.array(pays)[:, None])))
     multiple = interpolate(_TIME_GOAL_BY_SPARSITY, zeros / sizes.sum())
@@ -74,10 +78,10 @@ def divide(claims: Sequence[Claim], zeros: int) -> list[int]:
 
 
 def _ceilings(
-    claims: Sequence[Claim], sizes: np.ndarray, least: np.ndarray, zeros: int
+    tradeoffs: Sequence[Tradeoff], sizes: np.ndarray, least: np.ndarray, zeros: int
 ) -> np.ndarray:
     """The most zeros for each layer. Those that gain nothing are spared if the rest suffice."""
-    gains = np.array([gains_from_zeros(claim.layer.conv) for claim in claims])
+    gains = np.array([gains_from_zeros(tradeoff.layer.conv) for tradeoff in tradeoffs])
     for among in (gains, np.ones_like(gains)):
         density = 1 - (zeros - least[~among].sum()) / max(sizes[among].sum(), 1)
         if density >= 0.5 * (1 - zeros / sizes.sum()):

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.compress.analysis.network import Network
-from convswap.compress.analysis.sweep import MEMORY
+from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.tail import Tail, find_tail
+from convswap.compress.analysis.walk import MEMORY
 from convswap.compress.data.batches import Signature
 from convswap.compress.data.calibration import Calibration
 from convswap.support.errors import InputError
@@ -25,7 +25,7 @@ _PUSH = 0.2  # towards a class, as a share of the feature map's norm
 
 
 @dataclass(frozen=True)
-class Maps:
+class TailInputs:
     """What enters the tail in each network, for the same images."""
 
     tail: Tail
@@ -33,19 +33,19 @@ class Maps:
     pruned: Tensor
 
 
-def gather_maps(
-    network: Network,
+def gather_tail_inputs(
+    recorded: RecordedModel,
     signature: Signature,
     calibration: Calibration,
     weights: Sequence[Tensor],
     replaced: Mapping[int, Tensor],
     batch: int,
-) -> Maps | None:
+) -> TailInputs | None:
     """None unless the model takes this batch size and has a tail with some of the `weights`."""
     tail, originals, pruneds = None, [], []
     for images in _image_batches(calibration, batch):
         try:
-            tape, values = network.start(signature.with_images(images))
+            tape, values = recorded.start(signature.with_images(images))
         except InputError:  # the model takes only one batch size
             return None
         tail = tail or find_tail(tape)
@@ -57,7 +57,7 @@ def gather_maps(
         full = 4 * len(originals) * pruneds[0].nbytes > MEMORY
         if full or len(originals) * batch >= _MOST_IMAGES:
             break
-    return Maps(tail, torch.cat(originals), torch.cat(pruneds)) if tail else None
+    return TailInputs(tail, torch.cat(originals), torch.cat(pruneds)) if tail else None
 
 
 def _image_batches(calibration: Calibration, size: int) -> Iterator[Tensor]:
@@ -74,12 +74,12 @@ def _image_batches(calibration: Calibration, size: int) -> Iterator[Tensor]:
             del waiting[:size]
 
 
-class Lessons:
+class SyntheticSamples:
     """An endless supply of made-up inputs for the pruned blocks, and their targets."""
 
     def __init__(
         self,
-        maps: Maps,
+        maps: TailInputs,
         replaced: Mapping[int, Tensor],
         dtype: torch.dtype,
         generator: torch.Generator,
@@ -98,8 +98,8 @@ class Lessons:
             original, pruned = moved, (pruned + moved - original).maximum(self._floor)
         return pruned, *self._tail.run(original.to(self._dtype), self._original)
 
-    def loss(self, lesson: tuple[Tensor, Tensor, Tensor], weights: Mapping[int, Tensor]) -> Tensor:
-        entry, wanted_map, wanted_scores = lesson
+    def loss(self, sample: tuple[Tensor, Tensor, Tensor], weights: Mapping[int, Tensor]) -> Tensor:
+        entry, wanted_map, wanted_scores = sample
         cast = {key: weight.to(self._dtype) for key, weight in weights.items()}
         last_map, scores = self._tail.run(entry.to(self._dtype), self._pruned | cast)
         return _distance(last_map, wanted_map) + _distance(

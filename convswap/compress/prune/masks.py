@@ -1,4 +1,4 @@
-"""Weights as matrices, and the choice of which entries survive."""
+"""The choice of which weights survive."""
 
 from __future__ import annotations
 
@@ -35,17 +35,6 @@ class Pattern:
 
 
 Quota = int | Pattern  # a number of zeros anywhere in the layer, or a pattern
-
-
-def as_rows(weight: Tensor, groups: int) -> Tensor:
-    """`[group, output channel, tap]`, with the input channel varying fastest among the taps."""
-    return weight.permute(0, 2, 3, 1).reshape(groups, weight.shape[0] // groups, -1)
-
-
-def as_weight(rows: Tensor, like: Tensor) -> Tensor:
-    out_channels, in_channels, height, width = like.shape
-    weight = rows.reshape(out_channels, height, width, in_channels).permute(0, 3, 1, 2)
-    return torch.empty_like(like).copy_(weight)
 
 
 def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:

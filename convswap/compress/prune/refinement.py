@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.network import Network
+from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.data.batches import Signature
 from convswap.compress.data.calibration import Calibration
 from convswap.compress.prune.costs import interpolate
-from convswap.compress.prune.distillation import Lessons, gather_maps
+from convswap.compress.prune.distillation import SyntheticSamples, gather_tail_inputs
 from convswap.support.progress import Progress
 
 
 @dataclass(frozen=True)
-class Schedule:
+class DescentSchedule:
     batch: int
     steps_by_sparsity: Mapping[float, int]
     rate: float  # Adam's, as a share of the typical surviving weight
@@ -28,15 +28,15 @@ class Schedule:
 
 # float32 affords fewer inputs, and gains more from them in smaller steps.
 _SCHEDULES = {
-    torch.bfloat16: Schedule(16, {0.7: 600}, 0.006),
-    torch.float32: Schedule(8, {0.7: 320, 0.8: 500}, 0.002),
+    torch.bfloat16: DescentSchedule(16, {0.7: 600}, 0.006),
+    torch.float32: DescentSchedule(8, {0.7: 320, 0.8: 500}, 0.002),
 }
 _WARM_UP_STEPS = 10
 _CHECKED = 64  # inputs that decide whether the result is kept
 
 
 def refine(
-    network: Network,
+    recorded: RecordedModel,
     signature: Signature,
     calibration: Calibration,
     weights: Sequence[Tensor],
@@ -49,13 +49,15 @@ def refine(
     weights = [weight for weight in weights if replaced.get(id(weight), weight).any()]
     for dtype in _precisions(weights[0].device) if weights else []:
         schedule = _SCHEDULES[dtype]
-        maps = gather_maps(network, signature, calibration, weights, replaced, schedule.batch)
+        maps = gather_tail_inputs(
+            recorded, signature, calibration, weights, replaced, schedule.batch
+        )
         if maps is None:
             break
         start = {id(w): replaced.get(id(w), w) for w in weights if maps.tail.owns(w)}
-        lessons = Lessons(maps, replaced, dtype, generator)
-        if _differentiable(lessons, start):
-            return _descend(lessons, start, schedule, schedule.steps(sparsity), progress)
+        samples = SyntheticSamples(maps, replaced, dtype, generator)
+        if _differentiable(samples, start):
+            return _descend(samples, start, schedule, schedule.steps(sparsity), progress)
     return {}
 
 
@@ -64,24 +66,30 @@ def _precisions(device: torch.device) -> list[torch.dtype]:
     return [torch.bfloat16] * (device.type == "cpu" and native()) + [torch.float32]
 
 
-def _differentiable(lessons: Lessons, start: Mapping[int, Tensor]) -> bool:
-    """The blocks may hold an operation that autograd, or the lessons' precision, refuses."""
+def _differentiable(samples: SyntheticSamples, start: Mapping[int, Tensor]) -> bool:
+    """The blocks may hold an operation that autograd, or the samples' precision, refuses."""
     try:
-        _slopes(lessons, {key: w.clone().requires_grad_() for key, w in start.items()}, pushed=True)
+        _slopes(samples, {key: w.clone().requires_grad_() for key, w in start.items()}, pushed=True)
     except RuntimeError:
         return False
     return True
 
 
-def _slopes(lessons: Lessons, weights: Mapping[int, Tensor], pushed: bool) -> Sequence[Tensor]:
-    lesson = lessons.draw(pushed)
+def _slopes(
+    samples: SyntheticSamples, weights: Mapping[int, Tensor], pushed: bool
+) -> Sequence[Tensor]:
+    sample = samples.draw(pushed)
     with torch.enable_grad():
-        loss = lessons.loss(lesson, weights)
+        loss = samples.loss(sample, weights)
         return torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
 
 
 def _descend(
-    lessons: Lessons, start: dict[int, Tensor], schedule: Schedule, steps: int, progress: Progress
+    samples: SyntheticSamples,
+    start: dict[int, Tensor],
+    schedule: DescentSchedule,
+    steps: int,
+    progress: Progress,
 ) -> dict[int, Tensor]:
     masks = {key: weight != 0 for key, weight in start.items()}
     weights = {key: start[key].clone().requires_grad_() for key in masks}
@@ -93,7 +101,7 @@ def _descend(
     )
     for step in range(steps):
         progress("Refining", step, steps)
-        slopes = _slopes(lessons, weights, pushed=step % 2 == 0)
+        slopes = _slopes(samples, weights, pushed=step % 2 == 0)
         for (key, weight), slope in zip(weights.items(), slopes, strict=True):
             # The fused optimiser needs each gradient laid out like its weight.
             weight.grad = torch.mul(slope, masks[key], out=torch.empty_like(weight))
@@ -103,6 +111,6 @@ def _descend(
 
     # A survivor that came out as exactly zero would break the count.
     refined = {key: w.detach().where(w != 0, start[key]) for key, w in weights.items()}
-    checks = (lessons.draw(pushed=check % 2 == 0) for check in range(_CHECKED // schedule.batch))
-    gain = sum(lessons.loss(one, start) - lessons.loss(one, refined) for one in checks)
+    checks = (samples.draw(pushed=check % 2 == 0) for check in range(_CHECKED // schedule.batch))
+    gain = sum(samples.loss(one, start) - samples.loss(one, refined) for one in checks)
     return refined if gain > 0 else {}

@@ -8,12 +8,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from convswap.compress.analysis.matrices import (
+    as_rows,
+    as_weight,
+    at_pixels,
+    patches,
+    sample_pixels,
+)
 from convswap.compress.analysis.moments import Moments, product
-from convswap.compress.analysis.network import at_pixels, patches, sample_pixels
 from convswap.compress.analysis.sensitivity import Sensitivity
-from convswap.compress.analysis.sweep import Pair, Sweep
 from convswap.compress.analysis.tape import Slot, Tape, aten
-from convswap.compress.prune.masks import Quota, as_rows, as_weight, survivors
+from convswap.compress.analysis.walk import LayerWalk, PausedBatch
+from convswap.compress.prune.masks import Quota, survivors
 from convswap.compress.prune.solver import Effort, reconstruct
 
 _LARGEST_COVARIANCE = 6144**2
@@ -43,32 +49,32 @@ def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tens
 class Refit:
     def __init__(
         self,
-        sweep: Sweep,
+        walk: LayerWalk,
         tape: Tape,
         weight: Tensor,
         effort: Effort,
         distinct_images: int,
         generator: torch.Generator,
     ) -> None:
-        self._sweep, self._weight, self._effort, self._generator = sweep, weight, effort, generator
-        steps = [tape.steps[position] for position in tape.calls(weight)]
-        self._groups, self._bias = steps[0].args[8], steps[0].args[2]
+        self._walk, self._weight, self._effort, self._generator = walk, weight, effort, generator
+        calls = [tape.calls[position] for position in tape.convolutions(weight)]
+        self._groups, self._bias = calls[0].args[8], calls[0].args[2]
         self._offset = _offset(tape, weight)
         self._aims_at_sum = False
         self._taps = weight[0].numel()
-        pixels = sum(tape.shapes[step.results[0]][2:].numel() for step in steps if step.results[0])
+        pixels = sum(tape.shapes[call.results[0]][2:].numel() for call in calls if call.results[0])
         self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
         samples = max(effort.samples_per_tap * self._taps, effort.least_samples)
         images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
-        self._share = min(samples / (pixels * max(sweep.admit(weight, images), 1)), 1)
+        self._share = min(samples / (pixels * max(walk.admit(weight, images), 1)), 1)
 
     def prune(self, quota: Quota, sensitivity: Sensitivity) -> None:
-        """Leave the new weights, and the offset that goes with them, in the sweep."""
+        """Leave the new weights, and the offset that goes with them, in the walk."""
         weight = self._weight
         if self._groups * self._taps**2 <= _LARGEST_COVARIANCE:
             moments = self._moments(self._patches_and_targets())
             if moments is None:
-                self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
+                self._walk.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
                 return
             rows = as_rows(weight, self._groups)
             rows = reconstruct(
@@ -76,7 +82,7 @@ class Refit:
             )
             self._match_statistics(as_weight(rows, weight), rows, moments)
         else:
-            masked = self._sweep.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
+            masked = self._walk.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
             moments = self._moments(self._outputs_and_targets())
             if moments is not None:
                 self._match_statistics(masked, weight.new_ones(len(weight), 1, 1), moments)
@@ -88,11 +94,11 @@ class Refit:
         if self._aims_at_sum:
             scale = scale**_RESCALING_POWER_FOR_SUMS
         scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
-        self._sweep.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
+        self._walk.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
         if self._offset is not None:
             tensor, sign = self._offset
             shift = moments.target_mean - scale * (rows @ moments.input_mean)
-            self._sweep.replaced[id(tensor)] = tensor + sign * shift.flatten()
+            self._walk.replaced[id(tensor)] = tensor + sign * shift.flatten()
 
     def _moments(self, samples: Iterator[tuple[Tensor, Tensor]]) -> Moments | None:
         moments = Moments()
@@ -105,32 +111,32 @@ class Refit:
         return moments if finite else None
 
     def _patches_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for pair in self._sweep.visits(self._weight):
-            step = pair.pruned.tape.steps[pair.pruned.position]
-            pixels, targets = self._targets(pair)
-            inputs = patches(pair.pruned.resolve(step.args[0]), step, pixels)
+        for paused in self._walk.visits(self._weight):
+            call = paused.changed.tape.calls[paused.changed.position]
+            pixels, targets = self._targets(paused)
+            inputs = patches(paused.changed.resolve(call.args[0]), call, pixels)
             yield inputs, targets.unflatten(1, (self._groups, -1)).transpose(0, 1)
 
     def _outputs_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for pair in self._sweep.visits(self._weight):
-            x, weight, _, *rest = pair.pruned.resolve(
-                pair.pruned.tape.steps[pair.pruned.position].args
+        for paused in self._walk.visits(self._weight):
+            x, weight, _, *rest = paused.changed.resolve(
+                paused.changed.tape.calls[paused.changed.position].args
             )
-            pixels, targets = self._targets(pair)
+            pixels, targets = self._targets(paused)
             outputs = at_pixels(aten.convolution(x, weight, None, *rest), pixels)
             yield outputs.T.unsqueeze(2), targets.T.unsqueeze(2)
 
-    def _targets(self, pair: Pair) -> tuple[Tensor, Tensor]:
+    def _targets(self, paused: PausedBatch) -> tuple[Tensor, Tensor]:
         """Some of the output's pixels, and what the weights alone should produce there."""
-        tape, position = pair.original.tape, pair.original.position
-        bias = pair.original.resolve(tape.steps[position].args[2])
-        y = pair.original.step()
+        tape, position = paused.original.tape, paused.original.position
+        bias = paused.original.resolve(tape.calls[position].args[2])
+        y = paused.original.run_next()
         count = math.ceil(self._share * y.numel() / y.shape[1])
         pixels = sample_pixels(y, count, self._generator)
         targets = at_pixels(y, pixels) - (0 if bias is None else bias)
         if shortcut := _shortcut(tape, position):
             slot, gain = shortcut
-            wanted, actual = pair.original.values[slot], pair.pruned.values[slot]
+            wanted, actual = paused.original.values[slot], paused.changed.values[slot]
             if actual.shape == wanted.shape:
                 drift = at_pixels(wanted, pixels) - at_pixels(actual, pixels)
                 targets += drift * gain
@@ -140,11 +146,11 @@ class Refit:
 
 def _offset(tape: Tape, weight: Tensor) -> tuple[Tensor, int] | None:
     """A tensor that shifts this layer's output and nothing else, and the sign of its effect."""
-    steps = [tape.steps[position] for position in tape.calls(weight)]
-    biases = [step.args[2] for step in steps]
+    calls = [tape.calls[position] for position in tape.convolutions(weight)]
+    biases = [call.args[2] for call in calls]
     means = [
         getattr(tape.norms.get(slot), "running_mean", None) if tape.only_reader(slot) else None
-        for slot in (step.results[0] for step in steps)
+        for slot in (call.results[0] for call in calls)
         if slot
     ]
     for tensors, sign in ((biases, 1), (means, -1)):
@@ -153,7 +159,7 @@ def _offset(tape: Tape, weight: Tensor) -> tuple[Tensor, int] | None:
             isinstance(first, Tensor)
             and first.shape == weight.shape[:1]
             and all(tensor is first for tensor in tensors)
-            and len(tape.constant_readers[id(first)]) == len(steps)
+            and len(tape.constant_readers[id(first)]) == len(calls)
         ):
             return first, sign
     return None
@@ -164,10 +170,10 @@ def _shortcut(tape: Tape, position: int) -> tuple[Slot, Tensor | float] | None:
 
     Aiming at the sum lets the layer make up for the error that the branch has gathered.
     """
-    output = tape.steps[position].results[0]
+    output = tape.calls[position].results[0]
     reader = tape.only_reader(output)
     undo: Tensor | float = 1.0
-    if reader and reader.operation in _BATCH_NORMS:
+    if reader and reader.operator in _BATCH_NORMS:
         _, gamma, _, _, variance, training, _, epsilon = reader.args
         if training or isinstance(gamma, Slot) or not isinstance(variance, Tensor):
             return None
@@ -176,7 +182,7 @@ def _shortcut(tape: Tape, position: int) -> tuple[Slot, Tensor | float] | None:
         inverse = gamma / (gamma.square() + 0.01 * gamma.square().mean() + 1e-20)
         undo, output = inverse * (variance + epsilon).sqrt(), reader.results[0]
         reader = tape.only_reader(output)
-    if not output or not reader or reader.operation not in _ADDITIONS or reader.kwargs:
+    if not output or not reader or reader.operator not in _ADDITIONS or reader.kwargs:
         return None
     branch = reader.args[1] if reader.args[0] == output else reader.args[0]
     ready = isinstance(branch, Slot) and tape.births[branch] < position

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from torch import nn
 
+from convswap.compress.options import CompressionOptions
 from convswap.compress.prune.masks import Pattern
 from convswap.support.errors import InputError
-from convswap.support.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class PruningRequest(CompressionOptions):
     amount: Any = None
-    example_inputs: Any = None
-    calibration: Any = None
     pattern: str | None = None
-    keep: str | Iterable[str] | None = ()
-    mean: Any = None
-    std: Any = None
-    seed: int = 0
-    progress: Progress | None = None
-    eval_data: Any = None
-    classes: Any = None
-    evaluate: Callable[[nn.Module], float] | None = None
     max_drop: Any = None
     latency: Callable[[nn.Module], float] | None = None
 
@@ -50,13 +40,7 @@ class Request:
                 f"the pattern {goal} prunes {goal.sparsity:.3g} of a layer, not {self.amount:g}; "
                 "give only one of the two"
             )
-        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
-            raise InputError(f"the seed must be a whole number from 0 up, got {self.seed!r}")
-        if self.classes is not None and self.eval_data is None:
-            raise InputError("classes are given without an evaluation folder (--eval)")
-        for name in ("evaluate", "progress"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise InputError(f"{name} must be a function, got {getattr(self, name)!r}")
+        super().__post_init__()
 
     def _check_search(self) -> None:
         if not _is_number(self.max_drop) or self.max_drop < 0:
@@ -68,13 +52,6 @@ class Request:
 
     def goal(self) -> float | Pattern:
         return float(self.amount or 0) if self.pattern is None else Pattern.parse(self.pattern)
-
-    def globs(self) -> list[str]:
-        several = isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
-        globs: list[Any] = list(self.keep or ()) if several or self.keep is None else [self.keep]
-        if not all(isinstance(glob, str) for glob in globs):
-            raise InputError(f"keep must be globs over layer names, got {self.keep!r}")
-        return globs
 
 
 def _is_number(value: Any) -> bool:

@@ -20,7 +20,7 @@ _SEARCH_HALF, _CONFIRMATION_HALF = 0, 1
 
 
 @dataclass
-class Candidate:
+class TriedAmount:
     amount: float
     drop: float
     seconds: float
@@ -51,9 +51,9 @@ class Searcher:
         if self._data and not self._data.divisible:
             raise InputError("max_drop needs more evaluation images, to hold some back")
 
-    def run(self, pruner: Pruner) -> tuple[Candidate, Search]:
+    def run(self, pruner: Pruner) -> tuple[TriedAmount, Search]:
         start = sparsity(find_layers(self._original, ()))
-        unpruned = Candidate(start, 0.0, self._time(self._original), self._original)
+        unpruned = TriedAmount(start, 0.0, self._time(self._original), self._original)
         unpruned.score = self._measure.score(None) if self._measure else None
         tried = [unpruned]
         amounts = [amount for amount in _AMOUNTS if start < amount < pruner.most()]
@@ -81,15 +81,15 @@ class Searcher:
         confirmed = None if confirmation is None else True
         return chosen, Search(self._max_drop, self._metric, points, confirmation, confirmed)
 
-    def _try(self, pruner: Pruner, amount: float) -> Candidate:
+    def _try(self, pruner: Pruner, amount: float) -> TriedAmount:
         model = pruner.prune(amount)
         score = self._measure.score(model) if self._measure else None
         drop = score.drop if score else self._drop(self._accuracy(model, _SEARCH_HALF))
-        return Candidate(
+        return TriedAmount(
             amount, drop, self._time(model), model if self._allows(drop) else None, score
         )
 
-    def _confirm(self, tried: list[Candidate]) -> tuple[Candidate, Accuracy | None]:
+    def _confirm(self, tried: list[TriedAmount]) -> tuple[TriedAmount, Accuracy | None]:
         """The fastest candidate that passes on the other half too, or else the unpruned one."""
         for candidate in sorted(tried, key=lambda one: one.seconds):
             if candidate.model is None:

@@ -20,7 +20,7 @@ from convswap.compress.prune.masks import Quota, survivors
 
 # What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
 # calibration photographs.
-_OWN_PATTERN = 5.0
+_OWN_INPUT = 5.0
 _DOUBT_DAMPING = 0.12
 _DOUBT_VARIANCE = 0.75
 _LEAST_VARIANCE = 0.25  # credited to every input, as a share of the layer's average
@@ -60,24 +60,24 @@ def reconstruct(
     original, allowed = rows * scale, rows != 0
     damping = effort.damping + _DOUBT_DAMPING * doubt
     damping += effort.scarcity_damping * rows.shape[2] / moments.count
-    goal = moments.cross / scale + (damping + _OWN_PATTERN * doubt) * original
+    goal = moments.cross / scale + (damping + _OWN_INPUT * doubt) * original
     covariance.diagonal(dim1=1, dim2=2).add_(damping)
-    pattern = F.normalize(original, dim=2, eps=1e-30) * (_OWN_PATTERN * doubt) ** 0.5
+    own_input = F.normalize(original, dim=2, eps=1e-30) * (_OWN_INPUT * doubt) ** 0.5
 
     if quota == 0 and allowed.all():
-        fitted, mask = _solver(covariance, pattern, 0)(goal), allowed
+        fitted, mask = _solver(covariance, own_input, 0)(goal), allowed
     else:
         fitted, mask = _alternate(
-            covariance, pattern, goal, original, allowed, importance, quota, effort
+            covariance, own_input, goal, original, allowed, importance, quota, effort
         )
-        fitted = _polish(covariance, pattern, goal, fitted, mask, _POLISHING_STEPS)
+        fitted = _polish(covariance, own_input, goal, fitted, mask, _POLISHING_STEPS)
     # A survivor that came out as exactly zero would break the count.
     return torch.where(mask & (fitted == 0), rows, fitted / scale)
 
 
 def _alternate(
     covariance: Tensor,
-    pattern: Tensor,
+    own_input: Tensor,
     goal: Tensor,
     sparse: Tensor,
     allowed: Tensor,
@@ -87,7 +87,7 @@ def _alternate(
 ) -> tuple[Tensor, Tensor]:
     """Alternate between the best dense rows near the sparse ones, and the nearest sparse rows."""
     weighting = importance.sqrt()
-    solve = _solver(covariance, pattern, _INVERTED_PENALTY)
+    solve = _solver(covariance, own_input, _INVERTED_PENALTY)
     dense, dual, mask = sparse, torch.zeros_like(sparse), allowed
     penalties = np.geomspace(_FIRST_PENALTY, _LAST_PENALTY, effort.iterations).tolist()
     for done, penalty in enumerate(penalties, start=1):
@@ -103,31 +103,31 @@ def _alternate(
     return sparse, mask
 
 
-def _solver(covariance: Tensor, pattern: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
-    """Solves each row's `(covariance + penalty + outer(pattern, pattern)) row = goal`.
+def _solver(covariance: Tensor, own_input: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+    """Solves each row's `(covariance + penalty + outer(own_input, own_input)) row = goal`.
 
-    The rows share one inverse, and Sherman-Morrison adds each one's pattern to it.
+    The rows share one inverse, and Sherman-Morrison adds each one's own_input to it.
     """
     shifted = covariance.clone()
     shifted.diagonal(dim1=1, dim2=2).add_(penalty)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT
-    correction = product(pattern, inverse)
-    correction /= 1 + _dot(correction, pattern)
+    correction = product(own_input, inverse)
+    correction /= 1 + _dot(correction, own_input)
 
     def solve(goal: Tensor) -> Tensor:
         rows = product(goal, inverse)
-        return rows.addcmul_(correction, _dot(rows, pattern), value=-1)
+        return rows.addcmul_(correction, _dot(rows, own_input), value=-1)
 
     return solve
 
 
 def _polish(
-    covariance: Tensor, pattern: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
+    covariance: Tensor, own_input: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
 ) -> Tensor:
     """Conjugate gradients on the surviving weights, for all rows at once."""
 
     def bend(vectors: Tensor) -> Tensor:
-        return product(vectors, covariance).addcmul_(pattern, _dot(vectors, pattern))
+        return product(vectors, covariance).addcmul_(own_input, _dot(vectors, own_input))
 
     residual = (goal - bend(rows)) * mask
     direction, energy = residual, _dot(residual, residual)

@@ -1,20 +1,22 @@
-"""A working copy of the unpruned model, which supplies a tape for each batch."""
+"""A working copy of a model, which supplies a tape for each batch."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convswap.compress.analysis.outputs import float_tensors
-from convswap.compress.analysis.tape import Slot, Step, Tape
+from convswap.compress.analysis.tape import Slot, Tape
 from convswap.compress.data.batches import Batch
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
 
 
-class Network:
+class RecordedModel:
     """In float32 and, if the model allows it, in the faster channels_last format."""
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
@@ -34,6 +36,13 @@ class Network:
     def weight(self, layer_name: str) -> Tensor:
         return self.model.get_submodule(layer_name).weight  # type: ignore[return-value]
 
+    def write(self, replaced: Mapping[int, Tensor], into: nn.Module) -> None:
+        """Put a playback's replacements into another copy of the model, in that copy's precision."""
+        targets = _named_tensors(into)
+        for name, tensor in _named_tensors(self.model).items():
+            if id(tensor) in replaced:
+                targets[name].copy_(replaced[id(tensor)])
+
     def start(self, batch: Batch) -> tuple[Tape, dict[Slot, Tensor]]:
         """The tape that this batch follows, and the values it starts from."""
         batch = batch.matching(self.model)
@@ -50,27 +59,5 @@ class Network:
         return tape, dict(zip(tape.inputs, batch.tensors, strict=True))
 
 
-def patches(x: Tensor, step: Step, pixels: Tensor) -> Tensor:
-    """What a convolution step reads for the given flat output pixels, `[group, pixel, tap]`."""
-    _, weight, _, stride, padding, dilation, _, _, groups = step.args
-    (pad_y, pad_x), stride, dilation = ((v * 2)[:2] for v in (padding, stride, dilation))
-    windows = x.permute(0, 2, 3, 1)
-    if pad_y or pad_x:
-        windows = F.pad(windows, (0, 0, pad_x, pad_x, pad_y, pad_y))
-    for axis, taps in enumerate(weight.shape[2:]):
-        span = (taps - 1) * dilation[axis] + 1
-        windows = windows.unfold(axis + 1, span, stride[axis])[..., :: dilation[axis]]
-    _, height, width = windows.shape[:3]
-    where = (pixels // (height * width), pixels // width % height, pixels % width)
-    chosen = windows.permute(0, 1, 2, 4, 5, 3)[where]  # [pixel, row, column, channel]
-    return chosen.unflatten(3, (groups, -1)).permute(3, 0, 1, 2, 4).flatten(2)
-
-
-def at_pixels(y: Tensor, pixels: Tensor) -> Tensor:
-    """`[pixel, channel]` at the given flat pixels."""
-    return y.permute(0, 2, 3, 1).flatten(0, 2)[pixels]
-
-
-def sample_pixels(y: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    total = y.numel() // y.shape[1]
-    return torch.randperm(total, generator=generator)[:count].sort().values.to(y.device)
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))

@@ -1,0 +1,137 @@
+"""What the lossy steps of one call share: the original model, its data, and the final assessment.
+
+with open_job(model, options) as job:
+    recorded = job.record(job.original)  # or an earlier step's result
+    ...  # fit on job.calibration.batches, and check on the held-out job.calibration.checks
+    change, accuracy = job.assess(result)
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from convswap.compress.analysis.comparison import Comparison
+from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
+from convswap.compress.analysis.layers import NamedConv, find_layers, ordinary_copy
+from convswap.compress.analysis.recorded import RecordedModel
+from convswap.compress.analysis.summary import Accuracy, OutputChange, Score
+from convswap.compress.data.batches import Batch, Signature
+from convswap.compress.data.calibration import Calibration, no_calibration, open_calibration
+from convswap.compress.data.preprocessing import find_preprocessing
+from convswap.compress.options import CompressionOptions
+from convswap.frontend.capture.inputs import example_for
+from convswap.support.progress import silent
+
+
+@contextmanager
+def open_job(model: nn.Module, options: CompressionOptions) -> Iterator[CompressionJob]:
+    """Inside, gradients and autocast are off and torch is seeded. Spooled data lasts as long."""
+    with ExitStack() as cleanup:
+        cleanup.enter_context(torch.inference_mode(False))
+        cleanup.enter_context(torch.no_grad())
+        for device in ("cpu", "cuda"):
+            cleanup.enter_context(torch.autocast(device, enabled=False))
+        # The seed also fixes the order of a shuffling DataLoader.
+        cleanup.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(int(options.seed))
+        yield CompressionJob(model, options, cleanup)
+
+
+class CompressionJob:
+    """`original` is a private `eval()` copy of the caller's model, which no step may change."""
+
+    def __init__(self, model: nn.Module, options: CompressionOptions, cleanup: ExitStack) -> None:
+        self._options, self._cleanup, self._keep = options, cleanup, options.keep_globs()
+        self.seed, self.progress = int(options.seed), options.progress or silent
+        self.original = original = ordinary_copy(model)
+        self.layers(original)  # refuses unusable weights before the model is run
+        example = example_for(original, options.example_inputs)
+        self.signature = Signature(Batch(example.args, example.kwargs), original)
+        self._preprocessing = find_preprocessing(
+            original, example.image.shape, options.mean, options.std
+        )
+        self.evaluation: EvaluationData | None = None
+        if options.eval_data is not None:
+            self.evaluation = EvaluationData(
+                options.eval_data,
+                options.classes,
+                original,
+                self.signature,
+                self._preprocessing,
+                self.progress,
+            )
+
+    def layers(self, model: nn.Module) -> list[NamedConv]:
+        """The convolutions of the original or of a step's result, with those to `keep` exempt."""
+        return find_layers(model, self._keep)
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return open_calibration(
+            self._options.calibration, self.signature, self._preprocessing, self.seed, self._cleanup
+        )
+
+    def skip_default_calibration(self) -> None:
+        """For a job that changes no weight, and so need not suit the built-in photographs."""
+        if self._options.calibration is None:
+            self.calibration = no_calibration(self.signature)
+
+    @cached_property
+    def user_measure(self) -> UserMeasure | None:
+        """Its first use scores the original, so use it before slow work to find mistakes early."""
+        evaluate = self._options.evaluate
+        return None if evaluate is None else UserMeasure(evaluate, self.original)
+
+    def make_evaluation_repeatable(self) -> None:
+        """Call this first if several models will be assessed: the data may be a one-shot stream."""
+        if self.evaluation:
+            self.evaluation.make_repeatable(self._cleanup)
+
+    def record(self, model: nn.Module) -> RecordedModel:
+        batches = self.calibration.batches
+        return RecordedModel(model, batches[0]() if batches else self.signature.example)
+
+    def assess(
+        self, changed: nn.Module, score: Score | None = None
+    ) -> tuple[OutputChange, Accuracy | None]:
+        """Against the original, on the evaluation data or else the held-out calibration data.
+
+        `score` saves calling the user's measure on a model that it has already seen.
+        """
+        comparison, accuracy = Comparison(self.original, changed), None
+        if data := self.evaluation:
+            accuracy = comparison.add(data.batches()).accuracy(data.description)
+            change = comparison.change("evaluation inputs")
+        else:
+            comparison.add(load() for load in self.calibration.checks)
+            change = comparison.change(self.calibration.checks_description)
+        if measure := self.user_measure:
+            accuracy = accuracy or Accuracy("the caller's evaluate function", 0)
+            accuracy = dataclasses.replace(accuracy, score=score or measure.score(changed))
+        return change, accuracy
+
+    def data_warnings(self, calibrated: bool = True) -> list[str]:
+        """Complete only after `assess`, which finds the unreadable evaluation images."""
+        found = list(self.calibration.warnings) if calibrated else []
+        if self.evaluation:
+            found += self.evaluation.warnings()
+            if calibrated and _same_data(self._options.calibration, self._options.eval_data):
+                found.append(
+                    "The evaluation data is the calibration data, which flatters the result."
+                )
+        return found
+
+
+def _same_data(first: Any, second: Any) -> bool:
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
+    return first is second

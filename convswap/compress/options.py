@@ -1,0 +1,43 @@
+"""The arguments that every lossy step takes, checked before any slow work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from torch import nn
+
+from convswap.support.errors import InputError
+from convswap.support.progress import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressionOptions:
+    example_inputs: Any = None
+    calibration: Any = None
+    keep: str | Iterable[str] | None = ()
+    mean: Any = None
+    std: Any = None
+    seed: int = 0
+    progress: Progress | None = None
+    eval_data: Any = None
+    classes: Any = None
+    evaluate: Callable[[nn.Module], float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
+            raise InputError(f"the seed must be a whole number from 0 up, got {self.seed!r}")
+        if self.classes is not None and self.eval_data is None:
+            raise InputError("classes are given without an evaluation folder (--eval)")
+        for name in ("evaluate", "progress"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise InputError(f"{name} must be a function, got {getattr(self, name)!r}")
+
+    def keep_globs(self) -> list[str]:
+        several = isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
+        globs: list[Any] = list(self.keep or ()) if several or self.keep is None else [self.keep]
+        if not all(isinstance(glob, str) for glob in globs):
+            raise InputError(f"keep must be globs over layer names, got {self.keep!r}")
+        return globs
