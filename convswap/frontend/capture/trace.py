@@ -142,7 +142,7 @@ def map_argument(function: Callable[[Any], Any], argument: Any) -> Any:
     if isinstance(argument, dict):
         return {key: map_argument(function, item) for key, item in argument.items()}
     if isinstance(argument, slice):
-        return slice(*map_argument(function, (argument.start, argument.stop, argument.node)))
+        return slice(*map_argument(function, (argument.start, argument.stop, argument.step)))
     return function(argument)
 
 
