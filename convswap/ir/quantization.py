@@ -1,0 +1,119 @@
+"""What an int8 layer computes, whichever kernel runs it.
+
+    u[c] = clamp(round(x[c] * gain[c]) + zero[c], 0, 255)
+    y[o] = bias[o] + step[o] * sum over c, taps of q[o, c, tap] * (u[c] - zero[c])
+
+The model holds ordinary float32 weights `q * step[o] * gain[c]`, so it also runs without kernels.
+The integers `q` are read back from those, even after a norm has been folded into them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.support.errors import InputError
+
+LARGEST_BYTE, LARGEST_WEIGHT = 255, 127
+QUAD = 4  # neighbouring channels, which one instruction multiplies and adds
+# 255 times this fits in 16 bits, so weights of one sign that sum to no more cannot saturate.
+SUM_BOUND = 128
+RUNS = (16, 8, 4, 2, 1)
+_OFF_GRID = 1e-3  # of a step; folding a norm in float32 moves a weight by about 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """How each channel of a value maps to bytes. Both are float32, and `zero` is a whole number."""
+
+    gain: Tensor
+    zero: Tensor
+
+    def __post_init__(self) -> None:
+        gain, zero = self.gain, self.zero
+        if gain.dim() != 1 or gain.shape != zero.shape:
+            raise InputError("a quantisation needs one gain and one zero for each channel")
+        whole = zero.round().clamp(0, LARGEST_BYTE)
+        if not (gain.isfinite().all() and (gain > 0).all() and torch.equal(zero, whole)):
+            raise InputError("a quantisation's gains must be positive, and its zeros bytes")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Quantization):
+            return NotImplemented
+        return torch.equal(self.gain, other.gain) and torch.equal(self.zero, other.zero)
+
+    def __hash__(self) -> int:
+        return len(self.gain)
+
+    def __getitem__(self, channels: slice) -> Quantization:
+        return Quantization(self.gain[channels], self.zero[channels])
+
+    def encode(self, x: Tensor, axis: int = 1) -> Tensor:
+        """The bytes, in the dtype of `x`. NaN becomes 0, as the lowest values do."""
+        gain, zero = self._along(x, axis)
+        return torch.addcmul(zero, x, gain).nan_to_num_(0).clamp_(0, LARGEST_BYTE).round_()
+
+    def decode(self, whole: Tensor, axis: int = 1) -> Tensor:
+        gain, zero = self._along(whole, axis)
+        return (whole - zero) / gain
+
+    def round(self, x: Tensor, axis: int = 1) -> Tensor:
+        """`x` as an int8 layer sees it."""
+        return self.decode(self.encode(x, axis), axis)
+
+    def _along(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        shape = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
+        return self.gain.to(x).view(shape), self.zero.to(x).view(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedLayer:
+    """All that an int8 layer needs beside its float weights."""
+
+    input: Quantization
+    peaks: Tensor  # for each output channel, the largest magnitude among its integers
+
+    def weight_gains(self, shape: tuple[int, ...]) -> Tensor:
+        """The gain of the input that each weight meets, as (outputs, inputs of a group, 1)."""
+        outputs, group_inputs = shape[:2]
+        groups, rest = divmod(len(self.input.gain), group_inputs)
+        if rest or not groups or outputs % groups or self.peaks.shape != (outputs,):
+            raise InputError(f"the quantisation is not for a weight of shape {tuple(shape)}")
+        return self.input.gain.view(groups, -1, 1).repeat_interleave(outputs // groups, 0)
+
+    def integers(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """`q` as int8 in the shape of `weight`, and `step`. Refuses weights that have moved."""
+        plain = weight.detach().reshape(*weight.shape[:2], -1) / self.weight_gains(weight.shape)
+        lowest, highest = plain.flatten(1).aminmax(dim=1)
+        step = torch.maximum(highest, -lowest) / self.peaks.clamp(1, LARGEST_WEIGHT)
+        plain /= step.where(step > 0, 1)[:, None, None]
+        whole = plain.round()
+        if not plain.sub_(whole).abs_().max() <= _OFF_GRID:
+            raise InputError("its weights have changed since it was quantised")
+        return whole.to(torch.int8).view(weight.shape), step
+
+
+def in_quads(weight: Tensor) -> Tensor:
+    """(outputs, inputs, taps...) as [output][tap and quad][channel], the order of every kernel."""
+    by_tap = weight.reshape(*weight.shape[:2], -1).mT
+    return F.pad(by_tap, (0, -weight.shape[1] % QUAD)).reshape(len(weight), -1, QUAD)
+
+
+def longest_run(quads: Tensor) -> int:
+    """How many quads in a row can be summed in 16 bits for any input, or 0 if not even one can.
+
+    Without a dot-product instruction, a quad's first pair goes to one 16-bit sum and its second to
+    another. Runs start at multiples of their length.
+    """
+    longest = 0
+    sums = torch.stack([quads.clamp(min=0), quads.clamp(max=0).neg()]).to(torch.int16)
+    sums = sums[..., 0::2] + sums[..., 1::2]
+    for run in reversed(RUNS):
+        if sums.max() > SUM_BOUND:
+            break
+        longest, sums = run, F.pad(sums, (0, 0, 0, sums.shape[2] % 2))
+        sums = sums[:, :, 0::2] + sums[:, :, 1::2]
+    return longest
