@@ -1,6 +1,7 @@
 """convswap against the fastest of its peers, on the same weights and threads.
 
     python bench/peers.py resnet50 --prune 0.5 --batch-sizes 1,8
+    python bench/peers.py resnet50 --precision int8 --calibration photos/ --eval val/
 
 It needs the `bench` extra. `convswap bench models --against` runs the same code.
 """
@@ -9,6 +10,9 @@ from __future__ import annotations
 
 import statistics
 import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,6 +33,15 @@ from convswap.cli.bench.output import (
 from convswap.report.text import printable
 from convswap.support.errors import ConvswapError
 
+FLOAT_PEERS = (*bench.PEERS[:-1], "openvino-default")
+INT8_PEERS = (*bench.INT8_PEERS, "openvino-default")
+ALL_PEERS = (*bench.PEERS, *INT8_PEERS)
+
+
+class Precision(StrEnum):
+    int8 = "int8"
+
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -36,13 +49,28 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def main(
     names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None,
     batch_sizes: bench.BatchSizes = "1,8",
-    peers: Annotated[str, typer.Option(metavar="LIST")] = ",".join(bench.PEERS[:-1]),
+    peers: Annotated[
+        str | None, typer.Option(metavar="LIST", help=f"Some of {', '.join(ALL_PEERS)}.")
+    ] = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Quantise, and compare with the int8 peers.")
+    ] = None,
+    cache: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Keeps the peers' quantised models and quantising times for later runs.",
+            file_okay=False,
+        ),
+    ] = None,
     budget: bench.CellBudget = 10.0,
     weights: options.Weights = None,
     random_weights: options.RandomWeights = False,
     input_size: options.OneInputSize = None,
     prune: options.Prune = None,
+    max_drop: pruning_options.MaxDrop = None,
     calibration: pruning_options.Calibration = None,
+    eval_folder: pruning_options.Eval = None,
     uniform: Annotated[
         float | None,
         typer.Option(
@@ -58,9 +86,11 @@ def main(
     json_path: options.JsonPath = None,
     csv_path: options.CsvPath = None,
 ) -> None:
+    if peers is None:
+        peers = ",".join(INT8_PEERS if precision else FLOAT_PEERS)
     sweep = ModelSweep(
         batch_sizes=bench.whole_numbers("--batch-sizes", batch_sizes),
-        peers=bench.names_among("--peers", "peer", peers, bench.PEERS),
+        peers=bench.names_among("--peers", "peer", peers, ALL_PEERS),
         budget=budget,
         weights=weights,
         random_weights=random_weights,
@@ -69,10 +99,16 @@ def main(
         calibration=calibration,
         uniform=uniform,
         exact={"force": force, "rules": rules},
+        precision=precision and precision.value,
+        max_drop=max_drop,
+        eval_folder=eval_folder,
+        cache=cache and cache.expanduser(),
     )
     subjects = list(dict.fromkeys(names or ["resnet50"]))
     sweep.check(subjects)
-    results = Results.start("peers", "cpu", threads, json_path, csv_path, sweep.peers)
+    packages = [peer.partition("-")[0] for peer in sweep.peers]
+    packages += ["nncf"] * ("openvino-int8" in sweep.peers)
+    results = Results.start("peers", "cpu", threads, json_path, csv_path, packages)
     notes = sweep.run(subjects, results)
     lines = side_by_side(results.rows)
     means = geometric_means(lines)
@@ -83,15 +119,55 @@ def main(
     columns["zeros"] = shown("sparsity", "{:.0%}")
     columns |= {f"{name} ms": in_milliseconds(name) for name in (*sweep.peers, "convswap")}
     columns |= {"over eager": shown("speedup", "{:.2f}x")} if "eager" in sweep.peers else {}
-    columns["over the fastest peer"] = ratio("over_fastest_peer")
+    rival = "int8 peer" if precision else "peer"
+    columns[f"over the fastest {rival}"] = ratio("over_fastest_peer")
     print_table(columns, lines)
+    if sweep.compresses or sweep.has_int8_peers or eval_folder:
+        print_engines(results.rows)
     summary = (
         f"Batch {mean['batch']}: geometric mean {mean['geometric_mean']:.2f}x over the fastest "
-        f"peer, lowest {mean['lowest']:.2f}x, from {mean['models']} of {len(subjects)} models."
+        f"{rival}, lowest {mean['lowest']:.2f}x, from {mean['models']} of {len(subjects)} models."
         for mean in means
     )
-    print_notes([*summary, *notes, *model_notes(results.rows)])
+    print_notes([*summary, *notes, *lossy_notes(results.rows), *model_notes(results.rows)])
     results.finish()
+
+
+def print_engines(rows: list[Row]) -> None:
+    """A line for each model and engine: convswap's speed over it, and what it costs."""
+    lines: dict[tuple[str, str], Row] = {}
+    for row in (row for row in rows if "seconds" in row):
+        lines.setdefault((row["model"], row["engine"]), dict(row))
+    for row in rows:
+        for peer, speedup in row.get("over_peers", {}).items():
+            lines[row["model"], peer][f"over {row['batch']}"] = speedup
+    columns = {"model": shown("model"), "engine": shown("engine")}
+    for batch in dict.fromkeys(row["batch"] for row in rows if "batch" in row):
+        columns[f"convswap over it, batch {batch}"] = shown(f"over {batch}", "{:.2f}x")
+    columns["quantising s"] = shown("quantize_seconds", "{:.1f}")
+    columns["CPU s"] = shown("quantize_cpu_seconds", "{:.1f}")
+    columns["top-1"] = shown("top1", "{:.2f}")
+    columns["same prediction"] = shown("agreement", "{:.1%}")
+    columns["mean KL"] = shown("kl_divergence", "{:.4f}")
+    print_table(columns, list(lines.values()), text_columns=2)
+
+
+def lossy_notes(rows: list[Row]) -> Iterator[str]:
+    for row in rows:
+        if row.get("original_top1") is not None:
+            yield (
+                f"{row['model']}: the original's top-1 is {row['original_top1']:.2f} on "
+                f"{row['eval_images']} images."
+            )
+        if "float_type" in row:
+            yield f"openvino-default ran in {row['float_type']}. It is left out of the fastest."
+        if row.get("cached"):
+            yield "Peers' models and quantising times were read from the cache."
+        if "quantize_seconds" in row and not row["peer"]:
+            yield (
+                "convswap's quantising time is its whole optimize call, with reading the images "
+                "and planning. The peers' is their quantiser's alone."
+            )
 
 
 def side_by_side(rows: list[Row]) -> list[Row]:

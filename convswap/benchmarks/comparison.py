@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from convswap.benchmarks.cells import (
     require_close,
     timing_fields,
 )
-from convswap.benchmarks.engines.base import Engine, Run, output_tensors
+from convswap.benchmarks.engines.base import Engine, Run, output_tensors, wait_until_idle
 from convswap.pipeline.parity import mean_relative_error
 from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
@@ -26,7 +27,9 @@ from convswap.support.tolerance import scaled_error
 MIN_ROUNDS, MAX_ROUNDS = 3, 40
 # A longer call does not notice cold caches and sleeping threads, so it gets no untimed lead-in.
 _SHORT_CALL = 0.15
-_IDLE_SLICE, _LONGEST_SETTLE = 0.01, 0.5
+
+# More fields for each engine's row, from its timed run and the input that the run reads.
+Assess = Callable[[Mapping[Engine, Run], Tensor], Mapping[Engine, Row]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,12 @@ class Reference:
 
 
 def compare(
-    engines: Sequence[Engine], x: Tensor, reference: Reference, budget: float, progress: Progress
+    engines: Sequence[Engine],
+    x: Tensor,
+    reference: Reference,
+    budget: float,
+    progress: Progress,
+    assess: Assess | None = None,
 ) -> list[Row]:
     """A row for each engine. `speedup` is over eager, if it takes part."""
     rows: dict[Engine, Row] = {
@@ -67,19 +75,29 @@ def compare(
     eager = next((spread for engine, spread in seconds.items() if engine.name == "eager"), None)
     for engine, spread in seconds.items():
         rows[engine] |= timing_fields(spread, eager, len(x))
-    if peers := [engine for engine in seconds if engine.is_peer]:
-        fastest = min(peers, key=lambda engine: seconds[engine].median)
+    if peers := {engine: spread for engine, spread in seconds.items() if engine.is_peer}:
         for engine in seconds.keys() - peers:
-            ratio = seconds[engine].speedup_over(seconds[fastest])
-            rows[engine] |= {"fastest_peer": fastest.name} | quartiles("over_fastest_peer", ratio)
+            rows[engine] |= _over_peers(seconds[engine], engine.precision, peers)
+    for engine, fields in assess(runs, x).items() if assess else ():
+        rows[engine] |= fields
     return list(rows.values())
+
+
+def _over_peers(ours: Spread, precision: str | None, peers: Mapping[Engine, Spread]) -> Row:
+    row: Row = {"over_peers": {p.name: ours.speedup_over(s).median for p, s in peers.items()}}
+    if rivals := [peer for peer in peers if peer.precision == precision]:
+        fastest = min(rivals, key=lambda peer: peers[peer].median)
+        row["fastest_peer"] = fastest.name
+        row |= quartiles("over_fastest_peer", ours.speedup_over(peers[fastest]))
+    return row
 
 
 def _best_checked_run(engine: Engine, x: Tensor, reference: Reference, row: Row) -> Run:
     runs = engine.variants(x)
     errors = {variant: reference.errors(run()) for variant, run in runs.items()}
     best = min(errors, key=lambda variant: errors[variant]["max_error"])
-    right = {v: run for v, run in runs.items() if errors[v]["max_error"] <= reference.tolerance}
+    allowed = math.inf if engine.lossy else reference.tolerance
+    right = {v: run for v, run in runs.items() if errors[v]["max_error"] <= allowed}
     if len(right) > 1:
         seconds = _time_settled(right, x.device.type, budget=1.0)
         best = min(seconds, key=lambda variant: seconds[variant].median)
@@ -117,13 +135,3 @@ def _time_settled(
         before=settle,
         progress=progress,
     )
-
-
-def wait_until_idle() -> None:
-    """Sleep until no thread of this process spins, as each engine's do for a while after a call."""
-    deadline = time.perf_counter() + _LONGEST_SETTLE
-    while time.perf_counter() < deadline:
-        used = time.process_time()
-        time.sleep(_IDLE_SLICE)
-        if time.process_time() - used < _IDLE_SLICE / 4:
-            return

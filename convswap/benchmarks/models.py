@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,12 @@ from convswap.benchmarks.cells import (
     is_coarse,
     reason_into,
 )
-from convswap.benchmarks.comparison import Reference, compare
+from convswap.benchmarks.comparison import Assess, Reference, compare
 from convswap.benchmarks.engines.base import Engine, output_tensors
-from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino
+from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino, OpenVinoDefault
 from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile
 from convswap.benchmarks.engines.jittor_peer import Jittor
+from convswap.benchmarks.engines.quantized import Photographs, int8_peers
 from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import conv_sparsity
 from convswap.frontend.capture.copying import copy_model
@@ -28,10 +30,16 @@ from convswap.support.progress import Progress
 from convswap.support.tolerance import MODEL_TOLERANCE
 
 
-def peers_named(names: Sequence[str], model: nn.Module) -> list[Engine]:
+def peers_named(
+    names: Sequence[str],
+    model: nn.Module,
+    photographs: Photographs | None = None,
+    cache: Path | None = None,
+) -> list[Engine]:
     export = OnnxExport(model)
     peers = [Eager(model), Folded(model), TorchCompile(model)]
-    exported = [OnnxRuntime(export), OpenVino(export), Jittor(export)]
+    exported = [OnnxRuntime(export), OpenVino(export), OpenVinoDefault(export), Jittor(export)]
+    exported += int8_peers(export, photographs, cache) if photographs else []
     return [engine for engine in (*peers, *exported) if engine.name in names]
 
 
@@ -42,8 +50,12 @@ def measure_model(
     batch_sizes: Sequence[int],
     budget: float,
     progress: Progress,
+    assess: Assess | None = None,
 ) -> Iterator[list[Row]]:
-    """For each batch size, a row per engine. `image` is a batch of one that `model` takes."""
+    """For each batch size, a row per engine. `image` is a batch of one that `model` takes.
+
+    `assess` is called at the first batch size only.
+    """
     case: Row = {"input": "x".join(map(str, image.shape[1:])), "dtype": dtype_name(image.dtype)}
     case |= {"sparsity": conv_sparsity(model)}
     with torch.no_grad():
@@ -58,7 +70,8 @@ def measure_model(
             require_memory(bytes_per_image * batch * len(engines), image.device.type)
             generator = torch.Generator().manual_seed(0)
             x = torch.randn(batch, *image.shape[1:], generator=generator).to(image)
-            rows = compare(engines, x, _reference(model, x), budget, progress)
+            rows = compare(engines, x, _reference(model, x), budget, progress, assess)
+            assess = None
             seconds_per_image = rows[0].get("seconds", 0.0) / batch
         gc.collect()  # the engines' sessions, threads and buffers
         yield [cell | row for row in rows]

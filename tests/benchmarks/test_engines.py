@@ -9,8 +9,8 @@ from torch import nn
 
 import convswap
 from convswap.benchmarks import memory
-from convswap.benchmarks.comparison import Reference, compare, wait_until_idle
-from convswap.benchmarks.engines.base import Engine, import_peer
+from convswap.benchmarks.comparison import Reference, compare
+from convswap.benchmarks.engines.base import Engine, import_peer, wait_until_idle
 from convswap.benchmarks.engines.exported import OnnxExport
 from convswap.benchmarks.engines.in_torch import Convswap
 from convswap.benchmarks.engines.jittor_peer import _Worker
@@ -100,12 +100,13 @@ def test_the_model_is_exported_once(monkeypatch):
 
 
 def test_telemetry_is_off_before_a_peer_is_imported(tmp_path, monkeypatch):
-    for variable in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+    variables = ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI")
+    for variable in variables:
         monkeypatch.setenv(variable, "0")
     (tmp_path / "mock_peer.py").write_text("import os\nseen = dict(os.environ)")
     monkeypatch.syspath_prepend(tmp_path)
     seen = import_peer("mock_peer").seen
-    assert seen["ORT_DISABLE_TELEMETRY"] == seen["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+    assert [seen[variable] for variable in variables] == ["1"] * 3
     with pytest.raises(InputError, match="`bench` extra"):
         import_peer("mock_peer_that_is_absent")
 

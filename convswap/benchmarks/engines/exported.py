@@ -23,7 +23,7 @@ from convswap.benchmarks.engines.base import (
     require_cpu_float32,
 )
 
-_INPUT, _BATCH = "images", "batch"
+INPUT, _BATCH = "images", "batch"
 WHOLE_BATCH, IMAGE_PER_THREAD = "whole batch", "an image per thread"
 
 
@@ -51,26 +51,31 @@ class OnnxExport:
                 TensorOutputs(self._model),
                 (image,),
                 path,
-                input_names=[_INPUT],
-                dynamic_axes={_INPUT: {0: _BATCH}},
+                input_names=[INPUT],
+                dynamic_axes={INPUT: {0: _BATCH}},
                 dynamo=False,
             )
 
 
-class OnnxRuntime(Engine):
-    name = "onnxruntime"
-
+class _Exported(Engine):
     def __init__(self, export: OnnxExport) -> None:
         self._export = export
+
+    def _model_path(self, x: Tensor) -> str:
+        return self._export.path(x)
+
+
+class OnnxRuntime(_Exported):
+    name = "onnxruntime"
 
     def variants(self, x: Tensor) -> dict[str, Run]:
         require_cpu_float32(self.name, x)
         threads, images = torch.get_num_threads(), x.numpy()
         session = self._session(x, len(x), threads)
-        variants: dict[str, Run] = {WHOLE_BATCH: lambda: session.run(None, {_INPUT: images})}
+        variants: dict[str, Run] = {WHOLE_BATCH: lambda: session.run(None, {INPUT: images})}
         if len(x) > 1:
             serial, pool = self._session(x, 1, 1), ThreadPoolExecutor(threads)
-            feeds = [{_INPUT: image[None]} for image in images]
+            feeds = [{INPUT: image[None]} for image in images]
             variants[IMAGE_PER_THREAD] = lambda: _rebatch(
                 list(pool.map(lambda feed: serial.run(None, feed), feeds))
             )
@@ -84,30 +89,36 @@ class OnnxRuntime(Engine):
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
         options.add_free_dimension_override_by_name(_BATCH, batch)
-        return runtime.InferenceSession(self._export.path(x), options, ["CPUExecutionProvider"])
+        return runtime.InferenceSession(self._model_path(x), options, ["CPUExecutionProvider"])
 
 
-class OpenVino(Engine):
+class OpenVino(_Exported):
     name = "openvino"
-
-    def __init__(self, export: OnnxExport) -> None:
-        self._export = export
 
     def variants(self, x: Tensor) -> dict[str, Run]:
         require_cpu_float32(self.name, x)
-        images = x.numpy()
-        request = self._compile(x, len(x), streams=1).create_infer_request()
-        variants: dict[str, Run] = {
-            WHOLE_BATCH: lambda: request.infer(
-                [images], share_inputs=True, share_outputs=True
-            ).to_tuple()
-        }
-        if len(x) > 1:
-            variants[IMAGE_PER_THREAD] = self._streamed(x)
+        variants = {}
+        for float_type in self._float_types():
+            suffix = "" if float_type == "f32" else f", {float_type}"
+            variants[WHOLE_BATCH + suffix] = self._whole(x, float_type)
+            if len(x) > 1:
+                variants[IMAGE_PER_THREAD + suffix] = self._streamed(x, float_type)
         return variants
 
-    def _streamed(self, x: Tensor) -> Run:
-        compiled = self._compile(x, 1, streams=min(len(x), torch.get_num_threads()))
+    def _float_types(self) -> list[str]:
+        return ["f32"]
+
+    def _default_float_type(self) -> str:
+        """bfloat16 or float16, wherever the CPU has it."""
+        core = import_peer("openvino").Core()
+        return core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+
+    def _whole(self, x: Tensor, float_type: str) -> Run:
+        request, images = self._compile(x, len(x), 1, float_type).create_infer_request(), x.numpy()
+        return lambda: request.infer([images], share_inputs=True, share_outputs=True).to_tuple()
+
+    def _streamed(self, x: Tensor, float_type: str) -> Run:
+        compiled = self._compile(x, 1, min(len(x), torch.get_num_threads()), float_type)
         requests = [compiled.create_infer_request() for _ in x]
         images = x.numpy()
 
@@ -120,13 +131,12 @@ class OpenVino(Engine):
 
         return run
 
-    def _compile(self, x: Tensor, batch: int, streams: int) -> Any:
+    def _compile(self, x: Tensor, batch: int, streams: int, float_type: str) -> Any:
         core = import_peer("openvino").Core()
-        model = core.read_model(self._export.path(x))
+        model = core.read_model(self._model_path(x))
         model.reshape([batch, *x.shape[1:]])
         settings = {
-            # The default is bfloat16 wherever the CPU has it.
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": float_type,
             "PERFORMANCE_HINT": "LATENCY" if streams == 1 else "THROUGHPUT",
             "NUM_STREAMS": str(streams),
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
@@ -136,6 +146,18 @@ class OpenVino(Engine):
             # It leaves logical cores out unless told otherwise.
             compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
         return compiled
+
+
+class OpenVinoDefault(OpenVino):
+    """At the precision that OpenVINO chooses when it is not told."""
+
+    name, lossy, precision = "openvino-default", True, "default"
+
+    def _float_types(self) -> list[str]:
+        return [self._default_float_type()]
+
+    def details(self, x: Tensor) -> dict[str, object]:
+        return {"float_type": self._default_float_type()}
 
 
 def _rebatch(outputs_by_image: list[list[np.ndarray]]) -> list[np.ndarray]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from convswap.benchmarks.engines.base import Engine, Run
+from convswap.benchmarks.engines.base import Engine, Run, timed_quantizing
+from convswap.benchmarks.weights import conv_sparsity
 from convswap.frontend.capture.copying import copy_model
-from convswap.frontend.module.wrapper import OptimizedModel, implementations
+from convswap.frontend.module.wrapper import OptimizedModel, implementations, plain_copy
+from convswap.pipeline.api import optimize
 from convswap.pipeline.baseline import folded_baseline
 from convswap.support.torch_internals import inductor_config
 
@@ -81,3 +84,26 @@ class Convswap(Engine):
         kept_original = self._model.report.kept_original
         details: dict[str, object] = {"implementations": dict(ran.most_common())}
         return details | ({"kept_original": kept_original} if kept_original else {})
+
+
+class CompressedConvswap(Convswap):
+    """From one lossy call of `optimize`, which plans for every batch size."""
+
+    def __init__(
+        self, model: nn.Module, batch_sizes: Sequence[int], arguments: Mapping[str, Any]
+    ) -> None:
+        super().__init__("convswap", self._compressed, lossy=True)
+        self.precision = arguments.get("precision")
+        self._original, self._batch_sizes, self._arguments = model, batch_sizes, arguments
+        self._fast: OptimizedModel | None = None
+
+    def _compressed(self, x: Tensor) -> OptimizedModel:
+        if self._fast is None:
+            shapes = [(batch, *x.shape[1:]) for batch in self._batch_sizes if batch != len(x)]
+            with timed_quantizing() as self._times:
+                self._fast = optimize(self._original, x, shapes=shapes, **self._arguments)
+        return self._fast
+
+    def details(self, x: Tensor) -> dict[str, object]:
+        sparsity = conv_sparsity(plain_copy(self._model, share_parameters=True))
+        return super().details(x) | self._times | {"sparsity": sparsity}

@@ -21,7 +21,7 @@ from convswap.support.errors import InputError
 
 
 class Jittor(Engine):
-    name = "jittor"
+    name, rereads_input = "jittor", False
 
     def __init__(self, export: OnnxExport) -> None:
         self._export = export

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from convswap.cli.bench.options import INT8_PEERS
 from convswap.cli.bench.output import Results, Row
 from convswap.cli.options import ImageSize
 from convswap.report.progress import progress_bars
@@ -19,6 +23,16 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from convswap.benchmarks.engines.base import Engine
+    from convswap.compress.job import CompressionJob
+
+_BUILTIN_PHOTOGRAPHS = 300  # as many as NNCF takes by default
+
+
+class _Subject(NamedTuple):
+    original: nn.Module  # before any pruning
+    model: nn.Module  # what the peers get
+    image: Tensor
+    ours: list[Engine]
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,19 @@ class ModelSweep:
     uniform: float | None = None
     exact: dict[str, Any] = field(default_factory=dict)  # arguments of `optimize`
     lossy: dict[str, Any] = field(default_factory=dict)  # more of them, for a second engine
+    # With either of these the peers get the original weights, and convswap's result is lossy.
+    precision: str | None = None
+    max_drop: float | None = None
+    eval_folder: Path | None = None
+    cache: Path | None = None  # for the int8 peers
+
+    @property
+    def compresses(self) -> bool:
+        return self.precision is not None or self.max_drop is not None
+
+    @property
+    def has_int8_peers(self) -> bool:
+        return not set(self.peers).isdisjoint(INT8_PEERS)
 
     def check(self, names: Sequence[str]) -> None:
         if self.weights and len(names) != 1:
@@ -46,8 +73,17 @@ class ModelSweep:
             raise InputError("--weights and --random-weights exclude each other")
         if self.prune is not None and self.uniform is not None:
             raise InputError("--prune and --uniform exclude each other")
-        if self.calibration is not None and self.prune is None:
+        calibrates = self.prune is not None or self.compresses or self.has_int8_peers
+        if self.calibration is not None and not calibrates:
             raise InputError("--calibration needs --prune")
+        if self.calibration == "none" and self.has_int8_peers:
+            raise InputError("the int8 peers need images: give --calibration DIR or builtin")
+        if self.max_drop is not None and (self.prune is not None or self.uniform is not None):
+            raise InputError(
+                "--max-drop chooses how much to prune; leave out --prune and --uniform"
+            )
+        if self.max_drop is not None and self.eval_folder is None:
+            raise InputError("--max-drop needs --eval DIR, the images on which to measure the drop")
 
     def run(self, names: Sequence[str], results: Results) -> list[str]:
         """Add every model's rows to `results`, and return what the reader should know of them."""
@@ -65,22 +101,54 @@ class ModelSweep:
         return notes
 
     def _measure(self, name: str, notes: list[str], progress: Progress) -> Iterator[list[Row]]:
+        from convswap.benchmarks.accuracy import AccuracyCheck
         from convswap.benchmarks.models import measure_model, peers_named
 
         progress(name, 0, len(self.batch_sizes))
         prepare = self._saved if os.path.isfile(name) and not name.endswith(".py") else self._named
-        model, image, ours = prepare(name, notes, progress)
-        engines = [*peers_named(self.peers, model), *ours]
-        cells = measure_model(model, image, engines, self.batch_sizes, self.budget, progress)
-        for done, rows in enumerate(cells, 1):
-            progress(name, done, len(self.batch_sizes))
-            yield rows
+        with ExitStack() as cleanup:
+            subject = prepare(name, notes, progress)
+            job = self._job(subject, cleanup, progress)
+            photographs = partial(_photographs, job) if job else None
+            engines = [
+                *peers_named(self.peers, subject.model, photographs, self.cache),
+                *subject.ours,
+            ]
+            assess = AccuracyCheck(job) if job and self.eval_folder else None
+            cells = measure_model(
+                subject.model,
+                subject.image,
+                engines,
+                self.batch_sizes,
+                self.budget,
+                progress,
+                assess,
+            )
+            for done, rows in enumerate(cells, 1):
+                progress(name, done, len(self.batch_sizes))
+                yield rows
+            notes += job.data_warnings(calibrated=self.has_int8_peers) if job else []
 
-    def _named(
-        self, name: str, notes: list[str], progress: Progress
-    ) -> tuple[nn.Module, Tensor, list[Engine]]:
+    def _job(
+        self, subject: _Subject, cleanup: ExitStack, progress: Progress
+    ) -> CompressionJob | None:
+        """Images, prepared as convswap prepares them, if a peer or `--eval` needs any."""
+        from convswap.compress.job import CompressionJob
+        from convswap.compress.options import CompressionOptions
+
+        if not (self.has_int8_peers or self.eval_folder):
+            return None
+        options = CompressionOptions(
+            example_inputs=subject.image,
+            calibration=self.calibration,
+            eval_data=self.eval_folder,
+            progress=progress,
+        )
+        return CompressionJob(subject.original, options, cleanup)
+
+    def _named(self, name: str, notes: list[str], progress: Progress) -> _Subject:
         from convswap.benchmarks.cells import labelled
-        from convswap.benchmarks.engines.in_torch import Convswap
+        from convswap.benchmarks.engines.in_torch import CompressedConvswap, Convswap
         from convswap.benchmarks.weights import enliven, prune_uniformly
         from convswap.cli.machine import example_input, torch_dtype
         from convswap.compress.prune import prune_with_summary
@@ -89,12 +157,22 @@ class ModelSweep:
 
         loaded = load_model(name, self.weights, self.random_weights)
         notes += [*loaded.notes, *loaded.warnings]
-        model = loaded.module.to(self.device)
+        original = model = loaded.module.to(self.device)
         image = example_input(model, self.size, 1, self.device, torch_dtype("float32"))
         if loaded.random_weights:
             enliven(model, image)
         if self.uniform is not None:
+            model = copy.deepcopy(model)
             prune_uniformly(model, self.uniform)
+        if self.compresses:
+            given: dict[str, Any] = {"precision": self.precision, "prune": self.prune}
+            given |= {"calibration": self.calibration, "progress": progress, **self.exact}
+            if self.max_drop is not None:
+                given |= {"max_drop": self.max_drop, "eval_data": self.eval_folder}
+            arguments = {key: value for key, value in given.items() if value is not None}
+            return _Subject(
+                original, model, image, [CompressedConvswap(model, self.batch_sizes, arguments)]
+            )
         if self.prune is not None:
             model, summary = prune_with_summary(
                 model,
@@ -114,11 +192,10 @@ class ModelSweep:
                 lossy=bool(lossy),
             )
 
-        return model, image, [engine({}), engine(self.lossy)] if self.lossy else [engine({})]
+        ours = [engine({}), engine(self.lossy)] if self.lossy else [engine({})]
+        return _Subject(original, model, image, ours)
 
-    def _saved(
-        self, path: str, notes: list[str], progress: Progress
-    ) -> tuple[nn.Module, Tensor, list[Engine]]:
+    def _saved(self, path: str, notes: list[str], progress: Progress) -> _Subject:
         from convswap.benchmarks.cells import dtype_name
         from convswap.benchmarks.engines.in_torch import Convswap
         from convswap.cli.machine import example_input, torch_dtype
@@ -126,7 +203,7 @@ class ModelSweep:
         from convswap.saving import load
 
         changes = (self.weights, self.random_weights, *self.exact.values(), *self.lossy)
-        if any(changes) or self.prune is not None or self.uniform is not None:
+        if any(changes) or self.compresses or self.prune is not None or self.uniform is not None:
             raise InputError("a saved file keeps its weights and plan: no option may change them")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -143,4 +220,15 @@ class ModelSweep:
             fast, size._replace(channels=size.channels or saved.shape[-3]), 1, device, dtype
         )
         engine = Convswap("convswap", lambda x: fast, lossy=fast.report.lossy is not None)
-        return plain_copy(fast, share_parameters=True), image, [engine]
+        model = plain_copy(fast, share_parameters=True)
+        return _Subject(model, model, image, [engine])
+
+
+def _photographs(job: CompressionJob) -> Tensor:
+    import torch
+
+    calibration = job.calibration
+    if calibration.originals:
+        return torch.stack([load() for load in calibration.originals])
+    batches = calibration.batches[: _BUILTIN_PHOTOGRAPHS // job.signature.batch_size]
+    return torch.cat([load().image for load in batches])

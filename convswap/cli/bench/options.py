@@ -14,6 +14,7 @@ from convswap.support.suggest import unknown
 from convswap.tuning.rules.ruleset import implementation_names
 
 PEERS = ("eager", "folded", "torch.compile", "onnxruntime", "openvino", "jittor")
+INT8_PEERS = ("onnxruntime-int8", "onnxruntime-int8-per-channel", "openvino-int8")
 
 
 def split_list(flag: str, text: str) -> list[str]:

@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ class Calibration:
     checks: list[Callable[[], Batch]] = field(default_factory=list)  # for measuring the change
     checks_description: str = ""
     warnings: list[str] = field(default_factory=list)
+    # A folder's images, each once and as it would be evaluated.
+    originals: list[Callable[[], Tensor]] = field(default_factory=list)
 
 
 def open_calibration(
@@ -129,10 +132,13 @@ def _from_folder(
     def pick(rng: random.Random) -> Image.Image:
         return read_picture(rng.choice(fitted))
 
+    def centred(path: Path) -> Tensor:
+        return preprocessing.centre(read_picture(path))
+
     def view(index: int) -> Tensor:
         """Each picture as it would be evaluated, and after them random crops and collages."""
         if index < len(fitted):
-            return preprocessing.centre(read_picture(paths[index]))
+            return centred(paths[index])
         rng = random.Random(f"{seed} {index}")
         if index % 3:
             return preprocessing.random_view(collage(pick, rng), rng, least_area=0.7)
@@ -147,6 +153,7 @@ def _from_folder(
         _batches_of(view, checked, signature),
         "held-out calibration images" if held_out else "calibration images",
         folder.warnings(),
+        [partial(centred, path) for path in paths],
     )
 
 
