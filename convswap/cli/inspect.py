@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from convswap.cli import options
-from convswap.cli.outputs import check_distinct, write_reports
+from convswap.cli.outputs import check_distinct, file_facts, write_reports
+from convswap.report.text import Fact
 from convswap.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,23 +24,24 @@ Saved = Annotated[
 
 def inspect(
     path: Saved,
+    layers: options.Layers = False,
     json: options.JsonPath = None,
     html: options.HtmlPath = None,
     csv: options.CsvPath = None,
 ) -> None:
     """Print the report of a saved model."""
     check_distinct({"PATH": path, "--json": json, "--html": html, "--csv": csv})
-    report = _read(path)
+    report, file = _read(path)
 
     from convswap.report.terminal import print_report
 
     try:
-        print_report(report)
+        print_report(report, layers, file)
     finally:
         write_reports(report, json, html, csv)
 
 
-def _read(path: Path) -> Report:
+def _read(path: Path) -> tuple[Report, list[Fact]]:
     from convswap.report.public import Report
 
     try:
@@ -52,8 +54,8 @@ def _read(path: Path) -> Report:
     if text is None:
         from convswap.saving import read_report
 
-        return read_report(path)
+        return read_report(path), file_facts(path)
     try:
-        return Report.from_dict(loads(text))
+        return Report.from_dict(loads(text)), []
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a report from convswap optimize: {error}") from error

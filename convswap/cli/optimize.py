@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from convswap.cli import options, pruning_options
 from convswap.cli.machine import use_machine
-from convswap.cli.outputs import announce, check_distinct, write_reports
+from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
 from convswap.report.progress import progress_bars
+from convswap.report.text import Fact
 
 Output = Annotated[
     Path | None,
@@ -41,6 +43,7 @@ def optimize(
     device: options.Device = "cpu",
     dtype: options.Dtype = "float32",
     threads: options.Threads = None,
+    layers: options.Layers = False,
     output: Output = None,
     json: options.JsonPath = None,
     html: options.HtmlPath = None,
@@ -80,9 +83,10 @@ def optimize(
         notes=workload.loaded.notes + fast.report.notes,
         warnings=workload.loaded.warnings + fast.report.warnings,
     )
-    try:
-        print_report(fast.report)
-    finally:  # a pager that was closed early must not cost the files
-        write_reports(fast.report, json, html, csv)
+    with ExitStack() as afterwards:  # neither a full disk nor a closed pager may cost the rest
+        file: list[Fact] = []
+        afterwards.callback(write_reports, fast.report, json, html, csv)
+        afterwards.callback(print_report, fast.report, layers, file)
         if output is not None:
             announce(output, note=write(fast, output))
+            file += file_facts(output)

@@ -260,6 +260,10 @@ Prune = Annotated[
         rich_help_panel=PRUNING_PANEL,
     ),
 ]
+Layers = Annotated[
+    bool,
+    typer.Option("--layers", help="Print every layer and detail.", rich_help_panel=OUTPUT_PANEL),
+]
 JsonPath = Annotated[Path | None, output_option("--json", help="Write the results as JSON.")]
 CsvPath = Annotated[Path | None, output_option("--csv", help="Write the table as CSV.")]
 HtmlPath = Annotated[Path | None, output_option("--html", help="Write the report as one web page.")]

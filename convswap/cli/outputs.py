@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convswap.report.text import console, json_text, printable
+from rich.filesize import decimal
+
+from convswap.report.text import Fact, console, json_text, printable
 from convswap.support.errors import InputError
 from convswap.support.files import write_text
 
@@ -36,6 +38,11 @@ def write_reports(report: Report, json: Path | None, html: Path | None, csv: Pat
         if path is not None:
             write_text(path, render())
             announce(path)
+
+
+def file_facts(path: Path) -> list[Fact]:
+    """Nothing for a pipe or a device, which has no size."""
+    return [Fact("File", f"{path}, {decimal(path.stat().st_size)}")] if path.is_file() else []
 
 
 def announce(path: Path, note: str = "") -> None:

@@ -14,10 +14,12 @@ from convswap.frontend.capture.inputs import Example, example_for
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
+from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.pipeline.timing import time_models
 from convswap.report.public import Report
+from convswap.report.steps import pruning_steps
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress, silent
 
@@ -68,7 +70,7 @@ def optimize(
         for each in examples:  # before any slow work
             with trial(model):
                 run_or_explain(model, each)
-        summary = None
+        original, summary = model, None
         if prunes or eval_data is not None or evaluate is not None:
             from convswap.compress.prune import prune_with_summary
 
@@ -79,7 +81,10 @@ def optimize(
                 latency=_Latency(example, preferences),
             )  # fmt: skip
         fast = swap_convolutions(model, examples, preferences, reporter)
-    fast.report = replace(fast.report, pruning=summary)
+        starts = [(step, original) for step in pruning_steps(summary)]
+        starts += [(step, model) for step in fast.report.fft_steps()]
+        steps = measure_gains(fast, starts, example, preferences, reporter)
+    fast.report = replace(fast.report, pruning=summary, steps=steps)
     return fast
 
 

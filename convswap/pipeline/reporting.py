@@ -19,6 +19,7 @@ from convswap.ir.plan import LayerDecision
 from convswap.pipeline.acceptance import CheckedModel
 from convswap.pipeline.inventory import ConvCall, RegionInventory, conv_calls
 from convswap.pipeline.planning import ModelPlan, Preferences
+from convswap.pipeline.profile import profile
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
 from convswap.report.public import Report
 from convswap.support.gpu import uses_tf32
@@ -42,7 +43,8 @@ def write_report(
         examples, planned.decisions, checked.parities, checked.timings, strict=True
     ):
         rows = _rows(conv_calls(model, example), decisions, inventory.left, checked.kept_original)
-        rows = [replace(row, name=row.name or name) for row in rows]
+        dtype = str(example.image.dtype).removeprefix("torch.")
+        rows = [replace(r, name=r.name or name, precision=r.precision or dtype) for r in rows]
         sizes.append(SizeResult(example.shapes, tuple(rows), parity, timing))
     called = {row.name for size in sizes for row in size.layers}
     warnings = [
@@ -54,6 +56,7 @@ def write_report(
         warnings.append(f"{preferences.force} was forced, but can run none of the convolutions")
     if preferences.options and not any(row.implementation == "fft" for row in sizes[0].layers):
         warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
+    native_share, torch_costs = profile(checked.model, examples[0])
     return Report(
         model=name,
         input_shapes=examples[0].shapes,
@@ -68,6 +71,8 @@ def write_report(
         other_sizes=tuple(sizes[1:]),
         lossy=checked.lossy,
         warnings=(*checked.warnings, *warnings),
+        native_share=native_share,
+        torch_costs=torch_costs,
     )
 
 
@@ -91,7 +96,9 @@ def _rows(
 def _reverted(row: LayerRow) -> LayerRow:
     unfused = replace(row, method="", tiling={}, lossy={}, residual=False, activation="identity")
     reason = "the original computation was kept"
-    return replace(unfused, implementation="torch", reason=reason, seconds=row.torch_seconds)
+    return replace(
+        unfused, implementation="torch", precision="", reason=reason, seconds=row.torch_seconds
+    )
 
 
 def _untouched(call: ConvCall, reason: str) -> LayerRow:

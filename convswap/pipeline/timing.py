@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -15,30 +14,37 @@ from convswap.report.data import Timing
 from convswap.support.timer import Spread, time_interleaved
 
 _ENOUGH_ROUNDS = 40
+_MOST_REPEATS = 8
 # A call longer than this refills the caches many times over, so how it finds them does not matter.
-_CACHES_MATTER_BELOW = 0.1
+_CACHES_MATTER_BELOW = 0.05
 
 
 def time_models(
     models: Mapping[str, nn.Module],
     example: Example,
     progress: Callable[[float], object] | None = None,
-    budget: float = 1.0,
+    budget: float = 2.0,
 ) -> dict[str, Spread]:
-    """Each timed call follows an untimed one of the same model, as it does in a loop."""
-    inputs = example.copy()
+    """Each turn is a short loop of one model, and all turns last about as long.
+
+    With single calls, a stall would more often hit the slower model, and the median would drop it
+    from the faster one's times, though a real loop pays for it.
+    """
+    inputs, device = example.copy(), example.image.device.type
     calls = {name: partial(model, *inputs.args, **inputs.kwargs) for name, model in models.items()}
     with contextlib.ExitStack() as stack:
         for model in models.values():
             stack.enter_context(trial(model))
-        start = time.perf_counter()
-        next(iter(calls.values()))()
+        first = time_interleaved(calls, max_rounds=1, device=device)
+        slowest = max(spread.median for spread in first.values())
         return time_interleaved(
             calls,
             budget=budget,
             max_rounds=_ENOUGH_ROUNDS,
-            device=example.image.device.type,
-            lead_in=int(time.perf_counter() - start < _CACHES_MATTER_BELOW),
+            device=device,
+            lead_in=int(slowest < _CACHES_MATTER_BELOW),
+            repeats={n: min(round(slowest / s.median), _MOST_REPEATS) for n, s in first.items()},
+            warm=True,
             progress=progress,
         )
 

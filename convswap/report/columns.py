@@ -11,7 +11,7 @@ from rich.text import Text
 from convswap.report.text import Fact, console, printable
 
 Row = Sequence[str]
-_LABEL_WIDTH = 13
+_LABEL_WIDTH = 11
 
 
 def column_widths(rows: Sequence[Row]) -> list[int]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from convswap.compress.analysis.summary import PruningSummary
+from convswap.report.steps import LossyStep, pruning_steps
 from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 REPORT_VERSION = 1
 Settings = dict[str, int | float | str | bool]
+# Quartiles further apart than this share of their median mark a machine as noisy.
+_STEADY = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Measurement:
     @classmethod
     def of(cls, spread: Spread) -> Measurement:
         return cls(spread.median, spread.low, spread.high)
+
+    @property
+    def variation(self) -> float:
+        return (self.high - self.low) / self.median if self.median else 0.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,14 @@ class Timing:
     @property
     def images_per_second(self) -> float:
         return self.batch / self.optimized.median if self.optimized.median else 0.0
+
+    @property
+    def variation(self) -> float:
+        return max(each.variation for each in (self.eager, self.optimized, self.speedup))
+
+    @property
+    def noisy(self) -> bool:
+        return self.variation > _STEADY
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,7 @@ class LayerRow:
     groups: int = 1
     residual: bool = False
     activation: str = "identity"
+    precision: str = ""  # of its products; empty means the model's dtype
 
     @classmethod
     def of(cls, decision: LayerDecision) -> LayerRow:
@@ -145,6 +162,7 @@ class LayerRow:
             groups=spec.groups,
             residual=spec.residual,
             activation=spec.activation.kind,
+            precision=str(spec.dtype).removeprefix("torch."),
         )
 
     @property
@@ -170,6 +188,15 @@ class Skipped:
 
     name: str
     reason: str
+
+
+@dataclass(frozen=True)
+class TorchCost:
+    """What all calls of one of PyTorch's operations take of the optimised model's time."""
+
+    operation: str
+    calls: int
+    share: float
 
 
 @dataclass(frozen=True)
@@ -212,21 +239,40 @@ class ReportData:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     seconds: float | None = None  # spent optimising, pruning aside
+    steps: tuple[LossyStep, ...] = ()  # in the order in which they were applied
+    native_share: float | None = None  # of a call's time, in generated code; None on a GPU
+    torch_costs: tuple[TorchCost, ...] = ()  # largest first
 
     @property
     def speedup(self) -> float:
         """Of the returned model over eager PyTorch."""
         return 1.0 if self.kept_original or self.timing is None else self.timing.speedup.median
 
+    @property
+    def exact_speedup(self) -> float | None:
+        """What the same model gains with no lossy step. None where that was not measured."""
+        gain = math.prod(step.gain or 0.0 for step in self.steps)
+        return self.speedup / gain if gain > 0 else None
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values: what `--json` writes."""
-        return {"version": REPORT_VERSION, "speedup": encode(self.speedup), **encode(self)}
+        speedups = {"speedup": self.speedup, "exact_speedup": self.exact_speedup}
+        return {"version": REPORT_VERSION, **encode(speedups), **encode(self)}
 
     @classmethod
     def from_dict(cls, data: object) -> Self:
         """The inverse of `to_dict`. Raises `InputError` on anything else."""
         version = data.get("version") if isinstance(data, dict) else None
-        if version != REPORT_VERSION:
+        if not isinstance(data, dict) or version != REPORT_VERSION:
             raise InputError(f"this convswap reads report version {REPORT_VERSION}, not {version}")
         report: Self = decode(cls, data, "report")
-        return report
+        if "steps" in data:
+            return report
+        return replace(report, steps=(*pruning_steps(report.pruning), *report.fft_steps()))
+
+    def fft_steps(self) -> list[LossyStep]:
+        """The lossy FFT options in use, as one step or none."""
+        if self.lossy is None:
+            return []
+        options = [f"{key}={value}" for row in self.layers for key, value in row.lossy.items()]
+        return [LossyStep("fft", ", ".join(dict.fromkeys(options)) or "its options on")]

@@ -1,17 +1,20 @@
-"""The report's statements in words and cells, shared by the terminal and the web page."""
+"""The report's details in words and cells, shared by the terminal and the web page."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from convswap.report.data import LayerRow, Measurement, Parity, ReportData, Timing
-from convswap.report.pruning_facts import pruning_facts
+from convswap.report.data import Environment, LayerRow, Measurement, ReportData
 from convswap.report.text import Fact, counted, dimensions, milliseconds
-from convswap.support.suggest import some_of
 
 TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
+CHOICE_HEADER = ("choice", "layers", "zeros", "ms")
+NO_CHOICES = "no convolution was replaced"
+LEFT = "Left as written"
+_SLOWEST_SHOWN = 3
+_LEAST_SHARE = 0.005
 
 
 class TimeSaved(NamedTuple):
@@ -23,13 +26,10 @@ class TimeSaved(NamedTuple):
 def setting(report: ReportData) -> list[Fact]:
     environment = report.environment
     source = f" ({report.input_source})" if report.input_source else ""
-    machine = [environment.hardware, environment.device]
-    if environment.device == "cpu":
-        machine.append(counted(environment.threads, "thread"))
     facts = [
         Fact("Model", report.model),
         Fact("Input", f"{shapes(report.input_shapes)}, {environment.dtype}{source}"),
-        Fact("Machine", ", ".join(filter(None, machine))),
+        Fact("Machine", _machine(environment)),
     ]
     if environment.tf32 is not None:
         state = "on" if environment.tf32 else "off"
@@ -37,35 +37,56 @@ def setting(report: ReportData) -> list[Fact]:
     return facts
 
 
-def findings(report: ReportData) -> list[Fact]:
-    """Everything but the speed."""
-    facts = [Fact("Choices", _choices(report))]
-    if report.pruning is not None:
-        facts += pruning_facts(report.pruning)
-    facts.append(_parity(report.parity, pruned=bool(report.pruning and report.pruning.amount)))
-    if report.lossy is not None:
-        facts.append(Fact("Lossy FFT", _lossy(report)))
-    facts += [Fact("Note", note) for note in report.notes]
-    facts += [Fact("Warning", text, alarming=True) for text in _warnings(report)]
-    return facts
+def title(report: ReportData) -> str:
+    """The setting on one line."""
+    environment = report.environment
+    source = f" ({report.input_source})" if report.input_source else ""
+    tf32 = "" if environment.tf32 is None else f", TF32 {'on' if environment.tf32 else 'off'}"
+    image = f"{shapes(report.input_shapes)}{source}, {environment.dtype}"
+    return f"{report.model}: {image}, {_machine(environment)}{tf32}"
 
 
-def speed(report: ReportData) -> list[Fact]:
-    facts = []
-    if report.timing is not None and not report.kept_original:
-        facts.append(Fact("Speedup", _speedup(report.timing)))
-    if report.kept_original:
-        facts.append(Fact("Speedup", f"none; the original runs as before: {report.kept_original}"))
-    for size in report.other_sizes:
-        parts = [shapes(size.input_shapes)]
-        if size.timing is not None and not report.kept_original:
-            parts.append(
-                f"{milliseconds(size.timing.optimized.median)} ms, {_speedup(size.timing)}"
-            )
-        if size.parity is not None:
-            parts.append(f"parity {_verdict(size.parity)} ({size.parity.max_error:.1e})")
-        facts.append(Fact("Also at", f"{parts[0]}: {'; '.join(parts[1:]) or 'planned'}"))
-    return facts
+def choice_rows(report: ReportData) -> list[tuple[str, ...]]:
+    """The layers grouped by how they run, the costliest group first."""
+    groups: dict[str, list[LayerRow]] = defaultdict(list)
+    for layer in report.layers:
+        groups[choice_name(layer, report)].append(layer)
+    totals = {name: sum(row.seconds or 0.0 for row in rows) for name, rows in groups.items()}
+    return [
+        (
+            f"{name} (forced)" if groups[name][0].implementation == report.force else name,
+            str(len(groups[name])),
+            _zeros(groups[name]),
+            milliseconds(totals[name] if all(row.seconds for row in groups[name]) else None),
+        )
+        for name in sorted(groups, key=lambda name: -totals[name])
+    ]
+
+
+def choice_name(layer: LayerRow, report: ReportData) -> str:
+    usual = layer.precision in ("", report.environment.dtype)
+    return layer.implementation if usual else f"{layer.implementation} {layer.precision}"
+
+
+def slowest_layers(report: ReportData) -> list[Fact]:
+    timed = sorted((row for row in report.layers if row.seconds), key=lambda r: -(r.seconds or 0))
+    parts = [f"{row.name} {milliseconds(row.seconds)} ms" for row in timed[:_SLOWEST_SHOWN]]
+    return [Fact("Slowest layers", ", ".join(parts))] if len(timed) > _SLOWEST_SHOWN else []
+
+
+def torch_shares(report: ReportData, most: int) -> list[tuple[str, float]]:
+    """What takes the time that generated code does not, with up to `most` operations by name."""
+    if report.native_share is None:
+        return []
+    shares = [(cost.operation, cost.share) for cost in report.torch_costs[:most]]
+    rest = 1 - report.native_share - sum(share for _, share in shares)
+    return [each for each in [*shares, ("Python and the rest", rest)] if each[1] >= _LEAST_SHARE]
+
+
+def time_in_torch(report: ReportData, most: int) -> list[Fact]:
+    parts = [f"{name} {share:.0%}" for name, share in torch_shares(report, most)]
+    total = 1 - (report.native_share or 0.0)
+    return [Fact(LEFT, f"{total:.0%} of the time: {', '.join(parts)}")] if parts else []
 
 
 def timed_models(report: ReportData) -> dict[str, Measurement]:
@@ -150,57 +171,11 @@ def _sides(pair: Sequence[int]) -> str:
     return dimensions(pair[:1] if pair[0] == pair[1] else pair)
 
 
-def _choices(report: ReportData) -> str:
-    counts = Counter(layer.implementation for layer in report.layers).most_common()
-    text = ", ".join(f"{count} {name}" for name, count in counts) or "no convolution was replaced"
-    return f"{text} ({report.force} forced where valid)" if report.force else text
+def _machine(environment: Environment) -> str:
+    threads = counted(environment.threads, "thread") if environment.device == "cpu" else ""
+    return ", ".join(filter(None, [environment.hardware or environment.device, threads]))
 
 
-def _speedup(timing: Timing) -> str:
-    ratios = {"eager": timing.speedup, "folded channels_last": timing.speedup_over_folded}
-    return ", ".join(
-        f"{ratio.median:.2f}x over {name} ({ratio.low:.2f} to {ratio.high:.2f})"
-        for name, ratio in ratios.items()
-        if ratio is not None
-    )
-
-
-def _verdict(parity: Parity) -> str:
-    return "passed" if parity.passed else "FAILED"
-
-
-def _parity(parity: Parity, pruned: bool) -> Fact:
-    text = (
-        f"{_verdict(parity)} against the {'pruned' if pruned else 'original'} model on "
-        f"{counted(parity.inputs, 'input')}: largest error {parity.max_error:.1e} "
-        f"(limit {parity.tolerance:.1e}){_mean_error(parity.mean_relative_error)}"
-    )
-    return Fact("Parity", f"{text}. {parity.note}" if parity.note else text, not parity.passed)
-
-
-def _lossy(report: ReportData) -> str:
-    assert report.lossy is not None
-    options = dict.fromkeys(f"{k}={v}" for layer in report.layers for k, v in layer.lossy.items())
-    scored = report.pruning is not None and report.pruning.accuracy is not None
-    checked = "Parity and accuracy were measured" if scored else "Parity was checked"
-    return (
-        f"outputs change by up to {report.lossy.max_error:.1e} of their scale"
-        f"{_mean_error(report.lossy.mean_relative_error)}, with {', '.join(options) or 'it on'}. "
-        f"{checked} with compression off."
-    )
-
-
-def _mean_error(error: float | None) -> str:
-    return "" if error is None else f", mean relative error {error:.1e}"
-
-
-def _warnings(report: ReportData) -> Iterator[str]:
-    yield from report.warnings
-    failed = defaultdict(list)
-    for layers_at_size in (report.layers, *(size.layers for size in report.other_sizes)):
-        for layer in layers_at_size:
-            for candidate in layer.candidates:
-                if candidate.failed_parity:
-                    failed[candidate.implementation].append(layer.name)
-    for name, layers in failed.items():
-        yield f"{name} failed parity and is not used on {some_of(list(dict.fromkeys(layers)))}."
+def _zeros(layers: Sequence[LayerRow]) -> str:
+    shares = sorted(layer.sparsity for layer in layers)
+    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))

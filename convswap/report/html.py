@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import NamedTuple
 
 import jinja2
 
-from convswap.compress.analysis.summary import Search, SearchPoint
-from convswap.report import facts
+from convswap.report import facts, lossy_facts, verdict
 from convswap.report.data import ReportData
-from convswap.report.pruning_facts import SEARCH_HEADER, search_rows
+from convswap.report.plot import search_plot
 from convswap.report.text import counted, milliseconds, printable
 
 _COLOURS = {
@@ -26,15 +24,6 @@ _OTHER_COLOUR = "#8a8f3c"
 _FUSION_COLOUR = "#5568a8"
 
 
-class Curve(NamedTuple):
-    """A search's points and its limit, placed as percentages of the plot."""
-
-    points: list[tuple[float, float, SearchPoint]]
-    limit: float
-    drops: tuple[float, float]
-    speedups: tuple[float, float]
-
-
 def render_html(report: ReportData, whole_page: bool) -> str:
     """Without `whole_page`, a fragment whose styles leave the notebook around it alone."""
     search = report.pruning.search if report.pruning else None
@@ -42,9 +31,9 @@ def render_html(report: ReportData, whole_page: bool) -> str:
     return template.render(
         report=report,
         facts=facts,
-        search_header=SEARCH_HEADER,
-        search_rows=search_rows(search) if search else [],
-        curve=_curve(search) if search and search.points else None,
+        lossy_facts=lossy_facts,
+        verdict=verdict,
+        plot=search_plot(search) if search else None,
     )
 
 
@@ -70,18 +59,3 @@ def _share(part: float | None, whole: float | None) -> float:
 
 def _colour(implementation: str) -> str:
     return _COLOURS.get(implementation, _OTHER_COLOUR) if implementation else _FUSION_COLOUR
-
-
-def _curve(search: Search) -> Curve:
-    drops = [0.0, search.max_drop, *(point.drop for point in search.points)]
-    speedups = [1.0, *(point.speedup for point in search.points)]
-
-    def place(value: float, values: list[float]) -> float:
-        return _share(value - min(values), max(values) - min(values))
-
-    return Curve(
-        [(place(p.speedup, speedups), place(p.drop, drops), p) for p in search.points],
-        place(search.max_drop, drops),
-        (min(drops), max(drops)),
-        (min(speedups), max(speedups)),
-    )

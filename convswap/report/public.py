@@ -11,6 +11,10 @@ from convswap.report.terminal import render_text
 class Report(ReportData):
     """What `optimize` chose and measured. It prints as text and displays in notebooks."""
 
+    def to_text(self, *, layers: bool = False) -> str:
+        """The verdict on one screen, as the command prints it. `layers` adds every detail."""
+        return render_text(self, layers=layers)
+
     def to_html(self) -> str:
         """One self-contained page: what `--html` writes."""
         return render_html(self, whole_page=True)
@@ -20,7 +24,7 @@ class Report(ReportData):
         return render_csv(self)
 
     def __repr__(self) -> str:
-        return render_text(self)
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         return render_html(self, whole_page=False)

@@ -33,4 +33,5 @@ def _cells(layer: LayerRow) -> dict[str, object]:
         "runner_up": runner_up and runner_up.implementation,
         "runner_up_seconds": runner_up and runner_up.seconds,
         "reason": layer.reason,
+        "precision": layer.precision,
     }

@@ -1,4 +1,4 @@
-"""The report for a terminal or a pipe. The outcome comes last, where the eye lands."""
+"""The report for a terminal or a pipe: one screen with the verdict first, or every detail."""
 
 from __future__ import annotations
 
@@ -10,20 +10,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from convswap.compress.analysis.summary import PruningSummary
-from convswap.report import facts
+from convswap.report import facts, lossy_facts, verdict
 from convswap.report.columns import column_widths, labelled, paragraph, table
 from convswap.report.data import LayerRow, ReportData
-from convswap.report.pruning_facts import SEARCH_HEADER, pruning_facts, search_rows
+from convswap.report.steps import pruning_step
 from convswap.report.text import Fact, console, counted, milliseconds
 from convswap.support.suggest import some_of
 
+MOST_LINES = 30
 _LAYER_HEADER = ("layer", "shape", "zeros", "choice", "ms", "runner-up", "why")
 _LAYER_NUMBERS = (2, 4)
 _REASONS_SHOWN = 3  # per implementation; the JSON and the page have them all
+_COSTS_SHOWN = 4
+_NAMES_SHOWN = 2
+_FOR_MORE = "--layers or to_text(layers=True)"
 
 
-def print_report(report: ReportData) -> None:
-    _print(_report_sections(report, console().width))
+def print_report(report: ReportData, layers: bool = False, file: Sequence[Fact] = ()) -> None:
+    """`file` holds what the caller knows of the saved model."""
+    _print((_in_full if layers else _in_brief)(report, file, console().width))
+
+
+def render_text(report: ReportData, width: int | None = None, layers: bool = False) -> str:
+    width = width or shutil.get_terminal_size((100, 24)).columns
+    return _joined((_in_full if layers else _in_brief)(report, (), width)).plain
 
 
 def print_pruning(summary: PruningSummary, notes: Sequence[str]) -> None:
@@ -33,18 +43,22 @@ def print_pruning(summary: PruningSummary, notes: Sequence[str]) -> None:
     for layer in summary.layers:
         if layer.note:
             kept.setdefault(layer.note, []).append(layer.name)
+    step = pruning_step(summary)
+    outcome = [
+        *(Fact("Note", note) for note in notes),
+        *lossy_facts.pruning_details(summary),
+        Fact("Pruning", step.description),
+        Fact("  cost", lossy_facts.step_cost(step)),
+        *lossy_facts.search_facts(summary),
+        *(Fact("Warning", warning, alarming=True) for warning in summary.warnings),
+    ]
     sections = [
         table([("layer", "weights", "zeros"), *rows], (1, 2), width),
         _by_reason("Not pruned", kept, width),
         _search(summary, width),
-        labelled([*(Fact("Note", note) for note in notes), *pruning_facts(summary)], width),
+        labelled(outcome, width),
     ]
     _print(sections)
-
-
-def render_text(report: ReportData, width: int | None = None) -> str:
-    sections = _report_sections(report, width or shutil.get_terminal_size((100, 24)).columns)
-    return _joined(sections).plain
 
 
 def _print(sections: Iterable[Iterable[Text]]) -> None:
@@ -56,23 +70,80 @@ def _joined(sections: Iterable[Iterable[Text]]) -> Text:
     return Text("\n\n").join(block for block in blocks if block)
 
 
-def _report_sections(report: ReportData, width: int) -> Iterator[Iterable[Text]]:
-    yield labelled(facts.setting(report), width)
-    yield _layers(report.layers, width)
-    yield _not_timed(report.layers, width)
-    yield _by_reason("Left as written", facts.left_alone(report), width)
-    if report.pruning is not None:
-        yield _search(report.pruning, width)
-    yield labelled(facts.findings(report), width)
+class _Screen:
+    """Gives its lines to whatever asks first, and remembers what found no room."""
+
+    def __init__(self, lines: int, width: int) -> None:
+        self._room, self._width = lines, width
+        self.left_out: list[str] = []
+
+    def fit(self, name: str, lines: Iterable[Text]) -> list[Text]:
+        lines = list(lines)
+        if len(lines) > self._room:
+            self.left_out.append(name)
+            return []
+        self._room -= len(lines)
+        return lines
+
+    def fit_facts(self, name: str, items: Iterable[Fact]) -> list[Text]:
+        return [line for fact in items for line in self.fit(name, labelled([fact], self._width))]
+
+
+def _in_brief(report: ReportData, file: Sequence[Fact], width: int) -> list[list[Text]]:
+    """The verdict is always whole. The rest gets room in the order of its importance."""
+    title = [Text(line, "bold") for line in paragraph("", facts.title(report), width)]
+    answer = list(labelled([*verdict.verdict(report), *file], width))
+    gaps, last_line = 3, 1
+    screen = _Screen(MOST_LINES - len(title) - len(answer) - gaps - last_line, width)
+    warnings = screen.fit_facts("warning", verdict.warnings(report))
+    notes = screen.fit_facts("note", verdict.notes(report))
+    left = screen.fit_facts("detail", facts.time_in_torch(report, _COSTS_SHOWN))
+    choices = screen.fit("detail", _choices(report, width))
+    sizes = screen.fit_facts("detail", verdict.other_sizes(report))
+    slowest = screen.fit_facts("detail", facts.slowest_layers(report))
+    reasons = (
+        Fact("  because" if left else facts.LEFT, f"{some_of(names, _NAMES_SHOWN)}: {reason}")
+        for reason, names in facts.left_alone(report).items()
+    )
+    left += screen.fit_facts("detail", reasons)
+    return [title, answer + sizes + warnings + notes, choices, slowest + left + [_more(screen)]]
+
+
+def _more(screen: _Screen) -> Text:
+    if count := screen.left_out.count("warning"):
+        return Text(f"{counted(count, 'more warning')}: see {_FOR_MORE}.", "yellow")
+    more = " and the rest" if screen.left_out else ""
+    return Text(f"{_FOR_MORE} shows every layer{more}.", "dim")
+
+
+def _in_full(report: ReportData, file: Sequence[Fact], width: int) -> Iterator[Iterable[Text]]:
+    method = lossy_facts.pruning_details(report.pruning) if report.pruning and report.steps else []
+    yield labelled([*facts.setting(report), *method], width)
+    remarks = [*verdict.other_sizes(report), *verdict.warnings(report), *verdict.notes(report)]
+    yield labelled([*verdict.verdict(report), *file, *remarks], width)
     if report.timing is not None:
         yield table([facts.TIMING_HEADER, *facts.timing_rows(report)], (1, 2, 3), width)
-    yield labelled(facts.speed(report), width)
+    if report.pruning is not None:
+        yield _search(report.pruning, width)
+    yield _choices(report, width)
+    yield _layers(report, width)
+    yield _not_timed(report.layers, width)
+    costs = facts.time_in_torch(report, len(report.torch_costs))
+    title = "" if costs else facts.LEFT
+    yield [*labelled(costs, width), *_by_reason(title, facts.left_alone(report), width)]
 
 
-def _layers(layers: Sequence[LayerRow], width: int) -> Iterator[Text]:
-    if not layers:
+def _choices(report: ReportData, width: int) -> Iterator[Text]:
+    if not report.layers:
+        yield Text(facts.NO_CHOICES)
         return
-    rows = [_LAYER_HEADER, *map(_layer_cells, layers)]
+    yield from table([facts.CHOICE_HEADER, *facts.choice_rows(report)], (1, 2, 3), width)
+
+
+def _layers(report: ReportData, width: int) -> Iterator[Text]:
+    if not (layers := report.layers):
+        return
+    rows = [_LAYER_HEADER, *(_layer_cells(layer, report) for layer in layers)]
     if sum(column_widths(rows)) + 2 * (len(_LAYER_HEADER) - 1) <= width:
         yield from table(rows, _LAYER_NUMBERS, width)
         return
@@ -90,13 +161,13 @@ def _footnote_marks() -> Iterator[str]:
         yield from map("".join, itertools.product(string.ascii_lowercase, repeat=length))
 
 
-def _layer_cells(layer: LayerRow) -> tuple[str, ...]:
+def _layer_cells(layer: LayerRow, report: ReportData) -> tuple[str, ...]:
     other = layer.runner_up
     return (
         layer.name,
         facts.layer_shape(layer),
         f"{layer.sparsity:.0%}",
-        layer.implementation,
+        facts.choice_name(layer, report),
         milliseconds(layer.seconds),
         f"{other.implementation} {milliseconds(other.seconds)}" if other else "-",
         layer.reason,
@@ -117,7 +188,7 @@ def _not_timed(layers: Sequence[LayerRow], width: int) -> Iterator[Text]:
 
 
 def _by_reason(title: str, names_by_reason: dict[str, list[str]], width: int) -> Iterator[Text]:
-    if names_by_reason:
+    if title and names_by_reason:
         yield Text(title, "bold")
     for reason, names in names_by_reason.items():
         yield from map(Text, paragraph("  - ", f"{some_of(names)}: {reason}", width))
@@ -126,4 +197,5 @@ def _by_reason(title: str, names_by_reason: dict[str, list[str]], width: int) ->
 def _search(summary: PruningSummary, width: int) -> Iterator[Text]:
     if summary.search is not None:
         yield Text("Speed against accuracy, as searched", "bold")
-        yield from table([SEARCH_HEADER, *search_rows(summary.search)], range(4), width)
+        rows = [lossy_facts.SEARCH_HEADER, *lossy_facts.search_rows(summary.search)]
+        yield from table(rows, range(4), width)

@@ -7,6 +7,7 @@ import ctypes
 import os
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from functools import cache
 
@@ -16,18 +17,22 @@ from convswap.codegen.builder import Builder
 from convswap.codegen.compiler import MachineCode, compile_source
 from convswap.codegen.target import host_target
 from convswap.codegen.values import Int, Value
+from convswap.support.timer import NATIVE_SECONDS
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def launch(worker: MachineCode, call: int, threads: int) -> None:
     """Return once every thread has. The team may be smaller than `threads`, never larger."""
+    start = time.perf_counter()
     if threads == 1:
         _Worker(worker.address)(call, 0, 1)
     elif not _forked and (pool := _torch_pool()):
         pool.run(worker.address, call, threads)
     else:
         _plain_pool.run(worker.address, call, threads)
+    if (launches := NATIVE_SECONDS.get()) is not None:
+        launches.append(time.perf_counter() - start)
 
 
 @contextlib.contextmanager

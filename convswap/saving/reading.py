@@ -150,5 +150,8 @@ def _retuned(
         with trial(model):
             run_or_explain(model, example)
     fast = swap_convolutions(model, examples, preferences, silent)
-    fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning)
+    # The weights from before each step are gone, so what it adds here cannot be measured.
+    steps = [replace(step, gain=None) for step in saved.steps if step.kind != "fft"]
+    steps += fast.report.fft_steps()
+    fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning, steps=tuple(steps))
     return fast

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 
 Key = TypeVar("Key", bound=Hashable)
+# While this holds a list, whatever launches generated code adds each launch's seconds to it.
+NATIVE_SECONDS: ContextVar[list[float] | None] = ContextVar("native_seconds", default=None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ def time_interleaved(
     device: str = "cpu",
     settle: float = 0.0,
     lead_in: int = 0,
+    repeats: Mapping[Key, int] | None = None,
+    warm: bool = False,
     before: Callable[[Key], object] | None = None,
     progress: Callable[[float], object] | None = None,
     self_timed: Container[Key] = (),
@@ -54,13 +60,14 @@ def time_interleaved(
     """Time each call once per round, until `min_rounds` are done and `budget` seconds are spent.
 
     A turn sleeps `settle` seconds, so that another engine's threads stop spinning, makes `lead_in`
-    untimed calls, runs `before` untimed and then times one call. `progress` gets the share done.
-    A call whose key is in `self_timed` returns its own seconds.
+    untimed calls, runs `before` untimed and then times one call, or the mean of its `repeats`.
+    `progress` gets the share done. A call whose key is in `self_timed` returns its own seconds.
+    Each call is made once beforehand, unless all are `warm`.
     """
     clock = _cuda_seconds if device.startswith("cuda") else _host_seconds
     keys = list(calls)
     samples: dict[Key, list[float]] = {key: [] for key in keys}
-    for call in calls.values():
+    for call in () if warm else calls.values():
         clock(call)
     start = time.perf_counter()
     for finished in range(1, max_rounds + 1):
@@ -73,8 +80,9 @@ def time_interleaved(
                 calls[key]()
             if before is not None:
                 before(key)
-            call = calls[key]
-            samples[key].append(cast(float, call()) if key in self_timed else clock(call))
+            call, count = calls[key], repeats[key] if repeats else 1
+            turn = [cast(float, call()) if key in self_timed else clock(call) for _ in range(count)]
+            samples[key].append(sum(turn) / count)
         spent = (time.perf_counter() - start) / budget if budget else 1.0
         done = max(min(finished / min_rounds, spent, 1.0), finished / max_rounds)
         if progress is not None:
@@ -82,6 +90,16 @@ def time_interleaved(
         if done >= 1:
             break
     return {key: Spread(tuple(seconds)) for key, seconds in samples.items()}
+
+
+@contextmanager
+def native_stopwatch() -> Iterator[list[float]]:
+    launches: list[float] = []
+    token = NATIVE_SECONDS.set(launches)
+    try:
+        yield launches
+    finally:
+        NATIVE_SECONDS.reset(token)
 
 
 def _host_seconds(call: Callable[[], object]) -> float:

@@ -145,7 +145,11 @@ def test_from_a_checkpoint_to_a_deployed_model():
     assert report["other_sizes"][0]["input_shapes"] == [[2, 3, 12, 20]]
     assert len(Path("a.csv").read_text().splitlines()) == 5
 
-    assert run("inspect net.convswap --html b.html") == run("inspect a.json") == printed
+    assert run("inspect net.convswap --html b.html") == printed
+    file = next(line for line in printed.splitlines(keepends=True) if line.startswith("File"))
+    assert f"net.convswap, {Path('net.convswap').stat().st_size / 1000:.1f} kB" in file
+    assert run("inspect a.json") == printed.replace(file, "")
+    assert "runner-up" in run("inspect a.json --layers") and "runner-up" not in printed
     assert Path("b.html").read_text() == Path("a.html").read_text()
     x = torch.randn(2, 3, 16, 16)
     expected = load_model("cli_net.py:build", "pruned.safetensors").module(x)
@@ -173,6 +177,9 @@ def test_lossy_fft_is_reported_apart_from_parity():
     report = report_of(f"optimize {NET} --force fft --compress-rate 50 --next-power2")
     assert report["layers"][0]["lossy"] == {"compress_rate": 50}
     assert report["parity"]["passed"]
+    (step,) = report["steps"]
+    assert (step["kind"], step["description"]) == ("fft", "compress_rate=50.0")
+    assert report["exact_speedup"] * step["gain"] == pytest.approx(report["speedup"])
     assert report["lossy"]["max_error"] > report["parity"]["max_error"]
 
 

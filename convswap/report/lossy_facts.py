@@ -1,0 +1,95 @@
+"""What the lossy steps did and cost, in words and cells."""
+
+from __future__ import annotations
+
+from convswap.compress.analysis.summary import Accuracy, OutputChange, PruningSummary, Score, Search
+from convswap.report.steps import LossyStep
+from convswap.report.text import Fact, counted, milliseconds
+
+SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
+_LABELS = {"fft": "Lossy FFT"}
+_HOW_TO_MEASURE = "--eval DIR or eval_data measures it on your own images"
+_ENOUGH_FOR_A_PERCENTAGE = 100
+
+
+def step_label(step: LossyStep) -> str:
+    return _LABELS.get(step.kind, step.kind.capitalize())
+
+
+def step_cost(step: LossyStep) -> str:
+    """The best evidence there is."""
+    if step.accuracy is not None:
+        return accuracy_text(step.accuracy)
+    if step.change is not None and (change := _change_text(step.change)):
+        return f"{change}. Accuracy has not been measured: {_HOW_TO_MEASURE}"
+    return f"accuracy has not been measured: {_HOW_TO_MEASURE}"
+
+
+def pruning_details(summary: PruningSummary) -> list[Fact]:
+    return [
+        Fact("Method", f"{summary.method}, {summary.seconds:.0f} s"),
+        Fact("Calibration", summary.calibration_description),
+    ]
+
+
+def search_facts(summary: PruningSummary | None) -> list[Fact]:
+    if summary is None or (search := summary.search) is None:
+        return []
+    goal = f"the fastest model within a drop of {search.max_drop:g} in {search.metric}"
+    if search.confirmation is None:
+        return [Fact("Search", f"{goal}; no data could be held back to confirm it")]
+    verdict = "confirmed" if search.confirmed else "NOT confirmed"
+    text = f"{goal}; {verdict}: {accuracy_text(search.confirmation, briefly=True)}"
+    return [Fact("Search", text, alarming=not search.confirmed)]
+
+
+def search_rows(search: Search) -> list[tuple[str, ...]]:
+    return [
+        (
+            f"{point.amount:.1%}",
+            f"{point.drop:.2f}",
+            milliseconds(point.seconds),
+            f"{point.speedup:.2f}x",
+            "chosen" if point.chosen else "" if point.within_limit else "over the limit",
+        )
+        for point in search.points
+    ]
+
+
+def accuracy_text(accuracy: Accuracy, briefly: bool = False) -> str:
+    scores = [
+        ("top-1", accuracy.top1, "{:.1f}"),
+        ("score", accuracy.score, "{:.4g}"),
+        ("top-5", accuracy.top5, "{:.1f}"),
+    ]
+    parts = [_score(name, score, form) for name, score, form in scores if score is not None]
+    unlabelled = "" if parts else "; without labels, top-1 has not been measured"
+    parts += _closeness(accuracy.agreement, accuracy.kl_divergence, accuracy.images)
+    images = counted(accuracy.images, "image")
+    size = f" ({images})" if accuracy.images and str(accuracy.images) not in accuracy.data else ""
+    shown = "; ".join(parts[:1] if briefly else parts) or "no figure"
+    return f"{shown}, on {accuracy.data}{size}{unlabelled}"
+
+
+def _change_text(change: OutputChange) -> str:
+    parts = _closeness(change.agreement, change.kl_divergence, change.images)
+    if change.relative_error is not None:
+        parts.insert(0, f"outputs move by {change.relative_error:.1%} (root mean square)")
+    return f"{'; '.join(parts)}, on {change.data}" if parts else ""
+
+
+def _closeness(agreement: float | None, divergence: float | None, images: int) -> list[str]:
+    parts = []
+    if agreement is not None:
+        few = 0 < images < _ENOUGH_FOR_A_PERCENTAGE
+        share = f"{agreement * images:.0f} of {images}" if few else f"{agreement:.1%} of"
+        parts.append(f"{share} predictions stay the same")
+    return parts if divergence is None else [*parts, f"KL divergence {divergence:.3g}"]
+
+
+def _score(name: str, score: Score, form: str) -> str:
+    before, after, drop = map(form.format, (score.before, score.after, score.drop))
+    if score.drop_interval is None or name == "top-5":
+        return f"{name} {before} -> {after}"
+    interval = " to ".join(map(form.format, score.drop_interval))
+    return f"{name} {before} -> {after}, a drop of {drop} (95% interval {interval})"

@@ -1,0 +1,165 @@
+"""The answer that opens every form of the report: what was gained, by what, and at what cost."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from convswap.compress.analysis.summary import Accuracy
+from convswap.report.data import Parity, ReportData, SizeResult
+from convswap.report.facts import shapes
+from convswap.report.lossy_facts import accuracy_text, search_facts, step_cost, step_label
+from convswap.report.steps import LossyStep
+from convswap.report.text import Fact, counted, milliseconds
+from convswap.support.suggest import some_of
+
+
+class Figure(NamedTuple):
+    """One of the large numbers at the top of the page."""
+
+    value: str
+    caption: str
+    alarming: bool = False
+
+
+def verdict(report: ReportData) -> list[Fact]:
+    facts = _speed(report)
+    if report.steps and report.exact_speedup is not None:
+        forced = f" and {report.force} forced" if report.force else ""
+        facts.append(Fact("Exact", f"{report.exact_speedup:.2f}x with no lossy step{forced}"))
+    for step in report.steps:
+        gain = "gain not measured" if step.gain is None else f"adds {step.gain:.2f}x"
+        facts.append(Fact(step_label(step), f"{gain}, with {step.description}"))
+        facts.append(Fact("  cost", _fft_cost(report) if step.kind == "fft" else step_cost(step)))
+    if accuracy := _accuracy_without_a_step(report):
+        facts.append(Fact("Accuracy", f"with no pruning, {accuracy_text(accuracy)}"))
+    facts += [*search_facts(report.pruning), _parity(report)]
+    if report.native_share is not None:
+        facts.append(Fact("Native", f"{report.native_share:.0%} of the time is in generated code"))
+    return facts
+
+
+def other_sizes(report: ReportData) -> list[Fact]:
+    return [Fact("Also at", _size(size, report.kept_original)) for size in report.other_sizes]
+
+
+def warnings(report: ReportData) -> list[Fact]:
+    texts = [*(report.pruning.warnings if report.pruning else ()), *report.warnings]
+    failed = defaultdict(list)
+    for layers_at_size in (report.layers, *(size.layers for size in report.other_sizes)):
+        for layer in layers_at_size:
+            for candidate in layer.candidates:
+                if candidate.failed_parity:
+                    failed[candidate.implementation].append(layer.name)
+    for name, layers in failed.items():
+        names = some_of(list(dict.fromkeys(layers)))
+        texts.append(f"{name} failed parity and is not used on {names}.")
+    return [Fact("Warning", text, alarming=True) for text in texts]
+
+
+def notes(report: ReportData) -> list[Fact]:
+    return [Fact("Note", note) for note in report.notes]
+
+
+def figures(report: ReportData) -> list[Figure]:
+    found = []
+    if report.kept_original:
+        found.append(Figure("1.00x", "the original was kept"))
+    elif (timing := report.timing) is not None:
+        times = f"{milliseconds(timing.eager.median)} to {milliseconds(timing.optimized.median)}"
+        caption = f"over eager PyTorch: {times} ms{', on a noisy machine' * timing.noisy}"
+        found.append(Figure(f"{report.speedup:.2f}x", caption, timing.noisy))
+    if report.steps and report.exact_speedup is not None:
+        found.append(Figure(f"{report.exact_speedup:.2f}x", "with no lossy step"))
+    found += [
+        Figure(
+            f"{step.gain:.2f}x", f"added by {step_label(step)[:1].lower()}{step_label(step)[1:]}"
+        )
+        for step in report.steps
+        if step.gain is not None
+    ]
+    if report.steps:
+        found.append(_cost_figure(report.steps[-1]))
+    found.append(Figure(_outcome(report.parity), "parity", not report.parity.passed))
+    if report.native_share is not None:
+        found.append(Figure(f"{report.native_share:.0%}", "of the time in generated code"))
+    return found
+
+
+def _cost_figure(step: LossyStep) -> Figure:
+    """Of the last step, whose assessment includes all the earlier ones."""
+    accuracy = step.accuracy or Accuracy("", 0)
+    if top1 := accuracy.top1:
+        caption = f"points of top-1: {top1.before:.1f} to {top1.after:.1f}"
+        return Figure(f"{top1.after - top1.before:+.1f}", caption)
+    if score := accuracy.score:
+        caption = f"in score: {score.before:.4g} to {score.after:.4g}"
+        return Figure(f"{score.after - score.before:+.3g}", caption)
+    if accuracy.agreement is not None:
+        return Figure(f"{1 - accuracy.agreement:.1%}", "of predictions change")
+    return Figure("unmeasured", "cost in accuracy", alarming=True)
+
+
+def _speed(report: ReportData) -> list[Fact]:
+    if report.kept_original:
+        return [Fact("Speedup", f"none; the original runs as before: {report.kept_original}")]
+    if (timing := report.timing) is None:
+        return []
+    ratio, folded = timing.speedup, timing.speedup_over_folded
+    text = (
+        f"{ratio.median:.2f}x over eager ({ratio.low:.2f} to {ratio.high:.2f}), "
+        f"{milliseconds(timing.eager.median)} -> {milliseconds(timing.optimized.median)} ms"
+    )
+    if folded is not None:
+        text += f"; {folded.median:.2f}x over folded channels_last"
+    facts = [Fact("Speedup", text)]
+    if timing.noisy:
+        noise = f"times varied by {timing.variation:.0%} on this machine, so speedups are rough"
+        facts.append(Fact("  noise", noise, alarming=True))
+    return facts
+
+
+def _size(size: SizeResult, kept_original: str) -> str:
+    parts = []
+    if (timing := size.timing) is not None and not kept_original:
+        time = milliseconds(timing.optimized.median)
+        parts.append(f"{time} ms, {timing.speedup.median:.2f}x{' (noisy)' * timing.noisy}")
+    if size.parity is not None:
+        parts.append(f"parity {_outcome(size.parity)} ({size.parity.max_error:.1e})")
+    return f"{shapes(size.input_shapes)}: {'; '.join(parts) or 'planned'}"
+
+
+def _accuracy_without_a_step(report: ReportData) -> Accuracy | None:
+    if report.pruning is None or any(step.accuracy for step in report.steps):
+        return None
+    return report.pruning.accuracy
+
+
+def _outcome(parity: Parity) -> str:
+    return "passed" if parity.passed else "FAILED"
+
+
+def _parity(report: ReportData) -> Fact:
+    parity = report.parity
+    pruned = any(step.kind == "pruning" for step in report.steps)
+    text = (
+        f"{_outcome(parity)} against the {'pruned' if pruned else 'original'} model on "
+        f"{counted(parity.inputs, 'input')}: largest error {parity.max_error:.1e} "
+        f"(limit {parity.tolerance:.1e}){_mean_error(parity.mean_relative_error)}"
+    )
+    return Fact("Parity", f"{text}. {parity.note}" if parity.note else text, not parity.passed)
+
+
+def _fft_cost(report: ReportData) -> str:
+    if (lossy := report.lossy) is None:
+        return "not measured"
+    scored = report.pruning is not None and report.pruning.accuracy is not None
+    checked = "Parity and accuracy were measured" if scored else "Parity was checked"
+    return (
+        f"outputs change by up to {lossy.max_error:.1e} of their scale"
+        f"{_mean_error(lossy.mean_relative_error)}. {checked} with compression off."
+    )
+
+
+def _mean_error(error: float | None) -> str:
+    return "" if error is None else f", mean relative error {error:.1e}"
