@@ -10,16 +10,18 @@ from convswap.support.errors import ConvswapError
 if TYPE_CHECKING:
     from convswap import functional
     from convswap.compress.prune import prune
+    from convswap.compress.prune.fine_tuning import keep_zeros
     from convswap.ir.ellr import ELLR
     from convswap.pipeline.api import optimize
     from convswap.saving import load, save
 
 __version__ = "0.1.0"
-__all__ = ["ELLR", "ConvswapError", "functional", "load", "optimize", "prune", "save"]
+__all__ = ["ELLR", "ConvswapError", "functional", "keep_zeros", "load", "optimize", "prune", "save"]
 
 # Imported on first use, so that the command line can answer --help without loading torch.
 _HOMES = {
     "ELLR": "convswap.ir.ellr",
+    "keep_zeros": "convswap.compress.prune.fine_tuning",
     "load": "convswap.saving",
     "optimize": "convswap.pipeline.api",
     "prune": "convswap.compress.prune",
