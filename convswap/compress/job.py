@@ -113,6 +113,7 @@ class CompressionJob:
             change = comparison.change("evaluation inputs")
         else:
             comparison.add(load() for load in self.calibration.checks)
+            comparison.widen(load() for load in self.calibration.batches)
             change = comparison.change(self.calibration.checks_description)
         if measure := self.user_measure:
             accuracy = accuracy or Accuracy("the caller's evaluate function", 0)

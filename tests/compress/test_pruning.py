@@ -67,11 +67,11 @@ def test_a_layer_that_sees_few_pixels_takes_fewer_zeros(monkeypatch):
 
 
 def test_a_residual_branch_is_not_amplified_to_match_the_drift(monkeypatch):
-    model, data, unseen = Net(), images(64), images(64)
+    models, data, unseen = [Net(blocks=4) for _ in range(3)], images(32), images(64)
 
     def error():
-        pruned = prune(model, 0.55, calibration=data)
-        return relative_error(pruned.features(unseen), model.features(unseen))
+        pairs = ((prune(model, 0.55, calibration=data), model) for model in models)
+        return sum(relative_error(*(net.features(unseen) for net in pair)) for pair in pairs)
 
     restrained = error()
     monkeypatch.setattr(refit, "_RESCALING_POWER_FOR_SUMS", 1)

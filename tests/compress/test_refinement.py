@@ -7,7 +7,7 @@ import convswap
 from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.tail import find_tail
 from convswap.compress.data.batches import Batch
-from convswap.compress.prune import pruner, refinement
+from convswap.compress.prune import distillation, pruner, refinement
 from convswap.compress.prune.pipeline import prune_with_summary
 from tests.cases.pruning import Net, convs, images
 
@@ -45,7 +45,8 @@ def test_the_tail_alone_gives_the_models_scores():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
     monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
-    reschedule(monkeypatch, steps=320)
+    monkeypatch.setattr(distillation, "_PUSH", 0)  # random weights hold no detectors to protect
+    reschedule(monkeypatch, steps=150)
     model, unseen = Net(blocks=4), images(256)
     refined, plain = with_and_without(monkeypatch, model)
     assert changed(refined, plain) == ["blocks.3.first.0.weight", "blocks.3.second.0.weight"]

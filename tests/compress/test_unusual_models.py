@@ -72,6 +72,30 @@ def test_reconstruction_helps_any_model(kind):
     assert errors[0] < errors[1] / 2
 
 
+class Scaled(Net):
+    """Like YOLO's head, it makes a tensor at its first call and keeps it."""
+
+    scale = None
+
+    def forward(self, x):
+        if self.scale is None:
+            self.scale = torch.arange(1.0, 7)
+        return Net.forward(self, x.mul_(2).flip(3)[:, :, 1:]).mul_(self.scale)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_forward_without_gradients_is_pruned_as_any_other(mode):
+    class Decorated(Scaled):
+        forward = mode()(Scaled.forward)
+
+    plain, decorated, data = Scaled(), Decorated(), images(32)
+    decorated.load_state_dict(plain.state_dict())
+    expected, _ = prune_with_summary(plain, 0.5, calibration=data)
+    actual, summary = prune_with_summary(decorated, 0.5, calibration=data)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    assert "reconstruction" in summary.method and not summary.warnings
+
+
 def test_a_layer_that_never_runs_takes_only_its_share():
     model = Net()
     model.auxiliary = nn.Conv2d(12, 12, 3)
@@ -80,12 +104,17 @@ def test_a_layer_that_never_runs_takes_only_its_share():
     assert any("auxiliary" in warning for warning in summary.warnings)
 
 
+def overall_error(pruned, model, *inputs):
+    actual, expected = (flatten(net(*inputs))[0][0] for net in (pruned, model))
+    return (actual - expected).norm() / (expected - expected.mean()).norm()
+
+
 def test_tied_weights_stay_tied():
     model = Net()
     model.blocks[1].first[0].weight = model.blocks[0].first[0].weight
     pruned, summary = prune_with_summary(model, 0.5)
     assert pruned.blocks[1].first[0].weight is pruned.blocks[0].first[0].weight
-    assert summary.sparsity == 0.5 and summary.change.relative_error < 0.2
+    assert summary.sparsity == 0.5 and overall_error(pruned, model, images(16)) < 0.2
 
 
 def test_further_arguments_come_from_the_data_or_else_from_the_example():
@@ -101,8 +130,8 @@ def test_further_arguments_come_from_the_data_or_else_from_the_example():
         ({"x": x[:1], "mask": mask[:1], "gain": 2.0}, x),
         ({"x": x[:1], "mask": mask[:1]}, [{"x": x, "mask": mask, "labels": torch.arange(16)}]),
     ):
-        _, summary = prune_with_summary(model, 0.5, example_inputs=example, calibration=calibration)
-        assert summary.sparsity == 0.5 and summary.change.relative_error < 0.15
+        pruned, _ = prune_with_summary(model, 0.5, example_inputs=example, calibration=calibration)
+        assert zero_share(pruned) == 0.5 and overall_error(pruned, model, x, mask) < 0.15
 
 
 def test_lists_of_images_of_different_sizes():
@@ -111,11 +140,12 @@ def test_lists_of_images_of_different_sizes():
             return [{"map": self.features(picture[None])} for picture in pictures]
 
     pairs = [((images(1)[0], images(1)[0, :, :8]), ({}, {})) for _ in range(6)]
+    model = Listed()
     for calibration in (pairs, "builtin"):
-        _, summary = prune_with_summary(
-            Listed(), 0.5, example_inputs=[images(1)[0]], calibration=calibration
+        pruned, summary = prune_with_summary(
+            model, 0.5, example_inputs=[images(1)[0]], calibration=calibration
         )
-        assert summary.sparsity == 0.5 and summary.change.relative_error < 0.2
+        assert summary.sparsity == 0.5 and overall_error(pruned, model, pairs[0][0]) < 0.2
 
 
 def test_a_hugging_face_model_with_its_own_preprocessing(tmp_path):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor, nn
 
-from convswap.compress.analysis.outputs import class_scores, float_tensors
+from convswap.compress.analysis.outputs import class_scores, comparable
+from convswap.compress.analysis.spread import ENOUGH_IMAGES, OutputSpread
 from convswap.compress.analysis.summary import Accuracy, OutputChange, Score
 from convswap.compress.data.batches import Batch
 from convswap.support.errors import InputError
@@ -55,7 +56,7 @@ class Comparison:
         self.images = 0
         self._top = {1: PairedCounts(), 5: PairedCounts()}
         self._classified = self._agreeing = 0
-        self._divergence = self._squared_error = self._squared_spread = 0.0
+        self._divergence, self._spread = 0.0, OutputSpread()
 
     def add(self, batches: Iterable[Batch]) -> Comparison:
         for batch in batches:
@@ -64,15 +65,15 @@ class Comparison:
             old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
             if old_scores is not None and new_scores is not None:
                 self._add_predictions(old_scores, new_scores, batch)
-                # A shift of all of an image's scores changes nothing.
-                before, after = (s - s.mean(1, keepdim=True) for s in (old_scores, new_scores))
-            for old, new in zip(float_tensors(before), float_tensors(after), strict=False):
-                if old.shape == new.shape and old.numel():
-                    old, new = old.cpu().double(), new.cpu().double()
-                    self._squared_error += float((new - old).square().sum())
-                    centre = old.mean() if old.numel() > len(batch) else 0
-                    self._squared_spread += float((old - centre).square().sum())
+            self._spread.add(len(batch), comparable(before), comparable(after))
         return self
+
+    def widen(self, batches: Iterable[Batch]) -> None:
+        """Learn the outputs' spread from further inputs, where too few have been compared."""
+        original, images, waiting = self._models[0], self.images, iter(batches)
+        while images < ENOUGH_IMAGES and (batch := next(waiting, None)) is not None:
+            self._spread.add(len(batch), comparable(batch.matching(original).call(original)))
+            images += len(batch)
 
     def _add_predictions(self, before: Tensor, after: Tensor, batch: Batch) -> None:
         self._classified += len(before)
@@ -87,9 +88,7 @@ class Comparison:
                 hits.add(*((top == labels[:, None]).any(1)[known] for top in tops))
 
     def change(self, data: str) -> OutputChange:
-        relative = None
-        if self._squared_spread > 0:
-            relative = _finite(math.sqrt(self._squared_error / self._squared_spread))
+        relative = self._spread.relative_error()
         return OutputChange(f"{self.images} {data}", self.images, relative, *self._predictions())
 
     def accuracy(self, data: str) -> Accuracy:

@@ -13,11 +13,13 @@ from torch.nn.utils import prune as torch_prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from convswap.compress.analysis.constants import is_constant
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre_hooks, masked_name
 
 KEPT = "kept on request"
+CONSTANT = "its weights are a fixed formula"
 
 
 @dataclass
@@ -83,6 +85,10 @@ def find_layers(model: nn.Module, keep: Sequence[str]) -> list[NamedConv]:
     if unused:
         names = ", ".join(layer.name for layer in list(layers.values())[:4])
         raise InputError(f"keep {min(unused)!r} matches no convolution; names begin {names}")
+    trainable = any(layer.conv.weight.requires_grad for layer in layers.values())
+    for layer in layers.values():
+        if not layer.exemption and is_constant(layer.conv.weight, trainable):
+            layer.exemption = CONSTANT
     return list(layers.values())
 
 

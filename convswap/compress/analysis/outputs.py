@@ -25,6 +25,22 @@ def class_scores(output: Any, images: int) -> Tensor | None:
     if len(scores) != images or scores.shape[1] < 2 or scores.numel() != images * scores.shape[1]:
         return None
     scores = scores.flatten(1)
-    if (scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all():
-        scores = scores.clamp_min(1e-30).log()  # the model ends in a softmax
-    return scores.log_softmax(1)
+    return (_log(scores) if _are_probabilities(scores) else scores).log_softmax(1)
+
+
+def comparable(output: Any) -> list[Tensor]:
+    """The output's tensors, with a final softmax undone: it hides all but the largest scores."""
+    return [
+        _log(tensor) - _log(tensor).mean(1, keepdim=True) if _are_probabilities(tensor) else tensor
+        for tensor in float_tensors(output)
+    ]
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    if scores.dim() != 2 or scores.shape[1] < 2:
+        return False
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.double().clamp_min(1e-30).log()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from convswap.compress.analysis.matrices import as_rows, at_pixels, patches, sample_pixels
 from convswap.compress.analysis.moments import product
 from convswap.compress.analysis.recorded import RecordedModel
-from convswap.compress.analysis.tape import AtenCall, Playback, Tape
+from convswap.compress.analysis.spread import OutputSpread
+from convswap.compress.analysis.tape import AtenCall, Playback
 from convswap.compress.data.batches import Batch
 
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
@@ -25,6 +26,7 @@ _MOST_CHANNELS = 1024  # whose correlations are measured
 _LEAST_IMPORTANCE = 0.1
 _LEAST_VARIANCE = 0.25
 _UNPREDICTABLE = 0.1  # the share of an input's variance that its neighbours are never trusted with
+_JITTER = 0.03  # of the weights, to see which outputs move far more than they vary
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ def measure(
     """The sensitivities of those named layers that the batches reach."""
     generator = torch.Generator().manual_seed(seed)
     layers = {name: _LayerStatistics(recorded.weight(name), generator) for name in names}
-    for load in batches:
-        tape, values = recorded.start(load())
-        _backpropagate_noise(tape, Playback(tape, values, {}), list(layers.values()), generator)
+    loaded = [load() for load in batches]
+    spread = _output_spread(recorded, [layer.weight for layer in layers.values()], loaded, seed)
+    for batch in loaded:
+        playback = Playback(*recorded.start(batch), {})
+        _backpropagate_noise(playback, list(layers.values()), spread, len(batch), generator)
         advance()
     reached = {name: layer for name, layer in layers.items() if layer.usable()}
     gains = [layer.gain() for layer in reached.values() if layer.gain() > 0]
@@ -62,10 +66,37 @@ def measure(
     return {name: layer.sensitivity(typical) for name, layer in reached.items()}
 
 
+def _output_spread(
+    recorded: RecordedModel, weights: Sequence[Tensor], batches: Sequence[Batch], seed: int
+) -> OutputSpread:
+    generator = torch.Generator().manual_seed(seed)
+
+    @functools.cache
+    def jittered() -> dict[int, Tensor]:
+        noise = (torch.randn(w.shape[1:], generator=generator).to(w.device) for w in weights)
+        return {id(w): w * (1 + _JITTER * n) for w, n in zip(weights, noise, strict=True)}
+
+    spread = OutputSpread()
+    for batch in batches:
+        tape, values = recorded.start(batch)
+        outputs, moved = Playback(tape, values, {}).finish(), []
+        # After a ReLU, a channel that barely fires varies far less than an error would move it.
+        if not all(output.all() for output in outputs):
+            with contextlib.suppress(RuntimeError, IndexError):  # a path that depends on the data
+                moved = Playback(tape, values, jittered()).finish()
+        spread.add(len(batch), outputs, moved)
+    return spread
+
+
 def _backpropagate_noise(
-    tape: Tape, playback: Playback, layers: Sequence[_LayerStatistics], generator: torch.Generator
+    playback: Playback,
+    layers: Sequence[_LayerStatistics],
+    spread: OutputSpread,
+    images: int,
+    generator: torch.Generator,
 ) -> None:
     """The squared gradient of a random projection of the outputs estimates their curvature."""
+    tape = playback.tape
     watchers = {position: layer for layer in layers for position in tape.convolutions(layer.weight)}
     anchor = torch.zeros((), requires_grad=True)
     with torch.enable_grad():
@@ -74,16 +105,16 @@ def _backpropagate_noise(
                 playback.advance(position)
                 call, layer = tape.calls[position], watchers[position]
                 x = playback.resolve(call.args[0]).detach()
-                playback.run_next(partial(layer.watch, x, call, anchor))
-            playback.advance(len(tape.calls))
+                playback.run_next(functools.partial(layer.watch, x, call, anchor))
+            outputs = playback.finish()
         except RuntimeError:  # an operation that autograd refuses
             return
         projection = anchor * 0
-        for output in (playback.values[slot] for slot in tape.outputs):
-            spread = output.detach().std() if output.numel() > 1 else 0
-            if spread > 0:
-                noise = torch.randn(output.shape, generator=generator).to(output.device)
-                projection = projection + (output * noise).sum() / spread / output.numel() ** 0.5
+        for index, output in enumerate(outputs):
+            if output.numel():
+                standard = spread.standardise(index, output, images)
+                noise = torch.randn(standard.shape, generator=generator).to(output.device)
+                projection = projection + (standard * noise).sum() / output.numel() ** 0.5
         # A layer that no gradient reaches is judged by its own relative error.
         with contextlib.suppress(RuntimeError):
             projection.backward()

@@ -30,8 +30,7 @@ class Tail:
         playback = Playback(self.tape, {self.entry: entry}, replaced, self.start)
         playback.advance(self.tape.births[self.last_map] + 1)
         last_map = playback.values[self.last_map].float()
-        playback.advance(len(self.tape.calls))
-        return last_map, playback.values[self.tape.outputs[0]].float()
+        return last_map, playback.finish()[0].float()
 
     def owns(self, weight: Tensor) -> bool:
         """Whether only the tail reads this weight, and only to convolve with it."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from convswap.support.torch_internals import TorchDispatchMode, tree_leaves
@@ -65,7 +66,7 @@ class Tape:
             if isinstance(getattr(module, "running_mean", None), Tensor)
         ]
         try:
-            with recorder:
+            with _OutsideInferenceMode(), recorder:
                 outputs = run()
         finally:
             for hook in hooks:
@@ -139,6 +140,11 @@ class Playback:
         while self.position < stop:
             self.run_next()
 
+    def finish(self) -> list[Tensor]:
+        """Run the remaining calls, and give the outputs."""
+        self.advance(len(self.tape.calls))
+        return [self.values[slot] for slot in self.tape.outputs]
+
     def run_next(self, finish: Callable[[Any], Any] = lambda result: result) -> Any:
         """Run one call, and go on with what `finish` makes of its result."""
         call = self.tape.calls[self.position]
@@ -160,6 +166,16 @@ class Playback:
         if isinstance(operand, list):
             return [self.resolve(item) for item in operand]
         return operand
+
+
+class _OutsideInferenceMode(TorchFunctionMode):
+    """Under `inference_mode`, torch calls other operators, on tensors that autograd refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return func(*args, **(kwargs or {}))
+        with torch.inference_mode(False), torch.no_grad():
+            return func(*args, **(kwargs or {}))
 
 
 class _AtenRecorder(TorchDispatchMode):

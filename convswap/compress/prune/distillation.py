@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.compress.analysis.recorded import RecordedModel
+from convswap.compress.analysis.spread import OutputSpread
 from convswap.compress.analysis.tail import Tail, find_tail
 from convswap.compress.analysis.walk import MEMORY
 from convswap.compress.data.batches import Signature
@@ -21,6 +22,7 @@ from convswap.compress.data.calibration import Calibration
 from convswap.support.errors import InputError
 
 _MOST_IMAGES = 384
+_IMAGES_FOR_SPREAD = 128
 _PUSH = 0.2  # towards a class, as a share of the feature map's norm
 
 
@@ -31,6 +33,7 @@ class TailInputs:
     tail: Tail
     original: Tensor
     pruned: Tensor
+    spread: OutputSpread  # of the scores
 
 
 def gather_tail_inputs(
@@ -42,7 +45,8 @@ def gather_tail_inputs(
     batch: int,
 ) -> TailInputs | None:
     """None unless the model takes this batch size and has a tail with some of the `weights`."""
-    tail, originals, pruneds = None, [], []
+    originals: list[Tensor] = []
+    tail, pruneds, spread = None, [], OutputSpread()
     for images in _image_batches(calibration, batch):
         try:
             tape, values = recorded.start(signature.with_images(images))
@@ -51,13 +55,16 @@ def gather_tail_inputs(
         tail = tail or find_tail(tape)
         if tail is None or not any(map(tail.owns, weights)):
             return None
-        originals.append(tail.entry_from(values, {}).bfloat16())
-        pruneds.append(tail.entry_from(values, replaced).bfloat16())
+        original, pruned = tail.entry_from(values, {}), tail.entry_from(values, replaced)
+        if len(originals) * batch < _IMAGES_FOR_SPREAD:
+            spread.add(batch, tail.run(original, {})[1:], tail.run(pruned, replaced)[1:])
+        originals.append(original.bfloat16())
+        pruneds.append(pruned.bfloat16())
         # Joining the batches briefly doubles them.
         full = 4 * len(originals) * pruneds[0].nbytes > MEMORY
         if full or len(originals) * batch >= _MOST_IMAGES:
             break
-    return TailInputs(tail, torch.cat(originals), torch.cat(pruneds)) if tail else None
+    return TailInputs(tail, torch.cat(originals), torch.cat(pruneds), spread) if tail else None
 
 
 def _image_batches(calibration: Calibration, size: int) -> Iterator[Tensor]:
@@ -84,7 +91,7 @@ class SyntheticSamples:
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> None:
-        self._dtype, self._generator = dtype, generator
+        self._dtype, self._generator, self._spread = dtype, generator, maps.spread
         self._tail, self._entries = maps.tail, (maps.original, maps.pruned)
         self._batch = maps.tail.tape.shapes[maps.tail.entry][0]
         self._original = maps.tail.constants({}, dtype)
@@ -103,8 +110,12 @@ class SyntheticSamples:
         cast = {key: weight.to(self._dtype) for key, weight in weights.items()}
         last_map, scores = self._tail.run(entry.to(self._dtype), self._pruned | cast)
         return _distance(last_map, wanted_map) + _distance(
-            _centred(scores), _centred(wanted_scores)
+            self._standard(scores), self._standard(wanted_scores)
         )
+
+    def _standard(self, scores: Tensor) -> Tensor:
+        scores = self._spread.standardise(0, scores, self._batch)
+        return scores - scores.mean(1, keepdim=True)
 
     def _blend(self) -> list[Tensor]:
         count, _, height, width = self._entries[0].shape
@@ -118,7 +129,7 @@ class SyntheticSamples:
     def _push(self, entry: Tensor) -> Tensor:
         with torch.enable_grad():
             leaf = entry.detach().to(self._dtype).requires_grad_()
-            scores = _centred(self._tail.run(leaf, self._original)[1])
+            scores = self._standard(self._tail.run(leaf, self._original)[1])
             classes = torch.randint(scores.shape[1], (self._batch, 1), generator=self._generator)
             (slope,) = torch.autograd.grad(scores.gather(1, classes.to(leaf.device)).sum(), leaf)
         return _PUSH * _norms(entry) / _norms(slope.float()).clamp_min(1e-20) * slope
@@ -128,10 +139,6 @@ def _distance(actual: Tensor, wanted: Tensor) -> Tensor:
     """In angle and in length apart, because squared error shrinks the margins between classes."""
     angle = 1 - F.cosine_similarity(actual.flatten(1), wanted.flatten(1)).mean()
     return angle + (actual.norm() / wanted.norm() - 1).square()
-
-
-def _centred(scores: Tensor) -> Tensor:
-    return scores - scores.mean(1, keepdim=True)
 
 
 def _norms(maps: Tensor) -> Tensor:
