@@ -67,6 +67,8 @@ def rewrite_and_check(
         failure = (
             f"the rewritten model failed parity: its error is {failed.max_error:.1e}, "
             f"and {failed.tolerance:.1e} is allowed"
+            if failed.max_error > failed.tolerance
+            else f"parity cannot be shown: {failed.note}"
         )
         if forced:
             raise ParityError(failure)

@@ -17,9 +17,11 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import name_of
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import flatten, map_tensors
+from convswap.frontend.capture.subclasses import unlabelled
 from convswap.frontend.capture.trace import short_name
 from convswap.frontend.module.forward import Graph
-from convswap.frontend.module.wrapper import OptimizedModel, graphs_of, plain_copy
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, graphs_of, plain_copy
+from convswap.pipeline.evidence import not_numbers, with_lively_weights
 from convswap.report.data import Parity
 from convswap.support.gpu import uses_tf32
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
@@ -30,6 +32,7 @@ _BEFORE_SELECTION = (
     "outputs were compared before a top-k, threshold or other choice that a tie flips"
 )
 _UNREPEATABLE = "the model differs from itself on one input, so only its graphs were compared"
+_UNMOVED = "the model's outputs hardly depend on its input"
 
 
 def mean_relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -56,17 +59,32 @@ class Difference:
             max(self.mean, other.mean),
             max(self.bound, other.bound),
             self.passed and other.passed,
-            self.note or other.note,
+            other.note if self.passed and not other.passed else self.note or other.note,
         )
 
 
 def check_parity(fast: OptimizedModel, original: nn.Module, example: Example) -> Parity:
-    """In half precision and TF32 the reference is float64, and eager's own error sets the bound."""
+    """In half precision and TF32 the reference is float64, and eager's own error sets the bound.
+
+    Equal outputs prove something only if they are numbers, and if the input shows in them.
+    """
+    total, seen = _compare_on_inputs(fast, original, example)
+    if total.passed and (cause := not_numbers(original, seen)):
+        total = replace(total, passed=False, note=cause)
+    elif total.passed and not _varies(seen, total.bound):
+        total |= _compare_with_other_weights(fast, original, example)
+    return Parity(total.passed, total.largest, total.bound, total.mean, len(seen), total.note)
+
+
+def _compare_on_inputs(
+    fast: OptimizedModel, original: nn.Module, example: Example
+) -> tuple[Difference, list[list[Tensor]]]:
+    """The difference, and for each input the original's values that were compared."""
     coarse = any(
         p.dtype in _HALF or uses_tf32(p.dtype, p.device.type) for p in original.parameters()
     )
     precise = plain_copy(original).double() if coarse else None
-    total, count = Difference(), 0
+    total, seen = Difference(), []
     for inputs in (example, *_fresh(example)):
         try:
             expected = _run(original, inputs)
@@ -74,14 +92,55 @@ def check_parity(fast: OptimizedModel, original: nn.Module, example: Example) ->
             if inputs is example:
                 raise
             continue  # the model checks its input's range, say
-        count += 1
         whole = _judge(fast, original, precise, inputs, expected)
-        inner = _inner_graphs(fast, precise, inputs)
+        parts = _inner_graphs(fast, precise, inputs)
         if not whole.passed and difference(_run(original, inputs), expected).largest > whole.bound:
             whole = Difference(note=_UNREPEATABLE)
-        for each in (whole, *inner):
+        elif not any(tensor.is_floating_point() for tensor in _values(expected)):
+            parts += _before_last_choice(fast, original, inputs, whole.bound)
+        for each in (whole, *(found for found, _ in parts)):
             total |= each
-    return Parity(total.passed, total.largest, total.bound, total.mean, count, total.note)
+        seen.append(_values([expected, *(values for _, values in parts)]))
+    return total, seen
+
+
+def _values(result: Any) -> list[Tensor]:
+    return [unlabelled(torch.as_tensor(leaf)) for leaf in flatten(result, _NUMERIC)[0]]
+
+
+def _varies(seen: list[list[Tensor]], bound: float) -> bool:
+    """A model that takes the example alone leaves nothing to tell by."""
+    return len(seen) == 1 or any(difference(each, seen[0]).largest > bound for each in seen[1:])
+
+
+def _compare_with_other_weights(
+    fast: OptimizedModel, original: nn.Module, example: Example
+) -> Difference:
+    """For an untrained model, whose last layer may be zero or whose signal may fade."""
+    graphs = graphs_of(fast)
+    if not any(graph.plans for graph in graphs):
+        return Difference()  # the original itself runs
+    other = with_lively_weights(original, example)
+    traces, plans = [graph.trace for graph in graphs], [graph.plans for graph in graphs]
+    twin = assemble(plain_copy(other, share_parameters=True), traces, plans, example)
+    found, seen = _compare_on_inputs(twin, other, example)
+    if not_numbers(other, seen) or not _varies(seen, found.bound):
+        return Difference(passed=False, note=f"{_UNMOVED}, so they prove nothing")
+    return replace(found, note=f"{_UNMOVED}, so it was also checked with random weights")
+
+
+def _before_last_choice(
+    fast: nn.Module, original: nn.Module, inputs: Example, bound: float
+) -> list[tuple[Difference, Any]]:
+    """A class index is often the same for every input, unlike the scores behind it."""
+    given = []
+    for model in (fast, original):
+        with _Choices() as choices:
+            _run(model, inputs)
+        given.append(choices.made[-1][1] if choices.made else [])
+    found = difference(*given)
+    # They may differ through an earlier tie, which `_compare` has allowed for.
+    return [(found, given[1])] if found.largest <= bound else []
 
 
 def _judge(model: Any, original: Any, precise: Any, inputs: Example, expected: Any) -> Difference:
@@ -199,20 +258,21 @@ class _Choices(TorchFunctionMode):
 
 def _inner_graphs(
     fast: OptimizedModel, precise: nn.Module | None, inputs: Example
-) -> list[Difference]:
+) -> list[tuple[Difference, Any]]:
     """Check each graph below Python code by itself: a detector's empty output proves nothing."""
     graphs = [graph for graph in graphs_of(fast) if graph.trace.path and graph.plans]
     if not graphs:
         return []
-    found: list[Difference] = []
+    found: list[tuple[Difference, Any]] = []
 
     def check(graph: Graph, *args: Any, **kwargs: Any) -> Any:
         if graph.trace.signature.tensors(args, kwargs) is None:
-            return graph.__wrapped__(*args, **kwargs)
+            return graph.original(*args, **kwargs)
         call = Example(args, kwargs)
         wide = None if precise is None else precise.get_submodule(graph.trace.path).forward
-        expected = graph.__wrapped__(*args, **kwargs)
-        found.append(_judge(graph, graph.__wrapped__, wide, call, expected))
+        expected = graph.original(*args, **kwargs)
+        judged = _judge(graph, graph.original, wide, call, expected)
+        found.append((judged, map_tensors(Tensor.clone, expected)))
         return expected
 
     try:
@@ -221,5 +281,5 @@ def _inner_graphs(
         _run(fast, inputs)
     finally:
         for graph in graphs:
-            graph.install()
+            vars(graph.module)["forward"] = graph
     return found

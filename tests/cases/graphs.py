@@ -9,7 +9,7 @@ from torch import nn
 
 import convswap
 from convswap.frontend.capture.structure import flatten
-from convswap.frontend.module.wrapper import implementations
+from convswap.frontend.module.wrapper import implementations, noting_runs
 from convswap.support.tolerance import scaled_error
 
 CHANNELS = 8
@@ -84,11 +84,26 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 
 @torch.no_grad()
-def assert_behaves(fast, model, *args, **kwargs):
+def assert_agrees(fast, model, *args, **kwargs):
+    """The same result and the same effect on the arguments, by whatever path."""
     ours, theirs = copy.deepcopy((args, kwargs)), copy.deepcopy((args, kwargs))
     assert_same(fast(*ours[0], **ours[1]), model(*theirs[0], **theirs[1]))
     for a, b in zip(flatten(ours)[0], flatten(theirs)[0], strict=True):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_behaves(fast, model, *args, **kwargs):
+    """It agrees, and on the fast path."""
+    with noting_runs() as runs:
+        assert_agrees(fast, model, *args, **kwargs)
+    assert runs, "the original computation ran"
+
+
+def assert_falls_back(fast, model, *args, **kwargs):
+    """It agrees, because the original computation ran."""
+    with noting_runs() as runs:
+        assert_agrees(fast, model, *args, **kwargs)
+    assert not runs
 
 
 def ran(fast, *args, **kwargs):

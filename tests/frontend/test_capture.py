@@ -21,7 +21,9 @@ from convswap.ir.region import Combine, Conv, GlobalMean, Linear
 from tests.cases.graphs import (
     CHANNELS,
     Net,
+    assert_agrees,
     assert_behaves,
+    assert_falls_back,
     assert_same,
     block,
     conv,
@@ -90,7 +92,7 @@ def test_a_classifier_joins_the_region(flatten):
 def test_a_view_that_splits_larger_images_into_rows_still_does(between):
     parts = {"conv": conv(), "between": between, "fc": nn.Linear(800, 3)}
     model = Net(lambda m, x: m.fc(m.between(m.conv(x)).view(-1, 800)), **parts).eval()
-    assert_behaves(forced(model), model, image(2, 20, 10))
+    assert_agrees(forced(model), model, image(2, 20, 10))
 
 
 def test_folded_constants_have_no_subnormals():
@@ -121,8 +123,8 @@ def test_the_branch_that_the_example_did_not_take():
     assert paths(fast) == ["a"]
     assert "depends on a tensor" in skipped(fast)["Net"]
     assert skipped(fast)["b.0"] == "the example does not call it"
-    for x in (image(), image() - 10):
-        assert_behaves(fast, model, x)
+    assert_behaves(fast, model, image())
+    assert_falls_back(fast, model, image() - 10)
 
 
 SIZE_ARITHMETIC = {
@@ -191,7 +193,7 @@ def test_a_guard_that_fails_runs_the_original():
     model = randomised(Net(lambda m, x: torch.stack(m.body(x).split(5, 2)).sum(0), body=block()))
     fast = forced(model)
     with pytest.warns(RuntimeWarning, match="was 2 is now 3"):
-        assert_behaves(fast, model, image(2, 15, 10))
+        assert_falls_back(fast, model, image(2, 15, 10))
 
 
 def counting(m, x):
@@ -296,8 +298,8 @@ def test_other_arguments_run_the_original_and_warn_once():
     model = randomised(Optional())
     fast = forced(model)
     with pytest.warns(RuntimeWarning, match="arguments differ") as caught:
-        assert_behaves(fast, model, image(), image())
-        assert_behaves(fast, model, image(), gain=3)
+        assert_falls_back(fast, model, image(), image())
+        assert_falls_back(fast, model, image(), gain=3)
     assert len(caught) == 1
     with pytest.raises(TypeError):
         fast(image(), pixels=image())
@@ -426,7 +428,7 @@ def test_outputs_of_one_region_keep_their_own_layouts():
     assert_behaves(fast, model, image(3))
     assert ran(fast, image()) == ["shift", "shift"]
     with pytest.warns(RuntimeWarning, match="layout"):
-        assert_behaves(forced(model, image(2, 1, 1)), model, image())
+        assert_falls_back(forced(model, image(2, 1, 1)), model, image())
 
 
 def test_capture_is_deterministic_and_leaves_no_trace():
@@ -434,3 +436,17 @@ def test_capture_is_deterministic_and_leaves_no_trace():
     example = example_for(model, image())
     assert capture(model, example) == capture(model, example)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("python", [False, True])
+def test_a_forward_that_turns_gradients_off_itself(mode, python):
+    @mode()
+    def forward(m, x):
+        x = x + 1
+        return m.body(x).mul_(2) if not python or x.any() else None
+
+    model = randomised(Net(forward, body=block()))
+    fast = forced(model)
+    assert paths(fast) == ["body" if python else ""]
+    assert_behaves(fast, model, image(3))

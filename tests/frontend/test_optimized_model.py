@@ -15,14 +15,18 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torchvision import tv_tensors
 
+import convswap
 from convswap.frontend.module.wrapper import graphs_of
 from convswap.support import timer
 from tests.cases.graphs import (
     CHANNELS,
     Classifier,
     Net,
+    assert_agrees,
     assert_behaves,
+    assert_falls_back,
     assert_same,
     block,
     conv,
@@ -161,8 +165,8 @@ def test_edits_after_optimising_are_never_ignored(fast, model, change):
         change(each)
         each.eval()
     with pytest.warns(RuntimeWarning, match="plain PyTorch"):
-        assert_behaves(fast, model, image())
-    assert_behaves(copy.deepcopy(fast), model, image())
+        assert_falls_back(fast, model, image())
+    assert_falls_back(copy.deepcopy(fast), model, image())
 
 
 @pytest.mark.filterwarnings("ignore:convswap")
@@ -201,7 +205,7 @@ def test_the_callers_model_is_independent(fast, model):
 @pytest.mark.filterwarnings("ignore:convswap")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_conversion_to_another_dtype_and_back(fast, model, dtype):
-    assert_behaves(fast.to(dtype), model.to(dtype), image().to(dtype))
+    assert_falls_back(fast.to(dtype), model.to(dtype), image().to(dtype))
     assert_behaves(fast.float().to("cpu"), model.float(), image())
     assert ran(fast, image()) == FAST
 
@@ -222,7 +226,7 @@ def test_optimising_in_another_dtype(model, dtype):
 
 def test_autocast_and_inference_mode(fast, model):
     with torch.autocast("cpu"):
-        assert_behaves(fast, model, image())
+        assert_falls_back(fast, model, image())
     with torch.inference_mode():
         assert_behaves(fast, model, image())
         assert ran(fast, image()) == ran(copy.deepcopy(fast), image()) == FAST
@@ -239,8 +243,8 @@ def test_optimising_under_autocast_and_inference_mode():
 @pytest.mark.filterwarnings("ignore:convswap")
 def test_unbatched_input():
     model = nn.Sequential(conv(), nn.ReLU()).eval()
-    assert_behaves(forced(model), model, image()[0])
-    assert_behaves(forced(model, image()[0]), model, image()[0])
+    assert_falls_back(forced(model), model, image()[0])
+    assert_agrees(forced(model, image()[0]), model, image()[0])
 
 
 @pytest.mark.filterwarnings("ignore:convswap")
@@ -362,3 +366,71 @@ def test_optimising_twice(fast, model):
     assert_behaves(again, model, image())
     assert ran(forced(nn.Sequential(fast), force="ellr"), image()) == ["ellr", "ellr"]
     assert ran(fast, image()) == FAST
+
+
+def test_a_loaded_model_can_be_exported(fast, model, tmp_path):
+    convswap.save(fast, path := tmp_path / "model.safetensors")
+    loaded, x = convswap.load(path), image()
+    assert_same(torch.export.export(loaded, (x,)).module()(x), model(x))
+    assert_behaves(loaded, model, x)
+
+
+def test_only_the_fast_path_counts_as_behaving(model):
+    with pytest.raises(AssertionError, match="the original computation ran"):
+        assert_behaves(copy.deepcopy(model), model, image())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result * 2 if function is torch.conv2d else result
+
+
+@pytest.mark.parametrize("label", [tv_tensors.Image, lambda x: x.as_subclass(Tagged)])
+def test_a_subclass_that_only_labels_is_fast(fast, model, label):
+    for each in (fast, forced(model, label(image()))):
+        for _ in range(2):
+            x = label(image())
+            with no_warnings():
+                assert ran(each, x) == FAST
+                assert_same(result := each(x), model(x))
+            assert type(result) is type(model(x))
+        assert_behaves(each, model, image())
+
+
+def test_a_subclass_with_behaviour_or_data_runs_the_original_and_warns_once(model):
+    annotated = image().as_subclass(Tagged)
+    annotated.gain = 2
+    for x in (image().as_subclass(Doubling), annotated):
+        fast = forced(model)
+        with pytest.warns(RuntimeWarning, match="as_subclass") as caught:
+            assert_same(fast(x), model(x))
+            assert ran(fast, x) == []
+        assert len(caught) == 1
+
+
+def test_a_model_that_looks_at_the_class_is_obeyed():
+    model = Net(lambda m, x: m.body(x / 255 if isinstance(x, Tagged) else x), body=block()).eval()
+    fast, x = forced(model), image().as_subclass(Tagged)
+    with pytest.warns(RuntimeWarning, match="treats a Tagged otherwise"):
+        for _ in range(2):
+            assert_same(fast(x), model(x))
+
+
+def test_a_call_that_goes_around_forward_warns_once_with_the_remedy(fast, model):
+    with no_warnings():
+        fast(image().requires_grad_())
+        fast.fc(torch.ones(CHANNELS))
+        copy.deepcopy(fast).train().stem(image())
+    with pytest.warns(RuntimeWarning, match=r"stem\.0 runs in plain.*by itself") as caught:
+        assert_falls_back(fast.stem, model.stem, image())
+        assert_falls_back(fast.body, model.body, image())
+    assert len(caught) == 1
+    with no_warnings():
+        assert_behaves(fast, model, image())
+        assert_behaves(forced(fast.stem), model.stem, image())

@@ -11,7 +11,7 @@ from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.pipeline.baseline import folded_baseline
 from convswap.pipeline.inventory import RegionInventory
-from tests.cases.graphs import CHANNELS, Net, assert_behaves, conv, image, randomised
+from tests.cases.graphs import CHANNELS, Net, assert_agrees, assert_behaves, conv, image, randomised
 
 
 def overwrite_half(m, a, b):
@@ -78,5 +78,5 @@ def test_regions_and_the_baseline_compute_what_the_program_does(seeds):
         assert not captured.refusals
         inventory = RegionInventory(model, captured.traces, [example])
         assert inventory.visits[0]
-        for rewritten in (inventory.reference, folded_baseline(model, example)):
-            assert_behaves(rewritten, model, image(3, 7, 5))
+        assert_behaves(inventory.reference, model, image(3, 7, 5))
+        assert_agrees(folded_baseline(model, example), model, image(3, 7, 5))

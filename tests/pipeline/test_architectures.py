@@ -104,7 +104,9 @@ def test_every_convolution_is_replaced_and_the_result_is_the_same(name):
     make, one_region = MODELS[name]
     model, x = randomised(make()), torch.randn(1, 3, 32, 32)
     fast = convswap.optimize(model, x, force="shift")
-    assert fast.report.parity.passed
+    # `force` raises beyond the tolerance. Kernels round otherwise than torch, so 0 means none ran.
+    assert 0 < fast.report.parity.max_error < 1e-4
+    assert fast.report.parity.inputs == 3
     convs = sum(isinstance(module, nn.Conv2d) for module in model.modules())
     for batch in (x, torch.randn(3, 3, 32, 32)):
         with no_warnings():

@@ -20,6 +20,7 @@ from tests.cases.graphs import (
     CHANNELS,
     Classifier,
     Net,
+    assert_agrees,
     assert_behaves,
     assert_same,
     block,
@@ -119,7 +120,7 @@ def test_torchscript_is_left_alone_and_named():
     scripted = torch.jit.trace(randomised(block()), image())
     for model, used in ((scripted, []), (nn.Sequential(scripted, conv()), ["shift"])):
         fast = forced(model)
-        assert_behaves(fast, model, image())
+        assert_agrees(fast, model, image())
         assert ran(fast, image()) == used
         assert "it is TorchScript" in skipped(fast).values()
 
@@ -160,6 +161,30 @@ def test_an_empty_result_does_not_pass_for_parity(monkeypatch):
     break_folding(monkeypatch)
     with pytest.raises(ParityError):
         forced(Net(detect, body=block()))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "finish", [lambda y, x: y, lambda y, x: (x + 1, y), lambda y, x: y.argmax(1)]
+)
+def test_outputs_that_are_not_numbers_never_pass(value, finish):
+    model = Net(lambda m, x: finish(m.b(m.a(x)).mean((2, 3)), x), a=conv(), b=conv())
+    model.a.weight.data[0, 0, 1, 1] = value
+    with pytest.raises(ParityError, match=r"proves nothing; a\.weight holds NaN or infinity"):
+        forced(model)
+    report = convswap.optimize(model, image()).report
+    assert not report.parity.passed
+    assert "a.weight" in report.kept_original
+
+
+def test_outputs_that_ignore_the_input_are_checked_with_other_weights(model, monkeypatch):
+    nn.init.zeros_(model.fc.weight)
+    assert "random weights" in forced(model).report.parity.note
+    with pytest.raises(ParityError, match="prove nothing"):
+        forced(Net(lambda m, x: m.conv(x) * 0, conv=conv()))
+    break_folding(monkeypatch)
+    with pytest.raises(ParityError, match="failed parity"):
+        forced(model)
 
 
 def test_ties_in_a_ranking_do_not_fail_parity_but_errors_before_it_do(monkeypatch):
@@ -254,7 +279,7 @@ def test_a_mask_follows_its_image_to_another_size():
 
 def test_the_baseline_is_folded_and_channels_last(model):
     baseline, x = folded_baseline(model, image()), image()
-    assert_behaves(baseline, model, x)
+    assert_agrees(baseline, model, x)
     with torch.profiler.profile() as profile:
         baseline(x)
     assert not any("batch_norm" in event.name for event in profile.events())
@@ -262,4 +287,4 @@ def test_the_baseline_is_folded_and_channels_last(model):
     narrow, column = conv().bfloat16(), image(2, 10, 1).bfloat16()  # oneDNN gets this one wrong
     assert_same(folded_baseline(narrow, column)(column), narrow(column), 0.02)
     viewing = Net(lambda m, x: m.body(x).view(x.size(0), -1), body=block()).eval()
-    assert_behaves(folded_baseline(viewing, x), viewing, x)
+    assert_agrees(folded_baseline(viewing, x), viewing, x)

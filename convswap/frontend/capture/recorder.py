@@ -6,6 +6,7 @@ not with fx's proxies. Whatever would make the record wrong for another input is
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -21,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.operations import VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
 from convswap.frontend.capture.structure import LITERALS
+from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.symbols import Symbol, symbol
 from convswap.frontend.capture.trace import (
     Ref,
@@ -30,7 +32,7 @@ from convswap.frontend.capture.trace import (
     map_refs,
     short_name,
 )
-from convswap.support.torch_internals import storage_id, write_count
+from convswap.support.torch_internals import set_grad_enabled, storage_id, write_count
 
 # Reads of a tensor's type, which the trace's signature guards.
 _RANK_READS = {"dim", "ndim", "ndimension"}
@@ -94,7 +96,8 @@ class Recorder(TorchFunctionMode):
         return ref
 
     def placeholder(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().clone()
+        with _counting_writes():
+            tensor = tensor.detach().clone()
         return self._track(tensor, TracedNode("placeholder", f"input_{len(self.nodes)}"))
 
     def pin(self, size: Symbol) -> Any:
@@ -125,10 +128,15 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if function is set_grad_enabled:
+            return function(*args, **(kwargs or {}))
+        with _counting_writes():
+            return self._record(function, args, kwargs or {})
+
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         target = name_of(function)
         name = short_name(target.removesuffix(".__get__"))
-        if name == "_set_grad_enabled" or (name == "_assert" and type(args[0]) is bool):
+        if name == "_assert" and type(args[0]) is bool:
             return function(*args, **kwargs)
         if name in _TYPE_READS:
             if name in _RANK_READS:
@@ -186,7 +194,7 @@ class Recorder(TorchFunctionMode):
             return leaf.item()
         if type(leaf) in LITERALS:
             return leaf
-        if type(leaf) not in (Tensor, nn.Parameter):
+        if type(leaf) not in PLAIN_TENSORS:
             self.refuse(f"it passes a {type(leaf).__name__} to torch")
         if leaf in self.live:
             ref, version = self.live[leaf]
@@ -261,7 +269,7 @@ class Recorder(TorchFunctionMode):
                 for i, item in enumerate(result)
             ]
             return type(result)(items)
-        if type(result) not in (Tensor, nn.Parameter) or result.layout != torch.strided:
+        if type(result) not in PLAIN_TENSORS or result.layout != torch.strided:
             self.refuse(f"{short_name(node.target)} returns something other than plain tensors")
         if result in self.live or id(result) in self._held:
             result = result.detach()  # at other sizes it may not be the same tensor
@@ -273,6 +281,17 @@ class Recorder(TorchFunctionMode):
         ref = self.add(replace(node, tensor=_describe(tensor, **flags)))
         self.live[tensor] = ref, write_count(tensor)
         return tensor
+
+
+@contextlib.contextmanager
+def _counting_writes() -> Iterator[None]:
+    """Tensors made in inference mode keep no count of writes, so the record is made outside it."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):
+        yield
 
 
 def _describe(tensor: Tensor, shares: bool = False, writes: bool = False) -> TracedTensor:

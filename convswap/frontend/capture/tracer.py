@@ -23,6 +23,7 @@ from convswap.frontend.capture.operations import pad_same
 from convswap.frontend.capture.recorder import Recorder, Untraceable
 from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, named_tensors, trial
 from convswap.frontend.capture.structure import flatten, map_tensors
+from convswap.frontend.capture.subclasses import unlabelled
 from convswap.frontend.capture.symbols import Symbol
 from convswap.frontend.capture.trace import Signature, Trace, short_name
 from convswap.support.errors import InputError
@@ -138,7 +139,7 @@ class _Session:
                 if Flow(trace.graph()).writes_outside:
                     raise _Refusal(path, "it writes into its input or its weights")
                 result = forward(*args, **kwargs)
-            if not _agree(trace, traced_leaves, result):
+            if not same_result(trace.result.fill(iter(traced_leaves)), result):
                 raise _Refusal(path, "it gives another result each time, or when traced")
         except _Refusal:
             snapshot.restore()
@@ -169,7 +170,7 @@ def _record(
         if opaque := signature.arguments.opaque_types():
             raise _Refusal(path, f"it takes a {opaque[0]}")
         # Each argument gets its own copy, and placeholders go in the signature's order.
-        args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
+        args, kwargs = map_tensors(lambda tensor: unlabelled(tensor).detach(), (args, kwargs))
         copies = {id(t): recorder.placeholder(t) for t in signature.tensors(args, kwargs) or ()}
         args, kwargs = map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
         before = _identities((args, kwargs))
@@ -198,11 +199,12 @@ def _identities(arguments: Any) -> tuple[list[int], Any]:
     return [id(leaf) for leaf in leaves], structure
 
 
-def _agree(trace: Trace, leaves: list[Any], result: Any) -> bool:
-    traced, structure = flatten(trace.result.fill(iter(leaves)))
-    real, real_structure = flatten(result)
+def same_result(actual: Any, expected: Any) -> bool:
+    traced, structure = flatten(actual)
+    real, real_structure = flatten(expected)
     return structure == real_structure and all(
-        scaled_error(a, b) <= _noise(b) for a, b in zip(traced, real, strict=True)
+        scaled_error(unlabelled(a), unlabelled(b)) <= _noise(b)
+        for a, b in zip(traced, real, strict=True)
     )
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CodeType
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,19 +12,29 @@ from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import has_hooks
+from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import Stretch, schedule
 from convswap.frontend.fusion.rewrite import rewrite
+from convswap.frontend.module.labels import LabelledCalls
+from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, Notices
 from convswap.frontend.module.watch import Reach, Watch
 from convswap.ir.plan import RegionPlan
 from convswap.ir.region import shape_of
 from convswap.ir.spec import Shape
-from convswap.runtime.runner import RegionRunner, SizeNotice
+from convswap.runtime.runner import RegionRunner
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import GLOBAL_FORWARD_HOOKS, operations_are_intercepted
 
 Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
+
+_ORIGINAL = object()
+_OUTDATED = (
+    "its modules or attributes have changed since it was optimised. The fast path is lost until "
+    "that is undone: make such changes first, such as the fuse() that Ultralytics' predict calls, "
+    "and then optimise"
+)
 
 
 class RegionRun(NamedTuple):
@@ -79,55 +87,18 @@ class _Review:
     program: fx.GraphModule | None
 
 
-class Notices:
-    """The warnings that the graphs of one model give, each once between them."""
-
-    def __init__(self) -> None:
-        self.sizes = SizeNotice()
-        self._given = False
-
-    def give(self, name: str, cause: str) -> None:
-        if not self._given:
-            self._given = True
-            message = f"convswap: {name} runs in plain PyTorch for this call, because {cause}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-class StandIn:
-    """A callable that takes the place of `__wrapped__`, for `inspect` and torch's exporters too."""
-
-    __wrapped__: Any
-
-    @property
-    def __code__(self) -> CodeType:
-        return self.__wrapped__.__code__
-
-
-class Graph(StandIn):
-    """Installed as `module.forward`, so that the module's own hooks still run around it."""
+class Graph(Forward):
+    """A rewritten trace in the place of its module's `forward`."""
 
     def __init__(self, module: nn.Module, trace: Trace, plans: Plans, notices: Notices) -> None:
-        self.module, self.trace, self.plans = module, trace, plans
-        self._own_forward = vars(module).get("forward")
-        self._notices = notices
+        super().__init__(module, notices)
+        self.trace, self.plans = trace, plans
         self._review: _Review | None = None
         self._traced_settings: Any = None
+        self._labelled = LabelledCalls()
         # A parent's code, or a hook, holds the module from the start.
         self._reach = Reach.MODULES if trace.path or has_hooks(module) else Reach.NOTHING
         self._original_ran = False  # and may have changed anything
-
-    def install(self) -> None:
-        vars(self.module)["forward"] = self
-
-    def remove(self) -> None:
-        del vars(self.module)["forward"]
-        if self._own_forward is not None:
-            vars(self.module)["forward"] = self._own_forward
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The original `forward`."""
-        return self._own_forward or type(self.module).forward.__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cause = ""
@@ -135,43 +106,57 @@ class Graph(StandIn):
             runs = RUNS.get()
             already = len(runs or ())
             try:
-                if (leaves := self._run(args, kwargs)) is not None:
-                    return self.trace.result.fill(iter(leaves))
+                if (result := self._run(args, kwargs)) is not _ORIGINAL:
+                    return result
             except Mismatch as mismatch:
                 cause = str(mismatch)
                 if runs:
                     del runs[already:]
-        try:
-            result = self.__wrapped__(*args, **kwargs)
-        finally:
-            self._original_ran = True
+        result = self.original(*args, **kwargs)
         if cause:
             self._warn(cause)
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any] | None:
-        """None where the original is meant to run; `Mismatch` where that may come as a surprise."""
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module's own `forward`."""
+        # Dynamo cannot follow a context variable.
+        token = None if operations_are_intercepted() else INSIDE_GRAPH.set(True)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self._original_ran = True
+            if token is not None:
+                INSIDE_GRAPH.reset(token)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`_ORIGINAL` where that is meant to run; `Mismatch` where it may come as a surprise."""
         signature = self.trace.signature
         tensors = signature.tensors(args, kwargs)
         if tensors is None:
             raise Mismatch("its arguments differ from the example's")
-        grad = torch.is_grad_enabled()
+        grad, plain = torch.is_grad_enabled(), True
         for tensor, traced in zip(tensors, signature.types, strict=True):
-            if not _ordinary(tensor) or (grad and tensor.requires_grad):
-                return None
+            if not _dense(tensor) or (grad and tensor.requires_grad):
+                return _ORIGINAL
             if (tensor.dim(), tensor.dtype, tensor.device) != traced:
                 raise Mismatch("an input's rank, dtype or device differs from the example's")
+            plain &= type(tensor) in PLAIN_TENSORS
         review = self.review()
         if review.watch.training:
-            return None
+            return _ORIGINAL
         if review.program is None:
-            changed = "its modules or attributes have changed since it was optimised"
-            raise Mismatch(changed if review.outdated else "hooks have been added to it")
+            raise Mismatch(_OUTDATED if review.outdated else "hooks have been added to it")
+        if plain:
+            return self._execute(review.program, tensors)
+        execute = partial(self._execute, review.program)
+        return self._labelled.run(tensors, execute, partial(self.original, *args, **kwargs))
+
+    def _execute(self, program: fx.GraphModule, tensors: list[Tensor]) -> Any:
         try:
-            if not grad:
-                return review.program.forward(*tensors)
+            if not torch.is_grad_enabled():
+                return self.trace.result.fill(iter(program.forward(*tensors)))
             with torch.no_grad():
-                return review.program.forward(*tensors)
+                return self.trace.result.fill(iter(program.forward(*tensors)))
         except RuntimeError as error:
             if "view size is not compatible" in str(error):
                 raise Mismatch("a view relies on a layout that the example did not show") from None
@@ -221,18 +206,15 @@ class Graph(StandIn):
         return RegionNode(stretch, RegionRunner(region, plans, self._notices.sizes))
 
     def _warn(self, cause: str) -> None:
-        self._notices.give(self.trace.path or "the model", cause)
+        name = self.trace.path or "the model"
+        kind = "outdated" if cause == _OUTDATED else "call"
+        self._notices.give(kind, f"{name} runs in plain PyTorch, because {cause}")
 
     def __getstate__(self) -> dict[str, Any]:
         settings = "outdated" if self.review().outdated else None
         return {**vars(self), "_review": None, "_traced_settings": settings}
 
 
-def _ordinary(tensor: Tensor) -> bool:
-    """Whether kernels can take it. Others are not worth a warning."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.numel() > 0
-    )
+def _dense(tensor: Tensor) -> bool:
+    """Whether kernels can take its values. Others are not worth a warning."""
+    return tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() > 0

@@ -29,7 +29,10 @@ from convswap.support.torch_internals import (
 
 
 class Reach(enum.IntEnum):
-    """How much of a model other code may hold, and so how much each call has to look at."""
+    """How much of a model other code may hold, and so how much each call has to look at.
+
+    Looking at everything would add several percent to each call of a small network.
+    """
 
     NOTHING = 0
     VALUES = 1  # tensors, and containers such as a configuration

@@ -12,8 +12,9 @@ from torch import nn
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.structure import flatten
-from convswap.frontend.capture.trace import Trace
-from convswap.frontend.module.forward import RUNS, Graph, Notices, Plans, RegionRun, StandIn
+from convswap.frontend.capture.trace import Trace, short_name
+from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
+from convswap.frontend.module.stand_in import Bypassed, Forward, Notices, StandIn
 from convswap.frontend.module.watch import Reach, reach_of
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import (
@@ -175,11 +176,20 @@ def assemble(
         ]
         for graph in graphs:
             graph.install()
+        _mark_covered_convolutions(model, graphs, notices)
         for graph in graphs:
             graph.review()
     except AttributeError as error:
         raise InputError(f"the graph does not fit the model: {error}") from error
     return OptimizedModel(model, graphs, example)
+
+
+def _mark_covered_convolutions(model: nn.Module, graphs: list[Graph], notices: Notices) -> None:
+    nodes = (node for graph in graphs if graph.plans for node in graph.trace.nodes)
+    for name in {node.scope for node in nodes if "conv" in short_name(node.target)} - {""}:
+        module = model.get_submodule(name)
+        if not isinstance(vars(module).get("forward"), Forward):
+            Bypassed(module, name, notices).install()
 
 
 def model_of(fast: OptimizedModel) -> nn.Module:
@@ -214,8 +224,8 @@ def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
             if isinstance(child, OptimizedModel):
                 child_table(module)[name] = model_of(child)
     for module in copied.modules():
-        if isinstance(graph := vars(module).get("forward"), Graph):
-            graph.remove()
+        while isinstance(forward := vars(module).get("forward"), Forward):
+            forward.remove()
     return copied
 
 

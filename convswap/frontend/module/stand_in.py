@@ -1,0 +1,82 @@
+"""Callables that take the place of a module's `forward`, and the warnings that they give."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from convswap.runtime.runner import SizeNotice
+from convswap.support.torch_internals import operations_are_intercepted
+
+# Set while a graph runs its module's own `forward`, for which it gives the reasons itself.
+INSIDE_GRAPH: ContextVar[bool] = ContextVar("inside_graph", default=False)
+
+
+class Notices:
+    """The warnings of one model. Each kind is given once."""
+
+    def __init__(self) -> None:
+        self.sizes = SizeNotice()
+        self._given: set[str] = set()
+
+    def give(self, kind: str, message: str) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            warnings.warn(f"convswap: {message}", RuntimeWarning, stacklevel=2)
+
+
+class StandIn:
+    """A callable that takes the place of `__wrapped__`, for `inspect` and torch's exporters too."""
+
+    __wrapped__: Any
+
+    @property
+    def __code__(self) -> CodeType:
+        wrapped = self.__wrapped__
+        return getattr(wrapped, "__code__", None) or wrapped.__call__.__code__
+
+
+class Forward(StandIn):
+    """Installed as `module.forward`, so that the module's own hooks still run around it."""
+
+    def __init__(self, module: nn.Module, notices: Notices) -> None:
+        self.module, self._notices = module, notices
+        self._own_forward: Any = None
+
+    def install(self) -> None:
+        self._own_forward = vars(self.module).get("forward")
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        del vars(self.module)["forward"]
+        if self._own_forward is not None:
+            vars(self.module)["forward"] = self._own_forward
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The `forward` that it replaced."""
+        return self._own_forward or type(self.module).forward.__get__(self.module)
+
+
+class Bypassed(Forward):
+    """On a convolution inside a graph, which only a call that goes around the graph reaches."""
+
+    def __init__(self, module: nn.Module, name: str, notices: Notices) -> None:
+        super().__init__(module, notices)
+        self._name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (operations_are_intercepted() or INSIDE_GRAPH.get() or self.module.training):
+            self._notices.give(
+                "bypassed",
+                f"{self._name} runs in plain PyTorch here, because a submodule or a method other "
+                "than forward was called, and only forward is optimised. Optimise that part by "
+                "itself, as in convswap.optimize(model.backbone, x); for a method, first wrap it "
+                "in a module whose forward calls it",
+            )
+        return self.__wrapped__(*args, **kwargs)
