@@ -115,6 +115,8 @@ def _describe(tensor: Tensor) -> schema.ProbeInput:
 
 
 def _stored(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():  # `_candidates` fills it with a whole number
+        return tensor.real.to("cpu", torch.int8).contiguous()
     levels = (tensor / _INPUT_UNIT).to(torch.int8) if tensor.is_floating_point() else tensor
     return levels.cpu().contiguous()
 

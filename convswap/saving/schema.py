@@ -16,7 +16,7 @@ class Weight:
     names: tuple[str, ...]  # more than one if it is tied
     role: str  # "parameter", "buffer", "transient" (a buffer outside state_dict) or "attribute"
     shape: tuple[int, ...]
-    encoding: str = "dense"  # or "bitmask"
+    encoding: str = "dense"  # or "bitmask" or "complex"
     trainable: bool = False
 
 

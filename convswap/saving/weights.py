@@ -18,6 +18,7 @@ from convswap.support.torch_internals import buffer_table, parameter_table, tran
 
 ROLES = ("parameter", "buffer", "transient", "attribute")
 _IN_STATE_DICT = ROLES[:2]
+_VALUES = {"dense": "", "bitmask": ".values", "complex": ".pairs"}  # by encoding, the name's end
 _MOST_DIMENSIONS = 8
 _NAMES_SHOWN = 5
 
@@ -44,15 +45,23 @@ def pack(model: nn.Module) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
             weights[id(tensor), role] = replace(tied, names=(*tied.names, name))
             continue
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-        if not plain or tensor.is_meta or tensor.dtype not in DTYPES.values():
+        if not plain or tensor.is_meta:
             raise InputError(f"{name} is not a plain dense tensor")
+        if tensor.dtype not in DTYPES.values():
+            raise InputError(f"{name} is {tensor.dtype}, which a file cannot hold")
         dense = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        parts = _as_bitmask(dense) or {"": dense}
+        encoding, parts = _encoded(dense)
         stored |= {f"weights/{name}{part}": value for part, value in parts.items()}
-        encoding = "dense" if "" in parts else "bitmask"
         weight = Weight((name,), role, tuple(tensor.shape), encoding, tensor.requires_grad)
         weights[id(tensor), role] = weight
     return tuple(weights.values()), stored
+
+
+def _encoded(dense: Tensor) -> tuple[str, dict[str, Tensor]]:
+    if dense.is_complex():  # safetensors lacks complex128, and its older releases complex64
+        return "complex", {".pairs": torch.view_as_real(dense)}
+    parts = _as_bitmask(dense)
+    return ("bitmask", parts) if parts else ("dense", {"": dense})
 
 
 def _as_bitmask(dense: Tensor) -> dict[str, Tensor] | None:
@@ -87,16 +96,20 @@ def unpack(weights: Sequence[Weight], stored: dict[str, Tensor]) -> WeightTensor
 
 def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
     key = f"weights/{weight.names[0]}"
-    if weight.role not in ROLES or weight.encoding not in ("dense", "bitmask"):
+    if weight.role not in ROLES or weight.encoding not in _VALUES:
         raise InputError("unknown role or encoding")
     if len(weight.shape) > _MOST_DIMENSIONS or min(weight.shape, default=0) < 0:
         raise InputError("impossible shape")
-    values = stored.get(key if weight.encoding == "dense" else f"{key}.values")
+    values = stored.get(key + _VALUES[weight.encoding])
     if values is None or values.dtype not in DTYPES.values():
         raise InputError("its values are missing")
     if weight.trainable and not (values.is_floating_point() or values.is_complex()):
         raise InputError(f"{values.dtype} cannot be trainable")
-    if weight.encoding == "dense":
+    if weight.encoding == "complex":
+        if values.shape[-1:] != (2,) or values.dtype not in (torch.float32, torch.float64):
+            raise InputError("its values are not pairs of real numbers")
+        values = torch.complex(*values.unbind(-1))
+    if weight.encoding != "bitmask":
         if values.shape != weight.shape:
             raise InputError(f"it declares {weight.shape}, and holds {tuple(values.shape)}")
         return values.clone()  # in torch's own aligned memory
