@@ -51,8 +51,13 @@ def paragraph(start: str, text: str, width: int) -> list[str]:
     return lines or [start.rstrip()]
 
 
-def labelled(facts: Sequence[Fact], width: int) -> Iterator[Text]:
-    column = max([_LABEL_WIDTH, *(len(fact.label) + 2 for fact in facts)])
+def label_column(facts: Sequence[Fact]) -> int:
+    return max([_LABEL_WIDTH, *(len(fact.label) + 2 for fact in facts)])
+
+
+def labelled(facts: Sequence[Fact], width: int, column: int = 0) -> Iterator[Text]:
+    """`column` lines these facts up with others."""
+    column = max(column, label_column(facts))
     for fact in facts:
         for line in paragraph(fact.label.ljust(column), fact.text, width):
             text = Text(line, "yellow" if fact.alarming else "" if fact.label else "dim")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from convswap.compress.analysis.summary import PruningSummary
-from convswap.report.steps import LossyStep, pruning_steps
+from convswap.report.steps import FFT, LossyStep, pruning_steps
 from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
 
@@ -77,7 +77,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Parity:
-    """The result against the model that was optimised (the pruned one, after pruning)."""
+    """The result against the model that was optimised (after any pruning and quantising)."""
 
     passed: bool
     max_error: float  # relative to each output's own scale
@@ -242,17 +242,20 @@ class ReportData:
     steps: tuple[LossyStep, ...] = ()  # in the order in which they were applied
     native_share: float | None = None  # of a call's time, in generated code; None on a GPU
     torch_costs: tuple[TorchCost, ...] = ()  # largest first
+    weights_changed: bool = False  # since `optimize`, so that nothing has been measured on them
 
     @property
     def speedup(self) -> float:
-        """Of the returned model over eager PyTorch."""
+        """Of the returned model over eager PyTorch. NaN once its weights have changed."""
+        if self.weights_changed and not self.kept_original:
+            return math.nan
         return 1.0 if self.kept_original or self.timing is None else self.timing.speedup.median
 
     @property
     def exact_speedup(self) -> float | None:
         """What the same model gains with no lossy step. None where that was not measured."""
         gain = math.prod(step.gain or 0.0 for step in self.steps)
-        return self.speedup / gain if gain > 0 else None
+        return self.speedup / gain if gain > 0 and not math.isnan(self.speedup) else None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values: what `--json` writes."""
@@ -275,4 +278,4 @@ class ReportData:
         if self.lossy is None:
             return []
         options = [f"{key}={value}" for row in self.layers for key, value in row.lossy.items()]
-        return [LossyStep("fft", ", ".join(dict.fromkeys(options)) or "its options on")]
+        return [LossyStep(FFT, ", ".join(dict.fromkeys(options)) or "its options on")]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from convswap.report.data import Environment, LayerRow, Measurement, ReportData
-from convswap.report.text import Fact, counted, dimensions, milliseconds
+from convswap.report.text import Fact, counted, dimensions, milliseconds, percentage
 
 TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
 CHOICE_HEADER = ("choice", "layers", "zeros", "ms")
@@ -76,7 +77,7 @@ def slowest_layers(report: ReportData) -> list[Fact]:
 
 def torch_shares(report: ReportData, most: int) -> list[tuple[str, float]]:
     """What takes the time that generated code does not, with up to `most` operations by name."""
-    if report.native_share is None:
+    if report.native_share is None or not report.torch_costs:
         return []
     shares = [(cost.operation, cost.share) for cost in report.torch_costs[:most]]
     rest = 1 - report.native_share - sum(share for _, share in shares)
@@ -177,5 +178,5 @@ def _machine(environment: Environment) -> str:
 
 
 def _zeros(layers: Sequence[LayerRow]) -> str:
-    shares = sorted(layer.sparsity for layer in layers)
-    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
+    shares = sorted(layer.sparsity for layer in layers if not math.isnan(layer.sparsity))
+    return " to ".join(dict.fromkeys(map(percentage, shares[:1] + shares[-1:]))) or "-"

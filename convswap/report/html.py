@@ -10,7 +10,7 @@ import jinja2
 from convswap.report import facts, lossy_facts, verdict
 from convswap.report.data import ReportData
 from convswap.report.plot import search_plot
-from convswap.report.text import counted, milliseconds, printable
+from convswap.report.text import counted, milliseconds, percentage, printable
 
 _COLOURS = {
     "torch": "#7b8494",
@@ -47,7 +47,9 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(ms=milliseconds, share=_share, colour=_colour, counted=counted)
+    environment.filters.update(
+        ms=milliseconds, percentage=percentage, share=_share, colour=_colour, counted=counted
+    )
     return environment
 
 

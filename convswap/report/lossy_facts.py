@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from convswap.compress.analysis.summary import Accuracy, OutputChange, PruningSummary, Score, Search
-from convswap.report.steps import LossyStep
+from convswap.report.steps import FFT, QUANTISATION, LossyStep
 from convswap.report.text import Fact, counted, milliseconds
 
 SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
-_LABELS = {"fft": "Lossy FFT"}
+_LABELS = {FFT: "Lossy FFT", QUANTISATION: "Quantising"}
 _HOW_TO_MEASURE = "--eval DIR or eval_data measures it on your own images"
 _ENOUGH_FOR_A_PERCENTAGE = 100
 
 
 def step_label(step: LossyStep) -> str:
     return _LABELS.get(step.kind, step.kind.capitalize())
+
+
+def step_noun(step: LossyStep) -> str:
+    """The label, inside a sentence."""
+    label = step_label(step)
+    return label[:1].lower() + label[1:]
+
+
+def is_assessed(step: LossyStep) -> bool:
+    return step.accuracy is not None or bool(step.change and _change_text(step.change))
 
 
 def step_cost(step: LossyStep) -> str:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from convswap.report.data import ReportData
 from convswap.report.html import render_html
+from convswap.report.outdated import without_figures
 from convswap.report.spreadsheet import render_csv
 from convswap.report.terminal import render_text
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Report(ReportData):
@@ -22,6 +28,10 @@ class Report(ReportData):
     def to_csv(self) -> str:
         """A row per convolution and planned size: what `--csv` writes."""
         return render_csv(self)
+
+    def without_figures(self, model: nn.Module) -> Report:
+        """What the optimised module gives as its report after its weights have changed."""
+        return without_figures(self, model)
 
     def __repr__(self) -> str:
         return self.to_text()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from convswap.report.data import LayerRow, ReportData
 from convswap.report.facts import shapes
 from convswap.report.text import csv_text, dimensions
@@ -26,7 +28,7 @@ def _cells(layer: LayerRow) -> dict[str, object]:
         "stride": dimensions(layer.stride),
         "dilation": dimensions(layer.dilation),
         "groups": layer.groups,
-        "sparsity": layer.sparsity,
+        "sparsity": None if math.isnan(layer.sparsity) else layer.sparsity,
         "implementation": layer.implementation,
         "seconds": layer.seconds,
         "torch_seconds": layer.torch_seconds,

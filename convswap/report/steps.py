@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from convswap.compress.analysis.summary import Accuracy, OutputChange, PruningSummary
 
+PRUNING, QUANTISATION, FFT = "pruning", "quantisation", "fft"
 _USERS_OWN_CALIBRATION = ("folder", "data")
 
 
@@ -13,7 +14,7 @@ _USERS_OWN_CALIBRATION = ("folder", "data")
 class LossyStep:
     """`change` and `accuracy` compare the model after this step with the original."""
 
-    kind: str  # "pruning" or "fft"
+    kind: str  # one of the three names above
     description: str  # what it did, to follow the word "with"
     gain: float | None = None  # in speed, over the optimised model without this step
     change: OutputChange | None = None
@@ -49,5 +50,5 @@ def pruning_step(summary: PruningSummary) -> LossyStep:
     pattern = f", in the pattern {summary.pattern}" if summary.pattern else ""
     description = f"{summary.sparsity:.1%} of conv weights zero{pattern}"
     return LossyStep.assessed(
-        "pruning", description, summary.calibration, summary.change, summary.accuracy
+        PRUNING, description, summary.calibration, summary.change, summary.accuracy
     )

@@ -11,10 +11,10 @@ from rich.text import Text
 
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.report import facts, lossy_facts, verdict
-from convswap.report.columns import column_widths, labelled, paragraph, table
+from convswap.report.columns import column_widths, label_column, labelled, paragraph, table
 from convswap.report.data import LayerRow, ReportData
 from convswap.report.steps import pruning_step
-from convswap.report.text import Fact, console, counted, milliseconds
+from convswap.report.text import Fact, console, counted, milliseconds, percentage
 from convswap.support.suggest import some_of
 
 MOST_LINES = 30
@@ -85,27 +85,30 @@ class _Screen:
         self._room -= len(lines)
         return lines
 
-    def fit_facts(self, name: str, items: Iterable[Fact]) -> list[Text]:
-        return [line for fact in items for line in self.fit(name, labelled([fact], self._width))]
+    def fit_facts(self, name: str, items: Iterable[Fact], column: int) -> list[Text]:
+        blocks = (labelled([fact], self._width, column) for fact in items)
+        return [line for block in blocks for line in self.fit(name, block)]
 
 
 def _in_brief(report: ReportData, file: Sequence[Fact], width: int) -> list[list[Text]]:
     """The verdict is always whole. The rest gets room in the order of its importance."""
     title = [Text(line, "bold") for line in paragraph("", facts.title(report), width)]
-    answer = list(labelled([*verdict.verdict(report), *file], width))
+    stated = [*verdict.verdict(report), *file]
+    answer = list(labelled(stated, width))
+    upper, lower = label_column(stated), label_column([Fact(facts.LEFT, "")])
     gaps, last_line = 3, 1
     screen = _Screen(MOST_LINES - len(title) - len(answer) - gaps - last_line, width)
-    warnings = screen.fit_facts("warning", verdict.warnings(report))
-    notes = screen.fit_facts("note", verdict.notes(report))
-    left = screen.fit_facts("detail", facts.time_in_torch(report, _COSTS_SHOWN))
+    warnings = screen.fit_facts("warning", verdict.warnings(report), upper)
+    notes = screen.fit_facts("note", verdict.notes(report), upper)
+    left = screen.fit_facts("detail", facts.time_in_torch(report, _COSTS_SHOWN), lower)
     choices = screen.fit("detail", _choices(report, width))
-    sizes = screen.fit_facts("detail", verdict.other_sizes(report))
-    slowest = screen.fit_facts("detail", facts.slowest_layers(report))
+    sizes = screen.fit_facts("detail", verdict.other_sizes(report), upper)
+    slowest = screen.fit_facts("detail", facts.slowest_layers(report), lower)
     reasons = (
         Fact("  because" if left else facts.LEFT, f"{some_of(names, _NAMES_SHOWN)}: {reason}")
         for reason, names in facts.left_alone(report).items()
     )
-    left += screen.fit_facts("detail", reasons)
+    left += screen.fit_facts("detail", reasons, lower)
     return [title, answer + sizes + warnings + notes, choices, slowest + left + [_more(screen)]]
 
 
@@ -166,7 +169,7 @@ def _layer_cells(layer: LayerRow, report: ReportData) -> tuple[str, ...]:
     return (
         layer.name,
         facts.layer_shape(layer),
-        f"{layer.sparsity:.0%}",
+        percentage(layer.sparsity),
         facts.choice_name(layer, report),
         milliseconds(layer.seconds),
         f"{other.implementation} {milliseconds(other.seconds)}" if other else "-",

@@ -48,6 +48,10 @@ def milliseconds(seconds: float | None) -> str:
     return f"{value:.{sum(abs(value) < limit for limit in (99.95, 9.995, 0.9995))}f}"
 
 
+def percentage(share: float) -> str:
+    return f"{share:.0%}" if math.isfinite(share) else "-"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

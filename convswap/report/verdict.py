@@ -8,10 +8,23 @@ from typing import NamedTuple
 from convswap.compress.analysis.summary import Accuracy
 from convswap.report.data import Parity, ReportData, SizeResult
 from convswap.report.facts import shapes
-from convswap.report.lossy_facts import accuracy_text, search_facts, step_cost, step_label
-from convswap.report.steps import LossyStep
+from convswap.report.lossy_facts import (
+    accuracy_text,
+    is_assessed,
+    search_facts,
+    step_cost,
+    step_label,
+    step_noun,
+)
+from convswap.report.steps import FFT, PRUNING, QUANTISATION, LossyStep
 from convswap.report.text import Fact, counted, milliseconds
 from convswap.support.suggest import some_of
+
+WEIGHTS_CHANGED = (
+    "the weights have changed since the model was optimised, so its report gives no figures; "
+    "convswap.optimize(fast, x) plans for the new weights and measures them"
+)
+_PARTICIPLES = {PRUNING: "pruned", QUANTISATION: "quantised"}
 
 
 class Figure(NamedTuple):
@@ -30,7 +43,7 @@ def verdict(report: ReportData) -> list[Fact]:
     for step in report.steps:
         gain = "gain not measured" if step.gain is None else f"adds {step.gain:.2f}x"
         facts.append(Fact(step_label(step), f"{gain}, with {step.description}"))
-        facts.append(Fact("  cost", _fft_cost(report) if step.kind == "fft" else step_cost(step)))
+        facts += _cost(step, report)
     if accuracy := _accuracy_without_a_step(report):
         facts.append(Fact("Accuracy", f"with no pruning, {accuracy_text(accuracy)}"))
     facts += [*search_facts(report.pruning), _parity(report)]
@@ -65,6 +78,8 @@ def figures(report: ReportData) -> list[Figure]:
     found = []
     if report.kept_original:
         found.append(Figure("1.00x", "the original was kept"))
+    elif report.weights_changed:
+        found.append(Figure("unmeasured", "speed with the new weights", alarming=True))
     elif (timing := report.timing) is not None:
         times = f"{milliseconds(timing.eager.median)} to {milliseconds(timing.optimized.median)}"
         caption = f"over eager PyTorch: {times} ms{', on a noisy machine' * timing.noisy}"
@@ -72,9 +87,7 @@ def figures(report: ReportData) -> list[Figure]:
     if report.steps and report.exact_speedup is not None:
         found.append(Figure(f"{report.exact_speedup:.2f}x", "with no lossy step"))
     found += [
-        Figure(
-            f"{step.gain:.2f}x", f"added by {step_label(step)[:1].lower()}{step_label(step)[1:]}"
-        )
+        Figure(f"{step.gain:.2f}x", f"added by {step_noun(step)}")
         for step in report.steps
         if step.gain is not None
     ]
@@ -84,6 +97,22 @@ def figures(report: ReportData) -> list[Figure]:
     if report.native_share is not None:
         found.append(Figure(f"{report.native_share:.0%}", "of the time in generated code"))
     return found
+
+
+def _weight_steps(report: ReportData) -> list[LossyStep]:
+    """Those that change the weights. Parity is checked against their result."""
+    return [step for step in report.steps if step.kind != FFT]
+
+
+def _cost(step: LossyStep, report: ReportData) -> list[Fact]:
+    """Each step is assessed against the original, so its cost includes the earlier ones'."""
+    if step.kind == FFT:
+        return [Fact("  cost", _fft_cost(report))]
+    steps = _weight_steps(report)
+    if step is not steps[-1] and not is_assessed(step):
+        return []
+    earlier = " and ".join(map(step_noun, steps[: steps.index(step)]))
+    return [Fact("  cost", f"together with {earlier}, " * bool(earlier) + step_cost(step))]
 
 
 def _cost_figure(step: LossyStep) -> Figure:
@@ -101,6 +130,8 @@ def _cost_figure(step: LossyStep) -> Figure:
 
 
 def _speed(report: ReportData) -> list[Fact]:
+    if report.weights_changed:
+        return [Fact("Speedup", f"not measured: {WEIGHTS_CHANGED}", alarming=True)]
     if report.kept_original:
         return [Fact("Speedup", f"none; the original runs as before: {report.kept_original}")]
     if (timing := report.timing) is None:
@@ -136,14 +167,16 @@ def _accuracy_without_a_step(report: ReportData) -> Accuracy | None:
 
 
 def _outcome(parity: Parity) -> str:
-    return "passed" if parity.passed else "FAILED"
+    return "passed" if parity.passed else "FAILED" if parity.inputs else "unchecked"
 
 
 def _parity(report: ReportData) -> Fact:
     parity = report.parity
-    pruned = any(step.kind == "pruning" for step in report.steps)
+    if report.weights_changed:
+        return Fact("Parity", "not checked on these weights")
+    model = " and ".join(_PARTICIPLES.get(s.kind, "changed") for s in _weight_steps(report))
     text = (
-        f"{_outcome(parity)} against the {'pruned' if pruned else 'original'} model on "
+        f"{_outcome(parity)} against the {model or 'original'} model on "
         f"{counted(parity.inputs, 'input')}: largest error {parity.max_error:.1e} "
         f"(limit {parity.tolerance:.1e}){_mean_error(parity.mean_relative_error)}"
     )
@@ -151,9 +184,9 @@ def _parity(report: ReportData) -> Fact:
 
 
 def _fft_cost(report: ReportData) -> str:
-    if (lossy := report.lossy) is None:
+    if (lossy := report.lossy) is None or report.weights_changed:
         return "not measured"
-    scored = report.pruning is not None and report.pruning.accuracy is not None
+    scored = any(step.accuracy for step in report.steps) or _accuracy_without_a_step(report)
     checked = "Parity and accuracy were measured" if scored else "Parity was checked"
     return (
         f"outputs change by up to {lossy.max_error:.1e} of their scale"

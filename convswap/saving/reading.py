@@ -24,7 +24,8 @@ from convswap.pipeline.reporting import environment
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.report.data import Environment
 from convswap.report.public import Report
-from convswap.report.text import printable
+from convswap.report.steps import FFT
+from convswap.report.text import dimensions, printable
 from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.support.codec import decode
 from convswap.support.errors import ConvswapError, InputError
@@ -32,7 +33,7 @@ from convswap.support.progress import silent
 
 ADAPTED = "The saved plan was adapted without timing"
 NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
-_LARGEST_INPUT = 2**31
+_MOST_RETUNED_ELEMENTS = 2**26
 
 
 def load(
@@ -52,11 +53,12 @@ def load(
         hints.check(manifest.plan)
         if model is None and manifest.graph is None:
             raise InputError(NEEDS_MODEL.format(manifest.needs_model).replace("The file", "it", 1))
+        shapes = _shapes_to_retune(report) if retune else []
         tensors = found.tensors()
         model, call = _restore(manifest, tensors, model)
         if retune:
             probe.check(model, call, manifest.probe, tensors)
-            return _retuned(model, call, manifest, report)
+            return _retuned(model, list(map(call.resized, shapes)), manifest, report)
         fast, replaced = _planned(model, call, manifest, tensors)
     here = environment(call.image.dtype, call.image.device)
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
@@ -133,25 +135,35 @@ def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[st
     return [f"{ADAPTED}: {'; '.join(causes)}. {advice}"] if causes else []
 
 
-def _retuned(
-    model: nn.Module, call: Example, manifest: schema.Manifest, saved: Report
-) -> OptimizedModel:
+def _shapes_to_retune(saved: Report) -> list[tuple[int, ...]]:
+    """The image of each saved call. A few bytes of a file must not decide to take gigabytes."""
     calls = (saved.input_shapes, *(size.input_shapes for size in saved.other_sizes))
-    first, *others = (max(shapes, key=len, default=()) for shapes in calls)
-    if any(math.prod(shape) > _LARGEST_INPUT for shape in (first, *others)):
-        raise InputError("its report declares an absurd size")
+    images = [max(shapes, key=len, default=()) for shapes in calls]
+    if sum(abs(math.prod(shape)) for shape in images) > _MOST_RETUNED_ELEMENTS:
+        largest = dimensions(max(images, key=math.prod))[:80]
+        raise InputError(
+            f"it was planned for inputs as large as {largest}, and retune=True takes at most "
+            f"{_MOST_RETUNED_ELEMENTS:,} input elements in all. For more, give your own example: "
+            "convswap.optimize(convswap.load(path), x)"
+        )
+    return images
+
+
+def _retuned(
+    model: nn.Module, examples: list[Example], manifest: schema.Manifest, saved: Report
+) -> OptimizedModel:
     lossy: dict[str, Any] = {}
     for hint in manifest.plan:
         for layer in hint.layers:
             lossy |= layer.lossy
     preferences = Preferences.checked(None, saved.force, **lossy)
-    examples = [call.resized(shape) for shape in (first, *others)]
     for example in examples:
         with trial(model):
             run_or_explain(model, example)
     fast = swap_convolutions(model, examples, preferences, silent)
     # The weights from before each step are gone, so what it adds here cannot be measured.
-    steps = [replace(step, gain=None) for step in saved.steps if step.kind != "fft"]
-    steps += fast.report.fft_steps()
-    fast.report = replace(fast.report, model=saved.model, pruning=saved.pruning, steps=tuple(steps))
+    steps = [replace(step, gain=None) for step in saved.steps if step.kind != FFT]
+    report = fast.report
+    steps += report.fft_steps()
+    fast.report = replace(report, model=saved.model, pruning=saved.pruning, steps=tuple(steps))
     return fast

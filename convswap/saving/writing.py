@@ -15,6 +15,9 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import OptimizedModel, example_of, plain_copy
 from convswap.pipeline.swap import plain_torch
+from convswap.report.data import Environment
+from convswap.report.public import Report
+from convswap.report.verdict import WEIGHTS_CHANGED
 from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.saving.reading import ADAPTED, NEEDS_MODEL, as_path
 from convswap.support.codec import encode
@@ -27,35 +30,38 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write what `optimize` returned to one safetensors file, which `load` reads on any machine.
 
     The file is replaced whole or not at all. A model that kept Python parts is saved without its
-    graph, with a warning: load it with `load(path, model)`.
+    graph, with a warning: load it with `load(path, model)`. One whose weights have changed since it
+    was optimised is saved without the report's figures, also with a warning.
     """
     if note := write(fast, as_path(path)):
         warnings.warn(note, stacklevel=2)
 
 
 def write(fast: nn.Module, path: Path) -> str:
-    """Returns what the user must know to load the file, if anything."""
+    """Returns what the user must know about the file, if anything."""
     if not isinstance(fast, OptimizedModel):
         raise InputError(f"save takes what convswap.optimize returns, got a {type(fast).__name__}")
     check_writable(path)
+    report = fast.report
     try:
         with plain_torch():
-            manifest, tensors = _contents(fast)
+            manifest, tensors = _contents(fast, report)
     except InputError as error:
         raise InputError(f"cannot save the model: {error}") from None
     note = NEEDS_MODEL.format(manifest.needs_model) if manifest.graph is None else ""
-    notes = [each for each in fast.report.notes if not each.startswith(ADAPTED) and each != note]
-    report = replace(fast.report, notes=(*notes, note) if note else tuple(notes))
+    notes = [each for each in report.notes if not each.startswith(ADAPTED) and each != note]
+    report = replace(report, notes=(*notes, note) if note else tuple(notes))
     container.write(path, encode(replace(manifest, report=report.to_dict())), tensors)
-    return note
+    outdated = f"The model is saved, but {WEIGHTS_CHANGED}." if report.weights_changed else ""
+    return " ".join(filter(None, [outdated, note]))
 
 
-def _contents(fast: OptimizedModel) -> tuple[schema.Manifest, dict[str, Tensor]]:
+def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
     saved_weights, tensors = weights.pack(model)
-    shapes, device = _current_call(fast)
+    shapes, device = _current_call(fast, report.environment)
     # In half precision each machine is off by up to the tolerance, in its own direction.
-    allowed = fast.report.parity.tolerance
+    allowed = report.parity.tolerance
     tolerance = 2 * allowed if allowed > MODEL_TOLERANCE else MODEL_TOLERANCE
     saved_probe, probe_tensors = probe.make(model, shapes, device, tolerance)
     tensors |= probe_tensors
@@ -67,13 +73,13 @@ def _contents(fast: OptimizedModel) -> tuple[schema.Manifest, dict[str, Tensor]]
         return replace(manifest, needs_model=str(error)), tensors
 
 
-def _current_call(fast: OptimizedModel) -> tuple[Example, torch.device]:
+def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example, torch.device]:
     """The model may have been moved or converted since it was optimised."""
     shapes = example_of(fast)
     weight = next((each for each in fast.parameters() if each.is_floating_point()), None)
     if weight is None:
-        return shapes, torch.device(fast.report.environment.device)
-    optimised_in = f"torch.{fast.report.environment.dtype}"
+        return shapes, torch.device(optimised.device)
+    optimised_in = f"torch.{optimised.dtype}"
     converted = shapes.map(lambda t: t.to(weight.dtype) if str(t.dtype) == optimised_in else t)
     return converted, weight.device
 

@@ -326,11 +326,11 @@ def through_torch_save(fast):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
 def test_copies_are_fast_and_independent(fast, model, duplicate):
-    twin = duplicate(fast)
+    twin, report = duplicate(fast), fast.report
     load(fast, randomised(Classifier()))
     assert_behaves(twin, model, image())
     assert ran(twin, image()) == FAST
-    assert twin.report == fast.report
+    assert twin.report == report and fast.report.weights_changed
     load(twin, other := randomised(Classifier()))
     assert_behaves(twin, other, image())
 

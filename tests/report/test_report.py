@@ -263,9 +263,20 @@ def test_another_kind_of_step_and_precision_need_no_renderer_of_their_own():
     step = LossyStep("quantisation", "1 layer in int8", 1.6, None, ACCURACY)
     layers = (replace(PLAIN.layers[0], precision="int8"), PLAIN.layers[1])
     report = replace(PLAIN, steps=(step,), layers=layers)
-    assert "Quantisation adds 1.60x, with 1 layer in int8" in in_words(report, False)
+    assert "Quantising adds 1.60x, with 1 layer in int8" in in_words(report, False)
     assert "ellr int8 1 50%" in in_words(report, False)
     assert "-1.0points of top-1" in Page(report.to_html()).text
+
+
+def test_the_cost_of_quantising_includes_that_of_pruning():
+    pruning = LossyStep("pruning", "40.0% of conv weights zero", 1.25)
+    steps = (pruning, LossyStep("quantisation", "2 layers in int8", 1.28, None, ACCURACY))
+    words = in_words(replace(PLAIN, steps=steps), False)
+    assert "1.25x with no lossy step" in words and "not been measured" not in words
+    assert "zero Quantising adds 1.28x, with 2 layers in int8 cost together with pruning," in words
+    assert "against the pruned and quantised model" in words
+    assessed = replace(PLAIN, steps=(replace(pruning, accuracy=ACCURACY), steps[1]))
+    assert "zero cost top-1" in in_words(assessed, False)
 
 
 def test_a_noisy_machine_is_called_so():

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import convswap
+from convswap.frontend.capture.inputs import Example
 from convswap.saving import allowed, read_report
 from tests.cases.saving import Keepsake, formula, rewritten
 
@@ -195,3 +196,20 @@ def test_fuzzed_manifests_are_refused_or_right(tmp_path):
         if isinstance(logits := result.get("logits"), torch.Tensor):
             torch.testing.assert_close(logits, expected, rtol=0.01, atol=0.01, msg=f"seed {seed}")
     assert set(outcomes) == {"refused", "loaded"}
+
+
+@pytest.mark.parametrize("shapes", [[[1, 3, 26000, 26000]], [[1, 3, 2048, 2048]] * 6])
+def test_retuning_refuses_large_inputs_before_it_makes_them(shapes, tmp_path, monkeypatch):
+    def declare(manifest, tensors):
+        manifest["report"]["input_shapes"] = shapes[:1]
+        others = [{"input_shapes": [shape], "layers": []} for shape in shapes[1:]]
+        manifest["report"]["other_sizes"] = others
+        for region in manifest["plan"]:
+            for shape in region["input_shapes"]:
+                shape[2:] = shapes[0][2:]
+
+    monkeypatch.setattr(Example, "resized", lambda *_: pytest.fail("an input was made"))
+    path = rewritten(SOURCE, tmp_path / "file", declare)
+    with pytest.raises(convswap.ConvswapError, match="at most 67,108,864 input elements"):
+        convswap.load(path, retune=True)
+    torch.testing.assert_close(convswap.load(path)(X), Keepsake()(X), atol=1e-4, rtol=1e-4)

@@ -96,7 +96,8 @@ def test_a_loaded_model_trains_copies_pickles_and_saves_again(saved, tmp_path):
     with torch.no_grad():
         for model in (loaded, original):
             model.sparse.weight.neg_()
-    convswap.save(loaded, tmp_path / "again")
+    with pytest.warns(UserWarning, match="weights have changed"):
+        convswap.save(loaded, tmp_path / "again")
     again = convswap.load(tmp_path / "again")
     for model in (again, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
         close(model(X), original(X))
@@ -293,9 +294,34 @@ def test_zeros_take_almost_no_room(zeros, share):
 
 def test_the_commands_take_a_saved_file(saved):
     path = str(saved[1])
-    assert "sparse" in CliRunner().invoke(app, ["inspect", path]).stdout
+    assert "sparse" in CliRunner().invoke(app, ["inspect", path, "--layers"]).stdout
     arguments = ["bench", "models", path, "--batch-sizes", "1,3", "--budget", "0.5"]
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0 and "(batch 1, batch 3): ran 3 ellr" in result.stdout
     result = CliRunner().invoke(app, [*arguments, "--prune", "0.5"])
     assert result.exit_code == 1 and "keeps its weights and plan" in result.stdout
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_complex_weights_and_inputs_keep_every_bit(dtype, tmp_path):
+    class Filtered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.gain = nn.Conv2d(3, 4, 1), nn.Parameter(torch.randn((), dtype=dtype))
+            self.register_buffer("response", torch.randn(4, 1, 1, dtype=dtype).conj())
+
+        def forward(self, x, shift):
+            return (self.conv(x) * self.response * self.gain + shift).abs()
+
+    model, call = Filtered(), (X, torch.randn(1, dtype=dtype))
+    convswap.save(convswap.optimize(model, call, force="torch"), tmp_path / "model")
+    loaded = convswap.load(tmp_path / "model", Filtered())
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(loaded(*call), model(*call), atol=1e-4, rtol=1e-4)
+
+
+def test_a_dtype_that_no_file_holds_is_named(tmp_path):
+    model = nn.Conv2d(3, 4, 1)
+    model.register_buffer("table", torch.zeros(2, dtype=torch.uint16))
+    with pytest.raises(convswap.ConvswapError, match=r"table is torch\.uint16"):
+        convswap.save(convswap.optimize(model, X, force="torch"), tmp_path / "model")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from convswap.frontend.capture.trace import Trace, short_name
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, Notices, StandIn
 from convswap.frontend.module.watch import Reach, reach_of
+from convswap.support.checksum import weights_checksum
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import (
     COMPILED_CALL,
@@ -63,7 +64,7 @@ def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 class OptimizedModel(nn.Module, Generic[Report]):
     """Has the model's signature, attributes, submodules and `state_dict`, and a `report`."""
 
-    report: Report
+    _convswap_report: tuple[Any, int] | None  # with the checksum of the weights that it is about
     _convswap_model: nn.Module
     _convswap_graphs: list[Graph]
     _convswap_example: Example
@@ -75,11 +76,25 @@ class OptimizedModel(nn.Module, Generic[Report]):
         vars(self).update(
             training=model.training,
             forward=_Entry(model),
-            report=None,
+            _convswap_report=None,
             _convswap_model=model,
             _convswap_graphs=graphs,
             _convswap_example=example.map(lambda tensor: torch.empty_like(tensor, device="meta")),
         )
+
+    @property
+    def report(self) -> Report:
+        """It gives no figures while the weights differ from those that were measured."""
+        report, checksum = self._convswap_report or (None, 0)
+        if report is not None and checksum != weights_checksum(self._convswap_model):
+            report = report.without_figures(self._convswap_model)
+        return cast(Report, report)
+
+    @report.setter
+    def report(self, report: Report) -> None:
+        earlier = self._convswap_report
+        checksum = earlier[1] if earlier else weights_checksum(self._convswap_model)
+        self._convswap_report = report, checksum
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_convswap_model" not in vars(self):
@@ -89,6 +104,9 @@ class OptimizedModel(nn.Module, Generic[Report]):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "report":
+            object.__setattr__(self, name, value)
+            return
         if name in vars(self) or name == COMPILED_CALL:
             vars(self)[name] = value
         if name not in vars(self) or name == "training":
