@@ -7,7 +7,8 @@ set of weights is bound into a module of its own, which goes through `optimize`'
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -23,7 +24,12 @@ from convswap.pipeline.swap import swap_convolutions
 from convswap.support.errors import InputError
 from convswap.support.progress import silent
 from convswap.support.suggest import unknown
-from convswap.support.torch_internals import any_autocast_enabled, is_static_input, write_count
+from convswap.support.torch_internals import (
+    any_autocast_enabled,
+    is_static_input,
+    storage_id,
+    write_count,
+)
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
 
@@ -159,7 +165,8 @@ class _Compiled:
             return self._graph.forward(*arguments)
         if not any(self._differentiable or ()):
             with torch.no_grad():
-                return instance(*arguments)
+                outputs = instance(*arguments)
+            return _editable(outputs) if torch.is_grad_enabled() else outputs
         if instance.trains:
             return self._graph.forward(*arguments)
         return _Recomputed.apply(instance, self._graph, self._differentiable, *arguments)
@@ -204,7 +211,21 @@ class _Compiled:
         after = (copy for copy in copies if isinstance(copy, Tensor))
         if acts or not all(map(torch.equal, tensors, after)):
             return None
-        return [isinstance(output, Tensor) and output.requires_grad for output in outputs]
+        differentiable = [isinstance(y, Tensor) and y.requires_grad for y in outputs]
+        # Autograd could not follow a write into one of two tensors that share their memory.
+        holders = Counter(map(storage_id, _dense([*copies, *outputs])))
+        if any(holders[storage_id(y)] > 1 for y in _dense(compress(outputs, differentiable))):
+            return None
+        return differentiable
+
+
+def _dense(values: Iterable[Any]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor) and each.layout is torch.strided]
+
+
+def _editable(outputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Autograd forbids writing into a view that was made while it was not looking."""
+    return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -217,7 +238,7 @@ class _Recomputed(torch.autograd.Function):
         ctx.instance, ctx.graph, ctx.differentiable = instance, graph, differentiable
         ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
-        outputs = tuple(instance(*arguments))
+        outputs = _editable(instance(*arguments))
         pairs = zip(outputs, differentiable, strict=True)
         ctx.mark_non_differentiable(*(y for y, has in pairs if isinstance(y, Tensor) and not has))
         return outputs

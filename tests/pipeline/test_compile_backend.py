@@ -102,6 +102,34 @@ def test_with_gradients_on_it_is_fast_and_they_reach_the_model():
             torch.testing.assert_close(ours.grad, theirs.grad)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("finish", "shares_memory"),
+    [
+        (lambda y: [y], False),
+        (lambda y: [y.flatten(1), y.mean()], False),
+        (lambda y: [y, y[:, :2]], True),
+    ],
+    ids=["plain", "a view", "overlapping"],
+)
+def test_outputs_can_be_written_to_with_gradients_on(finish, shares_memory, frozen):
+    class Finished(nn.Conv2d):
+        def forward(self, x):
+            return finish(super().forward(x))
+
+    model, results = Finished(3, 4, 3).eval().requires_grad_(not frozen), []
+    for each in (model, compiled(model)):
+        gain = torch.tensor(3.0, requires_grad=True)
+        with noting_runs() as runs:
+            outputs = each(X)
+        outputs[0] /= 2
+        outputs[0] += gain
+        loss = sum(y.square().sum() for y in outputs[: 1 if frozen else None])
+        results.append([outputs, torch.autograd.grad(loss, gain if frozen else model.weight)])
+    assert bool(runs) == (frozen or not shares_memory)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_training_updates_statistics_once_a_call():
     model = Net()
     twin = copy.deepcopy(model)
