@@ -37,15 +37,34 @@ class Recording(Generic[Result]):
             call()
             side.synchronize()
             torch.cuda.empty_cache()  # a capture cannot reclaim memory itself
-            with _no_collection():
-                self._graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self.result = call()
-                finally:
-                    self._graph.capture_end()
+            # With no workspace to find, cuBLAS takes one from this graph's own memory.
+            _forget_workspace()
+            self.result = _capture(self._graph, call)
+            _forget_workspace()
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+def _capture(graph: torch.cuda.CUDAGraph, call: Callable[[], Result]) -> Result:
+    with _no_collection():
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return call()
+        finally:
+            graph.capture_end()
+
+
+def _forget_workspace() -> None:
+    """Make torch let go of the current stream's cuBLAS workspace.
+
+    It keeps one for each stream, and frees it whenever any graph of that stream is destroyed, even
+    if another graph has its address. Destroying one on purpose is the only way to free just that
+    workspace: torch's function for this frees every stream's, and so those of the user's graphs.
+    """
+    graph = torch.cuda.CUDAGraph()
+    _capture(graph, torch.empty(1, device=torch.cuda.current_stream().device).zero_)
+    graph.reset()
 
 
 def without_launch_cost(call: Callable[[], object], device: str) -> Callable[[], object]:

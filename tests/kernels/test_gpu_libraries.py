@@ -1,5 +1,7 @@
 """Our side of cuDNN's and cuSPARSELt's interfaces, with stand-ins for the libraries."""
 
+import math
+import sysconfig
 from dataclasses import replace
 
 import pytest
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
+from convswap.kernels.torch import cudnn
+from convswap.kernels.triton import launch
 from convswap.support import gpu
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.trials import try_implementations
@@ -50,6 +54,48 @@ def test_cudnn_runs_in_benchmark_mode_and_restores_the_flag(case, fused_relu):
         assert scaled_error(step(*inputs), exact(spec, weight, bias, inputs)) < 1e-5
         assert flags == [True] * (tiling["epilogue"] == "cudnn")
         assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", ["nchw", "channels_last"])
+def test_cudnn_benchmarks_a_problem_that_eager_has_run(monkeypatch, layout, dtype):
+    plans = {}
+
+    def plan_for(weight, benchmark):
+        """As torch keys its plans: by the alignment up to 32 bytes, and not by the flag."""
+        alignment = math.gcd(weight.data_ptr(), 32)
+        assert alignment >= 16, "tensor cores need 16 bytes"
+        return plans.setdefault((weight.stride(), alignment), benchmark)
+
+    def convolution(x, weight, *rest):
+        benchmarked.append(plan_for(weight, benchmark=rest[-4]))
+        return torch._convolution(x, weight, *rest)
+
+    monkeypatch.setattr(cudnn, "convolution_with_flags", convolution)
+    spec, benchmarked = replace(CASES["groups"], dtype=dtype), []
+    weight, bias, inputs = random_layer(spec)
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        plan_for(weight.contiguous(memory_format=memory_format), benchmark=False)
+    step = CUDNN.build(spec, weight, bias, {"layout": layout, "epilogue": "torch"})
+    error = scaled_error(step(*inputs), exact(spec, weight, bias, inputs))
+    assert benchmarked == [True] and error < max(2 * torch.finfo(dtype).eps, 1e-5)
+
+
+def test_triton_declines_without_pythons_headers(monkeypatch, tmp_path, request):
+    pytest.importorskip("triton")
+    request.addfinalizer(launch._missing_software.cache_clear)
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(launch, "has_tensor_float", lambda device: True)
+    monkeypatch.setattr(sysconfig, "get_path", lambda name, scheme: str(tmp_path))
+    spec = replace(CASES["groups"], device="cuda")
+    launch._missing_software.cache_clear()
+    assert "Python.h" in launch.decline(spec)
+    for name in ("shift", "ellr"):
+        assert [each.method for each in registry.accepting(name, spec)[0]] == ["ops"]
+    assert {tiling["epilogue"] for tiling in CUDNN.tilings(spec, 1)} == {"torch"}
+    (tmp_path / "Python.h").touch()
+    launch._missing_software.cache_clear()
+    assert launch.decline(spec) is None
 
 
 @pytest.mark.parametrize(

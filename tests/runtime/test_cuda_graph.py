@@ -69,6 +69,18 @@ def test_threads_do_not_see_each_others_inputs(device):
     assert torch.equal(torch.stack(outputs), 2 * inputs)
 
 
+@pytest.mark.parametrize("destroyed", [0, 1])
+def test_destroying_one_graph_leaves_anothers_cublas_workspace(device, destroyed):
+    # A long inner dimension makes cuBLAS split the sum, for which it needs its workspace.
+    x = torch.ones(16, 2**14, device=device)
+    recordings = [Recording(lambda: x @ x.T) for _ in range(2)]
+    recordings.pop(destroyed)._graph.reset()
+    torch.cuda.empty_cache()
+    x.fill_(2)
+    recordings[0]()
+    assert (recordings[0].result == 2**16).all()
+
+
 def test_a_failed_capture_is_reported_once_and_costs_only_speed(monkeypatch):
     simulated_graphs.install(monkeypatch)
     replay = Replay([(1,)])

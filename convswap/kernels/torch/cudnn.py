@@ -20,8 +20,10 @@ from convswap.kernels.torch.common import MEMORY_FORMATS, finish_in_place, split
 from convswap.kernels.triton import launch
 from convswap.kernels.triton.epilogue import fused_epilogue
 from convswap.support import gpu
+from convswap.support.torch_internals import convolution_with_flags
 
 _BENCHMARK_FLAG = threading.Lock()
+_TENSOR_CORE_ALIGNMENT = 16  # bytes
 
 
 class Cudnn(Implementation):
@@ -42,6 +44,8 @@ class Cudnn(Implementation):
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
         layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
         weight = weight.contiguous(memory_format=layout)
+        if tiling.get("epilogue") != "cudnn":  # the fused operators have a cache of their own
+            weight = _apart_from_eager(weight)
         padding, pad_rest = split_padding(spec)
         geometry = (spec.stride, padding, spec.dilation)
 
@@ -52,7 +56,7 @@ class Cudnn(Implementation):
             # `F.conv2d` with the flags as arguments, so that the user's settings stay as they are.
             deterministic = _deterministic()
             flags = (not deterministic, deterministic, True, gpu.uses_tf32(spec.dtype, x.device))
-            return torch._convolution(
+            return convolution_with_flags(
                 prepare(x), weight, added, *geometry, False, (0, 0), spec.groups, *flags
             )
 
@@ -70,6 +74,17 @@ class Cudnn(Implementation):
         if tiling.get("epilogue") == "cudnn" and spec.activation.kind == "relu":
             return _where_nan_survives(spec, weight, fused, separate)
         return separate
+
+
+def _apart_from_eager(weight: Tensor) -> Tensor:
+    """A copy that is aligned for tensor cores, and no further.
+
+    torch benchmarks only problems for which it has no plan, and eager has left a guessed one. The
+    plans' key lacks the benchmark flag, but has the weight's alignment up to 32 bytes.
+    """
+    offset = _TENSOR_CORE_ALIGNMENT // weight.itemsize
+    memory = weight.new_empty(offset + weight.numel())
+    return memory.as_strided(weight.shape, weight.stride(), offset).copy_(weight)
 
 
 def _deterministic() -> bool:

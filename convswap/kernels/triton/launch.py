@@ -6,8 +6,10 @@ import importlib.util
 import math
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -120,4 +122,8 @@ def _missing_software() -> str | None:
         return "Triton is not installed"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs gcc or clang to build its launcher"
+    # Triton looks in this one folder, and takes Debian's own scheme for the usual one.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").is_file():
+        return "Triton needs Python.h (python3-dev) to build its launcher"
     return None
