@@ -15,6 +15,8 @@ def use_machine(device: str, threads: int | None) -> str:
     """Check that `device` exists, make it current and set the thread count."""
     import torch
 
+    from convswap.support.threads import usable_threads
+
     if device != "cpu":
         if not torch.cuda.is_available():
             cause = "no GPU was found" if torch.version.cuda else "this PyTorch has no CUDA support"
@@ -23,8 +25,8 @@ def use_machine(device: str, threads: int | None) -> str:
         if index >= count:
             raise InputError(f"--device {device}: the last GPU here is cuda:{count - 1}")
         torch.cuda.set_device(index)
-    if threads is not None:
-        torch.set_num_threads(threads)
+    if threads is not None or usable_threads() < torch.get_num_threads():
+        torch.set_num_threads(threads or usable_threads())
     return device
 
 

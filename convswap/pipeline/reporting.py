@@ -23,6 +23,7 @@ from convswap.pipeline.profile import profile
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
 from convswap.report.public import Report
 from convswap.support.gpu import uses_tf32
+from convswap.support.threads import quota_warning
 
 _OTHER_CONVS = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _IN_PYTHON = "called from code that stays Python"
@@ -56,6 +57,8 @@ def write_report(
         warnings.append(f"{preferences.force} was forced, but can run none of the convolutions")
     if preferences.options and not any(row.implementation == "fft" for row in sizes[0].layers):
         warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
+    if examples[0].image.is_cpu and (throttled := quota_warning()):
+        warnings.append(throttled)
     native_share, torch_costs = profile(checked.model, examples[0])
     return Report(
         model=name,

@@ -19,6 +19,7 @@ from convswap.pipeline.planning import Preferences, plan
 from convswap.pipeline.reporting import write_report
 from convswap.support.gpu import on_device
 from convswap.support.progress import Progress
+from convswap.support.threads import warn_of_quota
 from convswap.support.torch_internals import autocast_disabled
 
 
@@ -27,6 +28,8 @@ def swap_convolutions(
 ) -> OptimizedModel:
     """The pipeline. `model` is in `eval()` mode, and the result shares its parameters."""
     start = time.perf_counter()
+    if examples[0].image.is_cpu:
+        warn_of_quota()
     with on_device(examples[0].image.device):
         captured = capture(model, examples[0])
         inventory = RegionInventory(model, captured.traces, examples)

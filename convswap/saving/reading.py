@@ -30,6 +30,7 @@ from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.support.codec import decode
 from convswap.support.errors import ConvswapError, InputError
 from convswap.support.progress import silent
+from convswap.support.threads import warn_of_quota
 
 ADAPTED = "The saved plan was adapted without timing"
 NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
@@ -60,6 +61,8 @@ def load(
             probe.check(model, call, manifest.probe, tensors)
             return _retuned(model, list(map(call.resized, shapes)), manifest, report)
         fast, replaced = _planned(model, call, manifest, tensors)
+    if call.image.is_cpu:
+        warn_of_quota()
     here = environment(call.image.dtype, call.image.device)
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
     fast.report = replace(report, notes=(*report.notes, *notes))

@@ -37,9 +37,8 @@ def quota_warning() -> str:
     if threads == usable:
         return ""
     return (
-        f"PyTorch uses {threads} threads, but the CPU quota here allows {usable}. convswap's "
-        f"kernels use {usable}; PyTorch's own operations are throttled, and so is the eager "
-        f"baseline, which overstates speedups. Set OMP_NUM_THREADS={usable}, call "
+        f"PyTorch uses {threads} threads, but the CPU quota here allows {usable}. The surplus is "
+        f"throttled, which slows calls and distorts speedups. Set OMP_NUM_THREADS={usable}, call "
         f"torch.set_num_threads({usable}) or pass --threads {usable}."
     )
 
