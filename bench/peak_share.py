@@ -24,10 +24,10 @@ from convswap.cli.bench.output import Row, print_notes, print_table, shown
 from convswap.cli.machine import example_input, use_machine
 from convswap.frontend.module.forward import RegionRun
 from convswap.frontend.module.wrapper import noting_runs
-from convswap.ir.region import Conv
-from convswap.kernels.registry import find, kernel_spec
+from convswap.kernels.registry import find
+from convswap.lowering.layers import density_of
 from convswap.models import load_model
-from convswap.runtime.layers import density_of
+from convswap.ops.conv import Conv
 from convswap.support.timer import time_interleaved
 
 
@@ -106,7 +106,7 @@ def describe(run: RegionRun, value: int) -> Row:
             map(str, [method.name, method.method, *list(choice.tiling.values())[:3]])
         ),
         "zeros": 1 - density,
-        "work": method.multiply_adds(kernel_spec(spec), density, choice.tiling),
+        "work": method.multiply_adds(spec, density, choice.tiling),
     }
 
 

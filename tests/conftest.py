@@ -20,3 +20,13 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """One entry for each native call, which is the proof that generated code ran."""
+    from convswap.runtime import launch, loading
+
+    calls = []
+    monkeypatch.setattr(loading, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
+    return calls

@@ -23,13 +23,12 @@ from convswap.benchmarks.cells import (
 )
 from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import zero_smallest
-from convswap.ir.plan import Choice
+from convswap.ir.plan import Choice, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
-from convswap.kernels.base import MEMORY_BOUND, Step, Tiling
+from convswap.kernels.base import MEMORY_BOUND, Step
 from convswap.kernels.torch.fft import time_phases
-from convswap.runtime.layers import build_choice
-from convswap.runtime.program import NativeStep
+from convswap.runtime.steps import NativeStep, step_for
 from convswap.support.errors import InputError, ParityError
 from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
@@ -148,7 +147,7 @@ def _checked_call(
     else:
         constants = (problem.spec, problem.weight, problem.bias)
         choice = tune(*constants, name, options, budget)
-        build, lossy = partial(build_choice, choice, *constants), bool(choice.lossy)
+        build, lossy = partial(step_for, choice, *constants), bool(choice.lossy)
         row |= {"method": choice.method, "tiling": dict(choice.tiling)}
     # A step of its own, so that the packed weights and the buffers that it keeps are counted.
     row["peak_bytes"] = peak_bytes(lambda: build()(problem.x), problem.spec.device)

@@ -23,7 +23,7 @@ from convswap.benchmarks.convolution import LIVE_COPIES, tune
 from convswap.benchmarks.memory import require_memory
 from convswap.ir.ellr import ELLR
 from convswap.ir.spec import ConvSpec, Shape
-from convswap.runtime.layers import build_choice
+from convswap.runtime.steps import step_for
 from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
@@ -129,7 +129,7 @@ def _implemented(name: str, conv: nn.Module, x: Tensor, budget: float) -> _Layer
         device=x.device.type,
     )
     constants = (spec, weight.detach(), bias.detach())
-    step = build_choice(tune(*constants, name, {}, budget), *constants)
+    step = step_for(tune(*constants, name, {}, budget), *constants)
     return _Layer(partial(step, x.detach()), [])
 
 

@@ -7,17 +7,18 @@ from collections.abc import Callable
 import torch
 
 from convswap.codegen.kernel import KernelBuilder
-from convswap.codegen.target import current_target
-from convswap.runtime.program import NativeStep
+from convswap.codegen.target import host_target
+from convswap.ir.types import ValueType
+from convswap.runtime.steps import NativeStep
 
 _CHAINS = 12  # independent sums, enough to hide the instruction's latency
 
 
 def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
     """A call to time, and the multiply-adds that it does on the current number of threads."""
-    target, threads = current_target(), torch.get_num_threads()
+    target, threads = host_target(), host_target().threads
     shape = (_CHAINS, 1, target.lanes)
-    b = KernelBuilder(target, [shape], shape)
+    b = KernelBuilder(target, [ValueType(shape)], ValueType(shape))
     for image in b.share(b.batch):
         sums = [b.variable((b.input(0, image) + i * b.lanes).load()) for i in range(_CHAINS)]
         factor = b.input(0, image).broadcast()
@@ -26,5 +27,5 @@ def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
                 total.value = b.multiply_add(total.value, factor, factor)
         for i, total in enumerate(sums):
             (b.output(image) + i * b.lanes).store(total.value)
-    step, x = NativeStep(b.finish()), torch.full((threads, *shape), 0.5)
+    step, x = NativeStep(b.packed()), torch.full((threads, *shape), 0.5)
     return lambda: step(x), x.numel() * repeats

@@ -17,6 +17,7 @@ from convswap.codegen.values import (
     Flag,
     Index,
     Int,
+    Integers,
     Pointer,
     Value,
     Vector,
@@ -103,6 +104,10 @@ class Builder:
         if isinstance(value, Vector):
             return value
         return Vector(self, self.vector_type, f"splat (float {float_literal(value)})")
+
+    def zeros(self, width: int = 32) -> Integers:
+        """A whole register of integers."""
+        return Integers(self, f"<{32 * self.lanes // width} x i{width}>", "zeroinitializer")
 
     def spread(self, kind: type[V], scalar: Value) -> V:
         """`scalar` in every lane."""

@@ -1,43 +1,67 @@
 """The contract that every generated kernel follows.
 
-    void kernel(i64 *tensors, i64 *constants, i64 batch, i64 thread, i64 threads, float *scratch)
+    void kernel(i64 *tensors, i64 *constants, i64 batch, i64 thread, i64 threads, void *scratch)
 
-`tensors` holds (address, floats between images) for each input and then the output. Each image is
-float32, contiguous (channels, height, width) and 4-byte aligned. `constants` holds addresses of
-packed weights. `scratch` is this thread's own, cache-line aligned, and holds anything on entry.
+`tensors` holds (address, bytes between images) for each input and then the output. Each image is
+stored as its `ValueType` says, aligned to its element. `constants` holds addresses of packed
+weights. `scratch` is this thread's own, cache-line aligned, and holds anything on entry.
 A kernel does its thread's share and returns: it never allocates, launches or waits.
 """
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from convswap.codegen.builder import Builder
 from convswap.codegen.compiler import MachineCode, compile_source
 from convswap.codegen.memory import CACHE_LINE, round_up
 from convswap.codegen.target import Target
 from convswap.codegen.values import Index, Int, Pointer
+from convswap.ir.types import ValueType
 
-ImageShape = tuple[int, int, int]
 MAX_TENSORS = 3
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.uint8: "i8"}
+_ELEMENT_BYTES = {"float": 4, "i64": 8, "i32": 4, "i16": 2, "i8": 1}
 
 
 @dataclass(frozen=True)
 class Kernel:
     source: str
     target: Target
-    input_shapes: tuple[ImageShape, ...]
-    output_shape: ImageShape
+    inputs: tuple[ValueType, ...]
+    output: ValueType
     scratch_bytes: int
     # An input whose buffer may also be the output's: each element is read before it is written.
     overwrites: int | None = None
 
+    @property
+    def tensors(self) -> tuple[ValueType, ...]:
+        return (*self.inputs, self.output)
+
+    @cached_property
+    def name(self) -> str:
+        """Equal for kernels that can stand in for each other."""
+        digest = hashlib.sha256(f"{self.scratch_bytes} {self.source}".encode())
+        return f"kernel_{digest.hexdigest()[:24]}"
+
     def compile(self) -> MachineCode:
         return compile_source(self.source, self.target)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedKernel:
+    kernel: Kernel
+    constants: tuple[NDArray, ...] = ()
 
 
 @contextlib.contextmanager
@@ -61,25 +85,29 @@ def compiling_ahead() -> Iterator[Callable[[Kernel], None]]:
 
 
 class KernelBuilder(Builder):
-    def __init__(
-        self, target: Target, input_shapes: list[ImageShape], output_shape: ImageShape
-    ) -> None:
+    def __init__(self, target: Target, inputs: Sequence[ValueType], output: ValueType) -> None:
         super().__init__(target, ["ptr", "ptr", "i64", "i64", "i64", "ptr"])
-        self._input_shapes, self._output_shape = tuple(input_shapes), output_shape
+        self.input_types, self.output_type = tuple(inputs), output
         tensors = self.pointer_parameter(0, "i64")
         self._tensors = [
-            (tensors[2 * i].pointer(), tensors[2 * i + 1]) for i in range(len(input_shapes) + 1)
+            (tensors[2 * i].pointer("i8"), tensors[2 * i + 1], _ELEMENTS[type_.element])
+            for i, type_ in enumerate([*inputs, output])
         ]
         self.batch, self._thread, self._threads = (self.int_parameter(i) for i in (2, 3, 4))
         self._scratch_bytes = 0
+        self._carried: list[NDArray] = []
 
     def finish(self, overwrites: int | None = None) -> Kernel:
-        shapes = (self._input_shapes, self._output_shape)
-        return Kernel(self.source(), self.target, *shapes, self._scratch_bytes, overwrites)
+        types = (self.input_types, self.output_type)
+        return Kernel(self.source(), self.target, *types, self._scratch_bytes, overwrites)
+
+    def packed(self, overwrites: int | None = None) -> PackedKernel:
+        """The kernel, with the constants that were given to `carry`."""
+        return PackedKernel(self.finish(overwrites), tuple(self._carried))
 
     def input(self, position: int, image: Index) -> Pointer:
-        address, stride = self._tensors[position]
-        return address + stride * image
+        address, stride, element = self._tensors[position]
+        return (address + stride * image).of(element)
 
     def output(self, image: Index) -> Pointer:
         return self.input(-1, image)
@@ -87,14 +115,24 @@ class KernelBuilder(Builder):
     def constant(self, position: int, element: str = "float") -> Pointer:
         return self.pointer_parameter(1, "i64")[position].pointer(element)
 
-    def scratch(self, floats: int) -> Pointer:
-        start = self.pointer_parameter(5, "float") + self._scratch_bytes // 4
-        self._scratch_bytes += round_up(4 * floats, CACHE_LINE)
-        return start
+    def carry(self, array: NDArray) -> Pointer:
+        """The next constant, for a kernel that is generated and packed in one go."""
+        self._carried.append(array)
+        element = "float" if array.dtype == np.float32 else f"i{8 * array.itemsize}"
+        return self.constant(len(self._carried) - 1, element)
+
+    def scratch(self, count: int, element: str = "float") -> Pointer:
+        start = self.pointer_parameter(5, "i8") + self._scratch_bytes
+        self._scratch_bytes += round_up(_ELEMENT_BYTES[element] * count, CACHE_LINE)
+        return start.of(element)
 
     def share(self, count: Index) -> Iterator[Int]:
         """Loop over this thread's even share of `count` items."""
-        yield from self.range(*_part(count, self._thread, self._threads))
+        yield from self.range(*self.part(count))
+
+    def part(self, count: Index) -> tuple[Int, Int]:
+        """The first item of that share, and its end."""
+        return _part(count, self._thread, self._threads)
 
     def share_grid(
         self, rows: Index, columns: int, row_bytes: int, column_bytes: int

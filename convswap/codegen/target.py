@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
+
+from convswap.support.errors import InputError
+from convswap.support.suggest import unknown
+from convswap.support.threads import usable_threads
 
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
@@ -24,6 +26,21 @@ class Target:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
     l3_bytes: int = 16 * 2**20
+    threads: int = 1  # that tilings are chosen for; kernels run on any number
+    dot: str = "pairs"  # how it multiplies bytes: a row of the table in `dot.py`
+
+    @classmethod
+    def of(cls, triple: str, cpu: str, features: str, **sizes: int) -> Target:
+        listed = features.split(",")
+        if triple.startswith("x86_64"):
+            wide = "+avx512f" in listed
+            lanes, registers = (16, 32) if wide else (8 if {"+avx", "+avx2"} & {*listed} else 4, 16)
+            dot = "vnni" if ("+avx512vnni" if wide else "+avxvnni") in listed else "pairs"
+        else:
+            lanes, registers, dot = 4, 32, "signed"
+            # A server processor's name turns SVE on, even where the system hides it.
+            features = ",".join(filter(None, [*listed, "-sve", "-sve2"]))
+        return cls(triple, cpu, features, lanes, registers, dot=dot, **sizes)
 
     @property
     def x86(self) -> bool:
@@ -37,38 +54,38 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
 
-_chosen: ContextVar[Target | None] = ContextVar("target", default=None)
+_AVX2 = "+avx2,+fma"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_NAMED = {
+    "avx2": (_X86, "x86-64", _AVX2),
+    "avx512": (_X86, "x86-64", _AVX512),
+    "avx512-vnni": (_X86, "x86-64", f"{_AVX512},+avx512vnni"),
+    "aarch64": (_ARM, "generic", "+neon,+dotprod"),
+}
+TARGET_NAMES = tuple(_NAMED)
 
 
-def current_target() -> Target:
-    return _chosen.get() or host_target()
+def named_target(name: str, threads: int = 1) -> Target:
+    """For any processor with those instructions."""
+    if name not in _NAMED:
+        raise InputError(unknown("target", str(name), TARGET_NAMES))
+    return Target.of(*_NAMED[name], threads=threads)
 
 
-@contextlib.contextmanager
-def generating_for(target: Target) -> Iterator[None]:
-    """Generate code for `target`, such as the host with another vector width."""
-    token = _chosen.set(target)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
+def host_target() -> Target:
+    """This processor, with the threads that it may use at the moment."""
+    return _host_target(usable_threads())
 
 
 @cache
-def host_target() -> Target:
-    triple = llvm.get_process_triple()
+def _host_target(threads: int) -> Target:
     try:
-        features = llvm.get_host_cpu_features()
+        features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # not every operating system lists them
-        features = llvm.FeatureMap()
-    if features.get("avx512f"):
-        lanes, registers = 16, 32
-    elif triple.startswith("x86_64"):
-        lanes, registers = (8 if features.get("avx") else 4), 16
-    else:
-        lanes, registers = 4, 32
-    cpu = llvm.get_host_cpu_name()
-    return Target(triple, cpu, features.flatten(), lanes, registers, **_cache_sizes())
+        features = ""
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return Target.of(triple, cpu, features, threads=threads, **_cache_sizes())
 
 
 def _cache_sizes() -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -11,6 +12,12 @@ if TYPE_CHECKING:
 
 # Known while generating, or only at run time. Arithmetic on known numbers emits nothing.
 Index: TypeAlias = "int | Int"
+
+# Adding this to a small float leaves the nearest integer in the low bits of the sum.
+ROUNDER = 1.5 * 2**23
+# erfc(z) = exp(-z*z) * P(1 / (1 + p*z)) to 1.5e-7 for z >= 0: Abramowitz and Stegun, 7.1.26.
+_ERFC_SCALE = 0.3275911
+_ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 class Value:
@@ -138,6 +145,30 @@ class Vector(Value):
     def at_most(self, high: Vector | float) -> Vector:
         return self.builder.select(self.compare("ogt", high), self.builder.splat(high), self)
 
+    def exp(self) -> Vector:
+        """2**n * exp(x - n*log(2)), which saturates to exactly 0 and infinity."""
+        x = self.at_least(-88.0).at_most(89.0)
+        rounded = x * math.log2(math.e) + (ROUNDER + 127)
+        remainder = x - (rounded - (ROUNDER + 127)) * math.log(2)
+        power = (rounded.bits() << 23).as_floats()
+        return power * remainder.polynomial([1 / math.factorial(n) for n in range(7)])
+
+    def normal_cdf(self) -> Vector:
+        negative = self.compare("olt", 0.0)
+        z = self.builder.select(negative, -self, self) * math.sqrt(0.5)
+        tail = (1.0 / (z * _ERFC_SCALE + 1.0)).polynomial(_ERFC_TERMS) * (-(z * z)).exp() * 0.5
+        return self.builder.select(negative, tail, 1.0 - tail)
+
+    def polynomial(self, terms: Sequence[float]) -> Vector:
+        total = self.builder.splat(terms[-1])
+        for term in reversed(terms[:-1]):
+            total = total * self + term
+        return total
+
+    def bits(self) -> Integers:
+        type_ = f"<{self.builder.lanes} x i32>"
+        return self.builder.emit(Integers, type_, f"bitcast {self} to {type_}")
+
     def sum_lanes(self) -> Vector:
         """The sum of the lanes, in every lane."""
         total, lanes = self, range(self.builder.lanes)
@@ -151,6 +182,89 @@ class Vector(Value):
         second = self if other is None else other
         instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
         return self.builder.emit(Vector, self.type, instruction)
+
+
+class Integers(Value):
+    """A vector of integers, of any length and width. Arithmetic wraps around."""
+
+    @property
+    def count(self) -> int:
+        return int(self.type[1:].partition(" ")[0])
+
+    @property
+    def width(self) -> int:
+        """In bits."""
+        return int(self.type[:-1].rpartition("i")[2])
+
+    def filled(self, number: Integers | int) -> Integers:
+        """`number` in every lane of a vector like this one."""
+        if isinstance(number, Integers):
+            return number
+        signed = (number + 2 ** (self.width - 1)) % 2**self.width - 2 ** (self.width - 1)
+        return Integers(self.builder, self.type, f"splat (i{self.width} {signed})")
+
+    def _apply(self, operation: str, other: Integers | int) -> Integers:
+        instruction = f"{operation} {self}, {self.filled(other).name}"
+        return self.builder.emit(Integers, self.type, instruction)
+
+    def __add__(self, other: Integers | int) -> Integers:
+        return self._apply("add", other)
+
+    def __sub__(self, other: Integers | int) -> Integers:
+        return self._apply("sub", other)
+
+    def __mul__(self, other: Integers | int) -> Integers:
+        return self._apply("mul", other)
+
+    def __and__(self, other: Integers | int) -> Integers:
+        return self._apply("and", other)
+
+    def __or__(self, other: Integers | int) -> Integers:
+        return self._apply("or", other)
+
+    def __xor__(self, other: Integers | int) -> Integers:
+        return self._apply("xor", other)
+
+    def __lshift__(self, bits: int) -> Integers:
+        return self._apply("shl", bits)
+
+    def __rshift__(self, bits: int) -> Integers:
+        """Keeps the sign."""
+        return self._apply("ashr", bits)
+
+    def intrinsic(self, name: str, other: Integers | int) -> Integers:
+        """One of LLVM's on two vectors, such as `umax` or `sadd.sat`."""
+        name = f"llvm.{name}.v{self.count}i{self.width}"
+        return self.builder.call(Integers, self.type, name, self, self.filled(other))
+
+    def resized(self, width: int, *, signed: bool = False) -> Integers:
+        """Each lane extended, or cut to its low bits."""
+        if width == self.width:
+            return self
+        operation = "trunc" if width < self.width else "sext" if signed else "zext"
+        type_ = f"<{self.count} x i{width}>"
+        return self.builder.emit(Integers, type_, f"{operation} {self} to {type_}")
+
+    def regrouped(self, width: int) -> Integers:
+        """The same bits, as lanes of another width."""
+        type_ = f"<{self.count * self.width // width} x i{width}>"
+        return self.builder.emit(Integers, type_, f"bitcast {self} to {type_}")
+
+    def as_floats(self) -> Vector:
+        """The same bits."""
+        type_ = self.builder.vector_type
+        return self.builder.emit(Vector, type_, f"bitcast {self} to {type_}")
+
+    def to_floats(self) -> Vector:
+        """The same signed numbers."""
+        type_ = self.builder.vector_type
+        return self.builder.emit(Vector, type_, f"sitofp {self} to {type_}")
+
+    def shuffle(self, lanes: Sequence[int], other: Integers | None = None) -> Integers:
+        picks = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = self if other is None else other
+        instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
+        return self.builder.emit(Integers, f"<{len(lanes)} x i{self.width}>", instruction)
 
 
 class Pointer(Value):
@@ -210,6 +324,18 @@ class Pointer(Value):
                     self.store(vector)
                 else:
                     b.call(Value, "void", name, vector, self, "i32 4", mask)
+
+    def load_integers(self, count: int, width: int) -> Integers:
+        type_ = f"<{count} x i{width}>"
+        return self.builder.emit(Integers, type_, f"load {type_}, {self}, align 1")
+
+    def store_integers(self, integers: Integers) -> None:
+        self.builder.do(f"store {integers}, {self}, align 1")
+
+    def broadcast_word(self) -> Integers:
+        """Four bytes in every lane."""
+        b = self.builder
+        return b.spread(Integers, b.emit(Value, "i32", f"load i32, {self}, align 1"))
 
     def prefetch(self, *, write: bool = False, level: int = 1) -> None:
         """A hint, harmless at any address."""

@@ -18,12 +18,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Step
 from convswap.kernels.torch.fft import FftOps, channel_sums, fitting_tiles
 from convswap.kernels.torch.fft.geometry import WHOLE_IMAGE, Geometry
-from convswap.runtime.program import NativeStep
+from convswap.runtime.steps import NativeStep, build_step
 from convswap.support.errors import InputError
 
 MOST_ENTRIES = 512
@@ -149,7 +150,7 @@ def _pack(
     else:
         density = int(weight.count_nonzero()) / weight.numel()
         tiling = {**method.tilings(spec, density)[0], **options}
-    step = registry.build_step(method, spec, weight, bias, tiling)
+    step = build_step(method, spec, weight, bias, tiling)
     size = sum(each.nbytes for each in constants) + _packed_bytes(method, step, spec, tiling)
     return Packed(method, step, constants, size)
 

@@ -1,11 +1,15 @@
-"""What the planner decides and the runtime follows. Plain data, all of it fit for JSON."""
+"""What the planner decides and the runtime follows. Plain data."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import ConvSpec, Shape
-from convswap.kernels.base import Tiling
+
+# One point of a tuning space, plus any options from rules. It is saved as JSON.
+Tiling = Mapping[str, int | float | str | bool]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class LayerDecision:
     seconds: float | None
     reason: str
     candidates: tuple[Candidate, ...]
+    weight_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,11 @@ class RegionPlan:
     pass_per_thread: bool = False
     # Whether calls with exactly these shapes are replayed as a CUDA graph.
     cuda_graph: bool = False
+    # Operations other than convolutions whose kernel was wrong or slow, so that torch runs them.
+    in_torch: frozenset[int] = frozenset()
+    quantized: Mapping[int, QuantizedLayer] = field(default_factory=dict)
 
     def exact(self) -> RegionPlan:
         """This plan with every lossy option turned off."""
         choices = {value: replace(choice, lossy={}) for value, choice in self.choices.items()}
-        return replace(self, choices=choices)
+        return replace(self, choices=choices, quantized={})

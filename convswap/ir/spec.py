@@ -3,54 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.activations import IDENTITY, Activation
+from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.types import ValueType
 from convswap.support.errors import InputError
 
 Pair = tuple[int, int]
 Padding = tuple[int, int, int, int]  # top, bottom, left, right
 Shape = tuple[int, int, int, int]  # batch, channels, height, width
 
-PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
-_ACTIVATIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
-    "identity": lambda x, _: x,
-    "relu": lambda x, _: F.relu(x),
-    "clamp": lambda x, activation: x.clamp(activation.low, activation.high),
-    "leaky_relu": lambda x, activation: F.leaky_relu(x, activation.slope),
-    "sigmoid": lambda x, _: torch.sigmoid(x),
-    "silu": lambda x, _: F.silu(x),
-    "hardsigmoid": lambda x, _: F.hardsigmoid(x),
-    "hardswish": lambda x, _: F.hardswish(x),
-    "gelu": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-}
-ACTIVATION_KINDS = tuple(_ACTIVATIONS)
+def shape_of(x: Tensor) -> Shape:
+    batch, channels, height, width = x.shape
+    return batch, channels, height, width
 
 
 @dataclass(frozen=True)
-class Activation:
-    """A pointwise function that kernels can apply before they store. ReLU6 is a `clamp`."""
+class Int8Call:
+    """How an int8 layer rounds, and how its input, its residual and its output are stored."""
 
-    kind: str = "identity"
-    low: float = 0.0
-    high: float = 0.0
-    slope: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.kind not in _ACTIVATIONS:
-            raise InputError(f"unknown activation {self.kind!r}")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _ACTIVATIONS[self.kind](x, self)
-
-
-IDENTITY = Activation()
+    layer: QuantizedLayer = field(repr=False, compare=False)
+    inputs: tuple[ValueType, ...]
+    output: ValueType
 
 
 @dataclass(frozen=True)
@@ -66,20 +46,18 @@ class ConvSpec:
     padding: Padding = (0, 0, 0, 0)
     dilation: Pair = (1, 1)
     groups: int = 1
-    padding_mode: str = "zeros"
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
     residual: bool = False
     activation: Activation = IDENTITY
+    int8: Int8Call | None = None
 
     def __post_init__(self) -> None:
-        for field in ("in_size", "kernel", "stride", "dilation"):
-            if min(getattr(self, field)) < 1:
-                raise InputError(f"{field} must be positive, got {getattr(self, field)}")
+        for name in ("in_size", "kernel", "stride", "dilation"):
+            if min(getattr(self, name)) < 1:
+                raise InputError(f"{name} must be positive, got {getattr(self, name)}")
         if min(self.padding) < 0:
             raise InputError(f"padding must not be negative, got {self.padding}")
-        if self.padding_mode not in PADDING_MODES:
-            raise InputError(f"unknown padding mode {self.padding_mode!r}")
         if self.batch < 0 or min(self.in_channels, self.out_channels, self.groups) < 1:
             raise InputError("batch must not be negative; channels and groups must be positive")
         if self.in_channels % self.groups or self.out_channels % self.groups:
@@ -91,6 +69,10 @@ class ConvSpec:
             raise InputError(
                 f"the kernel spans {self.span}, more than the padded input {self.padded_size}"
             )
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
 
     @property
     def span(self) -> Pair:
@@ -130,6 +112,11 @@ class ConvSpec:
         return self.kernel == self.stride == (1, 1) and not any(self.padding)
 
     @property
+    def linear(self) -> bool:
+        """Whether this is a matrix times one vector for each image."""
+        return self.pointwise and self.in_size == (1, 1) and self.groups == 1
+
+    @property
     def multiply_adds(self) -> int:
         """Of the dense, direct algorithm, for the whole batch."""
         return self.batch * math.prod(self.weight_shape) * math.prod(self.out_size)
@@ -138,8 +125,7 @@ class ConvSpec:
         if not any(self.padding):
             return x
         top, bottom, left, right = self.padding
-        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return F.pad(x, (left, right, top, bottom), mode)
+        return F.pad(x, (left, right, top, bottom))
 
     def finish(self, biased: Tensor, residual: Tensor | None) -> Tensor:
         """The epilogue in torch operations."""
@@ -149,5 +135,7 @@ class ConvSpec:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
     ) -> Tensor:
         """What every implementation must compute, in the dtype of its arguments."""
+        if self.int8:
+            x = self.int8.layer.input.round(x)
         y = F.conv2d(self.pad(x), weight, bias, self.stride, 0, self.dilation, self.groups)
         return self.finish(y, residual)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from torch import Tensor
 
+from convswap.codegen.kernel import PackedKernel
+from convswap.codegen.target import Target
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-
-# One point of a tuning space, plus any options from rules. It is saved as JSON.
-Tiling = Mapping[str, int | float | str | bool]
 
 # Called with the input, and the residual if the spec has one. It takes any batch size and any
 # strides, leaves its arguments alone and returns a new tensor.
 Step = Callable[..., Tensor]
+# Generated code is returned as data, so that it can join a program.
+Built = Step | PackedKernel
 
 # Transformed weights, and one call's workspace, may each take this much.
 MEMORY_BOUND = 256 * 2**20
@@ -32,6 +34,11 @@ class Implementation(ABC):
     lossy_options: tuple[str, ...] = ()
     # Timed only where no other method of the same name accepts the layer and its options.
     last_resort: bool = False
+    takes_floats: bool = True
+    takes_int8: bool = False
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
 
     @abstractmethod
     def decline(self, spec: ConvSpec) -> str | None:
@@ -42,11 +49,8 @@ class Implementation(ABC):
         """The tilings worth timing, best guess first. `density` is the share of nonzeros."""
 
     @abstractmethod
-    def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
-        """Pack the weights and make the kernel, with the epilogue of `spec`.
-
-        `spec.padding_mode` is always "zeros": `registry.build_step` pads for the other modes.
-        """
+    def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Built:
+        """Pack the weights and make the kernel, with the epilogue of `spec`."""
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
         """The useful arithmetic that this algorithm really does."""

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from dataclasses import replace
 from functools import cache
 
 from torch import Tensor
 
 from convswap import kernels
+from convswap.codegen.target import Target, host_target
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import cpu
 from convswap.kernels import torch as in_torch
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.kernels.base import Built, Implementation
 from convswap.support.errors import InputError
 
 
+def implementations(target: Target | None = None) -> tuple[Implementation, ...]:
+    """For this processor, unless another is given."""
+    return _implementations(target or host_target())
+
+
 @cache
-def implementations() -> tuple[Implementation, ...]:
-    found: list[Implementation] = []
-    modules = [
-        module
+def _implementations(target: Target) -> tuple[Implementation, ...]:
+    found = [
+        kind(target)
         for package in (kernels, cpu, in_torch)
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        for kind in getattr(importlib.import_module(module.name), "IMPLEMENTATIONS", ())
     ]
-    for module in modules:
-        found += getattr(importlib.import_module(module.name), "IMPLEMENTATIONS", ())
     return tuple(sorted(found, key=lambda each: (each.rank, each.name, each.method)))
 
 
@@ -34,49 +38,53 @@ def implementation_names() -> list[str]:
     return list(dict.fromkeys(each.name for each in implementations()))
 
 
-def find(name: str, method: str) -> Implementation | None:
-    return next((i for i in implementations() if (i.name, i.method) == (name, method)), None)
+def find(name: str, method: str, target: Target | None = None) -> Implementation | None:
+    return next((i for i in implementations(target) if (i.name, i.method) == (name, method)), None)
 
 
-def kernel_spec(spec: ConvSpec) -> ConvSpec:
-    """`spec` as implementations see it: padding other than zeros is already applied."""
-    if spec.padding_mode == "zeros":
-        return spec
-    return replace(spec, in_size=spec.padded_size, padding=(0, 0, 0, 0), padding_mode="zeros")
+def refusal(implementation: Implementation, spec: ConvSpec) -> str | None:
+    """Why it cannot run `spec`, or None if it can."""
+    return implementation.decline(spec) if _suits(implementation, spec) else _no_kernel(spec)
 
 
 def accepting(
-    name: str, spec: ConvSpec, options: Tiling | None = None
+    name: str, spec: ConvSpec, options: Tiling | None = None, target: Target | None = None
 ) -> tuple[list[Implementation], str]:
     """The methods of `name` worth timing on `spec`, and the reason if there is none."""
-    spec = kernel_spec(spec)
-    named = [each for each in implementations() if each.name == name]
+    named = [each for each in implementations(target) if each.name == name and _suits(each, spec)]
     able = [each for each in named if set(options or ()) <= set(each.options)]
     reasons = {each: each.decline(spec) for each in able}
     willing = [each for each, reason in reasons.items() if reason is None]
     if willing:
         return [each for each in willing if not each.last_resort] or willing, ""
+    if not named:
+        return [], _no_kernel(spec)
     if not able:
         return [], f"does not take the options {sorted(options or ())}"
     return [], "; ".join(dict.fromkeys(str(reason) for reason in reasons.values()))
 
 
-def build_step(
+def build(
     implementation: Implementation,
     spec: ConvSpec,
     weight: Tensor,
     bias: Tensor | None,
     tiling: Tiling,
-) -> Step:
-    """Check the constants against `spec`, then build, for any padding mode."""
+) -> Built:
+    """Check the constants against `spec`, then build."""
     if tuple(weight.shape) != spec.weight_shape:
         raise InputError(f"weight has shape {tuple(weight.shape)}, expected {spec.weight_shape}")
     if bias is not None and tuple(bias.shape) != (spec.out_channels,):
         raise InputError(f"bias has shape {tuple(bias.shape)}, expected ({spec.out_channels},)")
-    if reason := implementation.decline(kernel_spec(spec)):
+    if reason := refusal(implementation, spec):
         raise InputError(f"{implementation.name} cannot run this convolution: {reason}")
     bias = None if bias is None else bias.detach()
-    step = implementation.build(kernel_spec(spec), weight.detach(), bias, tiling)
-    if spec.padding_mode == "zeros" or not any(spec.padding):
-        return step
-    return lambda x, *residual: step(spec.pad(x), *residual)
+    return implementation.build(spec, weight.detach(), bias, tiling)
+
+
+def _suits(implementation: Implementation, spec: ConvSpec) -> bool:
+    return implementation.takes_int8 if spec.int8 else implementation.takes_floats
+
+
+def _no_kernel(spec: ConvSpec) -> str:
+    return f"has no {spec.precision} kernel"

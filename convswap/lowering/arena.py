@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from convswap.codegen.memory import CACHE_LINE, round_up
-from convswap.runtime.program import Place
-from convswap.runtime.sequencer import IN_ARENA
+from convswap.codegen.sequencer import IN_ARENA
+from convswap.ir.types import ValueType
+from convswap.lowering.program import Place
 
 
 @dataclass(frozen=True)
 class Use:
-    """One step's part in the lives of values."""
+    """One kernel call's part in the lives of values."""
 
     inputs: tuple[int, ...]
     output: int
@@ -21,7 +22,7 @@ class Use:
 
 def place_values(
     uses: Sequence[Use],
-    sizes: Mapping[int, int],
+    types: Mapping[int, ValueType],
     outside: Sequence[int],
     slices: Mapping[int, tuple[int, int]],
 ) -> tuple[dict[int, Place], int]:
@@ -39,25 +40,30 @@ def place_values(
         return value, offset
 
     last_use = {owner(v)[0]: i for i, use in enumerate(uses) for v in (*use.inputs, use.output)}
-    places = {value: Place(number, sizes[value]) for number, value in enumerate(outside)}
+    places = {
+        value: Place(number, types[value].image_bytes) for number, value in enumerate(outside)
+    }
     live: dict[int, Place] = {}
     arena_bytes = 0
     for i, use in enumerate(uses):
         result, read = owner(use.output)[0], [owner(value)[0] for value in use.inputs]
         if result not in places:
-            stride = round_up(sizes[result], CACHE_LINE)
+            size = round_up(types[result].image_bytes, CACHE_LINE)
+            stride = types[result].image_bytes if types[result].channels_last else size
             donor = None if use.overwrites is None else use.inputs[use.overwrites]
             if (
                 donor in live
                 and result == use.output
                 and last_use[donor] == i
                 and read.count(donor) == 1
+                and live[donor].stride == stride
+                and types[donor].element == types[result].element
             ):
                 block = live[donor].block
             else:
-                block = _first_gap(live, stride)
+                block = _first_gap(live, size)
             places[result] = live[result] = Place(IN_ARENA, stride, block)
-            arena_bytes = max(arena_bytes, block + stride)
+            arena_bytes = max(arena_bytes, block + size)
         for value in (*read, result):
             if last_use[value] == i:
                 live.pop(value, None)
@@ -75,5 +81,5 @@ def _first_gap(live: Mapping[int, Place], size: int) -> int:
     for place in sorted(live.values(), key=lambda place: place.block):
         if place.block - start >= size:
             break
-        start = max(start, place.block + place.stride)
+        start = max(start, round_up(place.block + place.stride, CACHE_LINE))
     return start

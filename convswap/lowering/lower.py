@@ -1,82 +1,80 @@
-"""Turns consecutive operations of a region into one native program."""
+"""Divides a region into stages: a program for each stretch, and torch steps between them."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from convswap.codegen.kernel import ImageShape
-from convswap.codegen.target import current_target
-from convswap.ir.region import Combine, Concat, GlobalMean, Linear, Operation, Pointwise, Pool
-from convswap.kernels.base import Step
-from convswap.kernels.cpu.elementwise import combine_step, copy_step, pointwise_step
-from convswap.kernels.cpu.linear import is_large, linear_step
-from convswap.kernels.cpu.pooling import can_pool, global_mean_step, pool_step
-from convswap.lowering.arena import Use, place_values
-from convswap.runtime.program import NativeStep, Program, image_bytes
+from torch import Tensor
 
+from convswap.codegen.kernel import PackedKernel
+from convswap.codegen.target import Target
+from convswap.ir.types import ValueType
+from convswap.kernels.base import Built, Step
+from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.layers import takes_whole_batch
+from convswap.lowering.liveness import last_reads
+from convswap.lowering.program import Program
+from convswap.lowering.stretch import lower_stretch
 
-def joins_stretch(operation: Operation, conv_step: Step | None, shape: ImageShape) -> bool:
-    """Whether there is a generated kernel for `operation`, whose largest input has `shape`."""
-    if conv_step is not None:
-        return isinstance(conv_step, NativeStep)
-    if isinstance(operation, Linear):
-        return not is_large(operation, current_target())
-    # Lane masks count in 32 bits.
-    return math.prod(shape) < 2**30 and (not isinstance(operation, Pool) or can_pool(operation))
+_MOST_ELEMENTS = 2**30  # lane masks count in 32 bits
 
 
-def build_stretch(
-    operations: Mapping[int, Operation],
-    conv_steps: Mapping[int, Step],
-    shapes: Sequence[ImageShape],
-    inputs: Sequence[int],
-    outputs: Sequence[int],
-) -> tuple[Program, list[int]]:
-    """The program, and the value that each of its steps works towards."""
-    outside = [*inputs, *outputs]
-    sizes = {value: image_bytes(shapes[value]) for value in (*inputs, *operations)}
-    steps: list[tuple[NativeStep, Use, int]] = []  # with the byte offset in the output
-    slices: dict[int, tuple[int, int]] = {}
-    for value, operation in operations.items():
-        if not isinstance(operation, Concat):
-            step = conv_steps.get(value) or operation_step(
-                operation, [shapes[i] for i in operation.inputs]
-            )
-            assert isinstance(step, NativeStep)
-            steps.append((step, Use(operation.inputs, value, step.kernel.overwrites), 0))
+@dataclass(frozen=True)
+class Stage:
+    work: Program | Step
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    values: Sequence[int]  # that its kernel calls, or its one step, work towards
+    frees: Sequence[int]
+    whole_batch: bool = False  # in one pass, as its weights would not stay in cache between passes
+
+
+def lower(
+    flow: Dataflow, convs: Mapping[int, Built], target: Target, in_torch: Collection[int] = ()
+) -> list[Stage]:
+    """`convs` has every convolution, built. The operations in `in_torch` run their reference."""
+    conv_kernels = {v: built for v, built in convs.items() if isinstance(built, PackedKernel)}
+    last, position = last_reads(flow), {value: i for i, value in enumerate(flow.operations)}
+    whole_batch = takes_whole_batch(flow, target)
+
+    def kind(value: int) -> tuple[bool, bool]:
+        if value in convs:
+            return value in conv_kernels, value in whole_batch
+        return value not in in_torch and has_kernel(flow, value), value in whole_batch
+
+    stages = []
+    for (generated, together), group in itertools.groupby(flow.operations, kind):
+        values = list(group)
+        end = position[values[-1]]
+        read = sorted({v for each in values for v in flow.operations[each].inputs} - set(values))
+        # Pooling and the like follow their neighbours, which avoids changes of layout.
+        typed = any(flow.types[value].channels_last for value in (*read, *values))
+        if generated and (typed or not conv_kernels.keys().isdisjoint(values)):
+            written = [value for value in values if last[value] > end]
+            program, towards = lower_stretch(flow, values, conv_kernels, read, written, target)
+            frees = [value for value in read if last[value] <= end]
+            stages.append(Stage(program, read, written, towards, frees, together))
             continue
-        offset = 0
-        for part in operation.inputs:
-            if part in outside or part in slices:
-                steps.append(
-                    (copy_step(shapes[part], current_target()), Use((part,), value), offset)
-                )
-            else:
-                slices[part] = (value, offset)
-            offset += sizes[part]
-
-    places, arena_bytes = place_values([use for _, use, _ in steps], sizes, outside, slices)
-    placed = []
-    for step, use, offset in steps:
-        result = replace(places[use.output], offset=places[use.output].offset + offset)
-        placed.append((step, [*(places[value] for value in use.inputs), result]))
-    in_shapes, out_shapes = [shapes[v] for v in inputs], [shapes[v] for v in outputs]
-    return Program(placed, in_shapes, out_shapes, arena_bytes), [use.output for _, use, _ in steps]
+        for value in values:
+            operation = flow.operations[value]
+            step: Step = convs.get(value, operation)  # type: ignore[assignment]
+            if typed:
+                step = partial(_on_types, step, flow.input_types(value), flow.types[value])
+            frees = [v for v in {*operation.inputs, value} if last[v] == position[value]]
+            stages.append(Stage(step, operation.inputs, [value], [value], frees))
+    return stages
 
 
-def operation_step(operation: Operation, shapes: list[ImageShape]) -> NativeStep:
-    target = current_target()
-    match operation:
-        case Pool():
-            return pool_step(operation, shapes[0], target)
-        case GlobalMean():
-            return global_mean_step(shapes[0], target)
-        case Linear():
-            return linear_step(operation, shapes[0], target)
-        case Combine():
-            return combine_step(operation, shapes, target)
-        case Pointwise():
-            return pointwise_step(operation, shapes[0], target)
-    raise NotImplementedError(operation)
+def has_kernel(flow: Dataflow, value: int) -> bool:
+    """For an operation other than a convolution."""
+    shapes = [type_.shape for type_ in flow.input_types(value)]
+    largest = max(map(math.prod, [*shapes, flow.types[value].shape]))
+    return largest < _MOST_ELEMENTS and flow.operations[value].decline(shapes) is None
+
+
+def _on_types(step: Step, types: Sequence[ValueType], result: ValueType, *stored: Tensor) -> Tensor:
+    return result.encode(step(*map(ValueType.decode, types, stored)))

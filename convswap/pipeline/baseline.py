@@ -19,9 +19,9 @@ from convswap.frontend.fusion.patterns import arguments
 from convswap.frontend.fusion.rewrite import graph_module
 from convswap.frontend.module.forward import Graph
 from convswap.frontend.module.wrapper import assemble, plain_copy
-from convswap.ir.region import Conv, shape_of
-from convswap.ir.spec import Shape
+from convswap.ir.spec import Shape, shape_of
 from convswap.kernels.torch.library import breaks_channels_last
+from convswap.ops.conv import CONV_ARGUMENTS, Conv
 
 
 class _FoldedGraph(Graph):
@@ -35,7 +35,7 @@ class _FoldedGraph(Graph):
         graph = fusion.graph
         held: dict[str, Tensor] = {}
         for fused in fusion.operations:
-            if isinstance(fused.operation, Conv):
+            if isinstance(fused.operation, Conv) and fused.operation.convolves:
                 _fold(graph, fused.nodes, fused.operation, held)
         for node in reversed(graph.nodes):
             if node in fusion.flow.constants and not node.users:
@@ -54,7 +54,7 @@ def _takes_sizes(view: fx.Node) -> bool:
 
 def _fold(graph: fx.Graph, nodes: list[fx.Node], conv: Conv, held: dict[str, Tensor]) -> None:
     first = nodes[0]
-    given = arguments(first, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
+    given = arguments(first, **CONV_ARGUMENTS)
     assert given is not None
     weight, bias = conv.weights()
     with graph.inserting_before(first):

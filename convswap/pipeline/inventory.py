@@ -17,12 +17,12 @@ from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import Stretch, schedule
-from convswap.frontend.fusion.patterns import pair
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import Graph, RegionNode
 from convswap.frontend.module.wrapper import assemble, graphs_of, noting_runs, plain_copy
-from convswap.ir.region import Region, shape_of
-from convswap.ir.spec import Pair, Shape
+from convswap.ir.spec import Pair, Shape, shape_of
+from convswap.ops.base import pair
+from convswap.ops.region import Region
 from convswap.support.errors import InputError
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -120,8 +120,8 @@ class _Reference:
 
 
 class _ReferenceGraph(Graph):
-    def _region_node(self, index: int, stretch: Stretch) -> nn.Module:
-        return RegionNode(stretch, _Reference(stretch.region, index))
+    def _region_node(self, index: int, placed: PlacedRegion) -> nn.Module:
+        return RegionNode(placed, _Reference(placed.region, index))
 
     def _warn(self, cause: str) -> None:
         """The report says what did not run in a region."""
@@ -138,7 +138,7 @@ class RegionInventory:
         for trace in traces:
             fusion = Fusion(trace, model.get_submodule(trace.path))
             self.left.update(fusion.left)
-            self.region_counts.append(sum(isinstance(s, Stretch) for s in schedule(fusion)))
+            self.region_counts.append(sum(isinstance(s, PlacedRegion) for s in schedule(fusion)))
         twin = plain_copy(model, share_parameters=True)
         unplanned: Any = [[[]] * count for count in self.region_counts]
         self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convswap.frontend.module.forward import Plans
-from convswap.ir.plan import LayerDecision
-from convswap.kernels.base import Tiling
+from convswap.ir.plan import LayerDecision, Tiling
 from convswap.kernels.registry import implementation_names
 from convswap.pipeline.inventory import RegionInventory, RegionVisit
 from convswap.support.errors import InputError

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -51,10 +52,10 @@ def fork_safe_torch() -> Iterator[None]:
 
 @cache
 def yield_address() -> int:
-    """The function that gives up the processor while a thread waits, or 0 without one."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        return _address(ctypes.CDLL(None).sched_yield)
-    return 0
+    """The function that gives up the processor while a thread waits."""
+    if sys.platform == "win32":
+        return _address(ctypes.windll.kernel32.SwitchToThread)
+    return _address(ctypes.CDLL(None).sched_yield)
 
 
 class _TorchPool:

@@ -14,14 +14,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.codegen.kernel import compiling_ahead
+from convswap.codegen.kernel import PackedKernel, compiling_ahead
+from convswap.codegen.target import host_target
 from convswap.ir.plan import RegionPlan
-from convswap.ir.region import Region, shape_of
-from convswap.ir.spec import Shape
+from convswap.ir.spec import Shape, shape_of
+from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.layers import PLAIN_TORCH, build_planned, still_quantized
+from convswap.ops.region import Region
 from convswap.runtime.executable import Executable, Schedule
 from convswap.runtime.launch import fork_safe_torch
-from convswap.runtime.layers import PLAIN_TORCH, build_nearest, layer_specs
-from convswap.runtime.program import NativeStep
 from convswap.support.errors import InputError
 
 # Each image size has its own kernels and packed weights, so only a few unplanned ones are kept.
@@ -44,10 +45,10 @@ class _Ready:
 
 
 class SizeNotice:
-    """Warns once, for all the runners that share it, that an input size is off the fast path."""
+    """Warns once, for all the runners that share it, of each way to be off the fast path."""
 
     def __init__(self) -> None:
-        self._given = False
+        self._given = self._given_float32 = False
 
     def give(self, cause: str) -> None:
         if not self._given:
@@ -55,6 +56,16 @@ class SizeNotice:
             warnings.warn(
                 f"convswap runs PyTorch's convolution at this input size: {cause}. "
                 "To plan a size, pass it to optimize() in shapes=[...].",
+                stacklevel=2,
+            )
+
+    def give_float32(self, layers: Sequence[str]) -> None:
+        if not self._given_float32:
+            self._given_float32 = True
+            warnings.warn(
+                f"convswap runs {len(layers)} int8 layers in float32, such as {layers[0]}, because "
+                "their weights have changed since they were quantised. Optimise the model again.",
+                RuntimeWarning,
                 stacklevel=2,
             )
 
@@ -160,18 +171,17 @@ class RegionRunner:
         return True
 
     def _build(self, plan: RegionPlan, shapes: list[Shape]) -> _Ready:
-        convs = self.region.convs
-        sample, _ = next(iter(convs.values())).weights()
-        steps, names = {}, {}
-        specs = layer_specs(self.region, shapes, sample.dtype, sample.device.type)
+        sample, _ = next(iter(self.region.convs.values())).weights()
+        quantized, target = still_quantized(self.region, plan), host_target()
+        if moved := [self.region.convs[v].name for v in plan.quantized if v not in quantized]:
+            self._notice.give_float32(moved)
+        flow, convs, names = Dataflow.of(self.region, shapes, quantized), {}, {}
         with compiling_ahead() as compile_soon:  # while the next layers' weights are packed
-            for value, spec in specs.items():
-                wanted = plan.choices.get(value, PLAIN_TORCH)
-                choice, step = build_nearest(wanted, spec, *convs[value].weights())
-                steps[value], names[value] = step, choice.implementation
-                if isinstance(step, NativeStep):
-                    compile_soon(step.kernel)
-            executable = Executable(self.region, shapes, steps)
+            for value, choice, built in build_planned(flow, plan, target):
+                convs[value], names[value] = built, choice.implementation
+                if isinstance(built, PackedKernel):
+                    compile_soon(built.kernel)
+            executable = Executable(flow, convs, target, plan.in_torch)
         schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
         return _Ready(executable, schedule, names, sample.dtype, sample.device)
 

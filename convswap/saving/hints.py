@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import Stretch, schedule
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.plan import Choice, RegionPlan
-from convswap.ir.region import Region
+from convswap.ops.conv import Conv
+from convswap.ops.region import Region
 from convswap.saving.schema import LayerHint, RegionHint
 from convswap.support.errors import InputError
 from convswap.tuning.rules.reading import check_options
@@ -27,21 +28,24 @@ _SCHEDULE: dict[str, Any] = {
     if isinstance(field.default, int)
 }
 _UNPLANNED = LayerHint("", "torch")
+_LINEAR = Choice("shift", "features")
 
 
-def _stretches(trace: Trace, module: nn.Module) -> list[Stretch]:
-    return [item for item in schedule(Fusion(trace, module)) if isinstance(item, Stretch)]
+def _placed_regions(trace: Trace, module: nn.Module) -> list[PlacedRegion]:
+    return [item for item in schedule(Fusion(trace, module)) if isinstance(item, PlacedRegion)]
 
 
 def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
     for graph in graphs_of(fast):
         if not graph.plans or graph.review().outdated:
             continue
-        for stretch, plans in zip(_stretches(graph.trace, graph.module), graph.plans, strict=True):
+        for placed, plans in zip(
+            _placed_regions(graph.trace, graph.module), graph.plans, strict=True
+        ):
             for plan in plans:
                 layers = tuple(
                     _layer_hint(conv.name, plan.choices.get(value))
-                    for value, conv in stretch.region.convs.items()
+                    for value, conv in placed.region.convs.items()
                 )
                 settings = {name: getattr(plan, name) for name in _SCHEDULE}
                 yield RegionHint(graph.trace.path, plan.input_shapes, layers, settings)
@@ -69,25 +73,29 @@ def check(hints: Sequence[RegionHint]) -> None:
 def plans_for(trace: Trace, module: nn.Module, hints: Sequence[RegionHint]) -> Plans:
     """No plans, which leave the graph as it was traced, if the file has none for this module."""
     own = [hint for hint in hints if hint.module == trace.path]
-    return [_region_plans(stretch, own) for stretch in _stretches(trace, module)] if own else []
+    return [_region_plans(placed, own) for placed in _placed_regions(trace, module)] if own else []
 
 
-def _region_plans(stretch: Stretch, hints: Sequence[RegionHint]) -> list[RegionPlan]:
-    region = stretch.region
-    if fitting := [hint for hint in hints if _fits(hint, region)]:
+def _region_plans(placed: PlacedRegion, hints: Sequence[RegionHint]) -> list[RegionPlan]:
+    region = placed.region
+    # Older files name no linear layers.
+    named = {layer.name for hint in hints for layer in hint.layers}
+    convs = {v: conv for v, conv in region.convs.items() if conv.convolves or conv.name in named}
+    unnamed = dict.fromkeys(region.convs.keys() - convs.keys(), _LINEAR)
+    if fitting := [hint for hint in hints if _fits(hint, region, convs)]:
         return [
-            RegionPlan(hint.input_shapes, _choices(region, hint.layers), **_schedule(hint))
+            RegionPlan(hint.input_shapes, _choices(convs, hint.layers) | unnamed, **_schedule(hint))
             for hint in fitting
         ]
     # The graph was divided otherwise when it was saved, but each layer's choice still holds.
     by_name = {layer.name: layer for hint in reversed(hints) for layer in hint.layers}
-    layers = [by_name.get(conv.name, _UNPLANNED) for conv in region.convs.values()]
-    shapes = tuple(node.meta["traced"].tensor.shape for node in stretch.inputs)
-    return [RegionPlan(shapes, _choices(region, layers))]
+    layers = [by_name.get(conv.name, _UNPLANNED) for conv in convs.values()]
+    shapes = tuple(node.meta["traced"].tensor.shape for node in placed.inputs)
+    return [RegionPlan(shapes, _choices(convs, layers) | unnamed)]
 
 
-def _fits(hint: RegionHint, region: Region) -> bool:
-    if [layer.name for layer in hint.layers] != [conv.name for conv in region.convs.values()]:
+def _fits(hint: RegionHint, region: Region, convs: Mapping[int, Conv]) -> bool:
+    if [layer.name for layer in hint.layers] != [conv.name for conv in convs.values()]:
         return False
     try:
         region.shapes(hint.input_shapes)
@@ -96,10 +104,10 @@ def _fits(hint: RegionHint, region: Region) -> bool:
     return True
 
 
-def _choices(region: Region, layers: Sequence[LayerHint]) -> dict[int, Choice]:
+def _choices(convs: Mapping[int, Conv], layers: Sequence[LayerHint]) -> dict[int, Choice]:
     return {
         value: Choice(layer.implementation, layer.method, layer.tiling, layer.lossy)
-        for value, layer in zip(region.convs, layers, strict=True)
+        for value, layer in zip(convs, layers, strict=True)
     }
 
 

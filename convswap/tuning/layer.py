@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from convswap.ir.plan import Candidate, Choice, LayerDecision
-from convswap.ir.region import Conv
+from convswap.codegen.target import host_target
+from convswap.ir.plan import Candidate, Choice, LayerDecision, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
-from convswap.kernels.base import Step, Tiling
-from convswap.runtime.layers import PLAIN_TORCH, build_choice, density_class, density_of
+from convswap.kernels.base import Built
+from convswap.lowering.layers import PLAIN_TORCH, build_choice, density_class, density_of
+from convswap.ops.conv import Conv
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
 from convswap.tuning.rules.ruleset import RuleSet
@@ -22,7 +23,7 @@ _TIE = 0.01
 
 
 @dataclass(frozen=True)
-class Policy:
+class TuningSettings:
     rules: RuleSet
     force: str | None = None
     options: Mapping[str, Tiling] = field(default_factory=dict)
@@ -30,21 +31,26 @@ class Policy:
 
 
 class Layer:
-    def __init__(self, conv: Conv, spec: ConvSpec, policy: Policy) -> None:
-        self.conv, self.spec, self._policy = conv, spec, policy
+    def __init__(self, conv: Conv, spec: ConvSpec, settings: TuningSettings) -> None:
+        self.conv, self.spec, self._settings = conv, spec, settings
         self.density = density_of(conv.weights()[0])
         self.trials: list[Candidate] = []
-        self._steps: dict[str, Step] = {}
+        self._built: dict[str, Built] = {}
         self._propose()
         density = density_class(self.density)
-        self.key = repr((spec, density, self._proposals, self._required, policy.evict_bytes))
+        self.key = repr((spec, density, self._proposals, self._required, settings.evict_bytes))
 
     def _propose(self) -> None:
-        proposal = self._policy.rules.propose(self.conv.name, self.spec, 1 - self.density)
-        force = self._policy.force
+        proposal = self._settings.rules.propose(self.conv.name, self.spec, 1 - self.density)
+        force, pinned = self._settings.force, proposal.pinned
+        if not self.conv.convolves:  # they name ways to convolve
+            force, pinned = (name if name == "torch" else None for name in (force, pinned))
 
         def options(name: str) -> Tiling:
-            return {**proposal.implementations.get(name, {}), **self._policy.options.get(name, {})}
+            return {
+                **proposal.implementations.get(name, {}),
+                **self._settings.options.get(name, {}),
+            }
 
         self._proposals = {name: options(name) for name in ("torch", *proposal.implementations)}
         self._untimed, self._note = dict(proposal.ruled_out), ""
@@ -52,20 +58,34 @@ class Layer:
         wanted, why = force, "forced"
         if proposal.excluded:
             wanted, why = "torch", "excluded by a rule"
-        elif force is None and proposal.pinned:
-            wanted, why = proposal.pinned, "pinned by a rule"
-        if wanted is None:
-            return
-        methods, refusal = registry.accepting(wanted, self.spec, options(wanted))
-        if methods:
-            self._required, self._note, self._untimed = wanted, why, {}
-            self._proposals = {"torch": {}, wanted: options(wanted)}
-        else:
-            self._untimed[wanted], self._note = refusal, f"{wanted} declined: {refusal}"
+        elif force is None and pinned:
+            wanted, why = pinned, "pinned by a rule"
+        if wanted is not None:
+            methods, refusal = registry.accepting(wanted, self.spec, options(wanted))
+            if methods:
+                self._required, self._note, self._untimed = wanted, why, {}
+                self._proposals = {"torch": {}, wanted: options(wanted)}
+            else:
+                self._untimed[wanted], self._note = refusal, f"{wanted} declined: {refusal}"
+        if self.spec.int8:
+            self._propose_int8()
+
+    def _propose_int8(self) -> None:
+        """torch only simulates int8, so it is no rival. Dense kernels take any sparsity."""
+        if self._required is None:
+            for name in ("shift", "depthwise"):
+                if not self._kernels_accept():
+                    self._proposals.setdefault(name, {})
+        if self._kernels_accept():
+            del self._proposals["torch"]
+
+    def _kernels_accept(self) -> bool:
+        others = (each for each in self._proposals.items() if each[0] != "torch")
+        return any(registry.accepting(name, self.spec, options)[0] for name, options in others)
 
     @property
     def _forced(self) -> bool:
-        return self._required is not None and self._required == self._policy.force
+        return self._required is not None and self._required == self._settings.force
 
     def measure(self, known: dict[str, list[Candidate]]) -> None:
         """Time the proposals, unless `known` or the cache has them for a layer like this one."""
@@ -79,7 +99,7 @@ class Layer:
                     weight,
                     bias,
                     self._proposals,
-                    evict_bytes=self._policy.evict_bytes,
+                    evict_bytes=self._settings.evict_bytes,
                     forced=forced,
                 )
             except ParityError as error:
@@ -97,14 +117,16 @@ class Layer:
         ranked = [(seconds * handicap(choice), choice) for seconds, choice in allowed]
         return sorted(ranked, key=lambda each: each[0]) or [(0.0, PLAIN_TORCH)]
 
-    def step(self, choice: Choice) -> Step:
-        if repr(choice) not in self._steps:
-            self._steps[repr(choice)] = build_choice(choice, self.spec, *self.conv.weights())
-        return self._steps[repr(choice)]
+    def built(self, choice: Choice) -> Built:
+        if repr(choice) not in self._built:
+            self._built[repr(choice)] = build_choice(
+                choice, self.spec, *self.conv.weights(), host_target()
+            )
+        return self._built[repr(choice)]
 
     def decide(self, choice: Choice, batch: int) -> LayerDecision:
         """Check `choice` on this layer's own weights, which its timings may not have come from."""
-        self._steps.clear()
+        self._built.clear()
         trials, reason = list(self.trials), ""
         if choice != PLAIN_TORCH:
             weight, bias = self.conv.weights()
@@ -134,6 +156,7 @@ class Layer:
             seconds=next((trial.seconds for trial in trials if trial.choice == choice), None),
             reason=reason or self._reason(choice, candidates),
             candidates=tuple(candidates),
+            weight_name=self.conv.weight_name,
         )
 
     def _reason(self, choice: Choice, candidates: list[Candidate]) -> str:

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from convswap.codegen.target import current_target
-from convswap.ir.plan import Candidate, LayerDecision, RegionPlan
-from convswap.ir.region import Region
+from convswap.codegen.target import host_target
+from convswap.ir.plan import Candidate, LayerDecision, RegionPlan, Tiling
+from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape
-from convswap.kernels.base import Tiling
 from convswap.kernels.registry import implementation_names
-from convswap.lowering.liveness import live_floats
+from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.layers import layer_specs
+from convswap.lowering.liveness import live_bytes
+from convswap.ops.region import Region
 from convswap.runtime.executable import Schedule
-from convswap.runtime.layers import layer_specs
-from convswap.runtime.program import release_workspaces
+from convswap.runtime.loading import release_workspaces
 from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
 from convswap.tuning import timing_cache
-from convswap.tuning.layer import Layer, Policy
+from convswap.tuning.layer import Layer, TuningSettings
 from convswap.tuning.layouts import Kind, cheapest_path, conversion_seconds, kind_of
+from convswap.tuning.operations import better_in_torch
 from convswap.tuning.rehearsal import Choices, Rehearsal
 from convswap.tuning.rules.ruleset import RuleSet
 from convswap.tuning.trials import ballast
@@ -47,15 +49,15 @@ def plan_regions(
     force: str | None = None,
     options: Mapping[str, Tiling] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
+    quantized: Mapping[str, QuantizedLayer] | None = None,
 ) -> list[tuple[RegionPlan, list[LayerDecision]]]:
+    """`quantized` has the layers that run in int8, by the name of their weight."""
     if force is not None and force not in implementation_names():
         raise InputError(unknown("implementation", force, implementation_names()))
     report = progress or (lambda stage, done, total: None)
-    policy = Policy(rules, force, options or {}, _evict_bytes(calls))
-    shapes = [
-        call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes]) for call in calls
-    ]
-    regions = [_layers(call, each, policy) for call, each in zip(calls, shapes, strict=True)]
+    settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, quantized or {}))
+    flows = [_flow(call, quantized or {}) for call in calls]
+    regions = [_layers(call, flow, settings) for call, flow in zip(calls, flows, strict=True)]
 
     every_layer = [layer for layers in regions for layer in layers.values()]
     known: dict[str, list[Candidate]] = {}
@@ -65,17 +67,19 @@ def plan_regions(
     report("Timing candidates", len(every_layer), len(every_layer))
 
     results: list[tuple[RegionPlan, list[LayerDecision]]] = []
-    for call, region_shapes, layers in zip(calls, shapes, regions, strict=True):
+    for call, flow, layers in zip(calls, flows, regions, strict=True):
         report("Confirming in place", len(results), len(calls))
-        choices, schedule = _choose(call, region_shapes, layers)
-        batch = region_shapes[0][0]
-        decisions = {v: layer.decide(choices[v], batch) for v, layer in layers.items()}
+        choices, schedule = _choose(call, flow, layers)
+        native = any(kind_of(choice) is Kind.NATIVE for choice in choices.values())
+        decisions = {v: layer.decide(choices[v], flow.batch) for v, layer in layers.items()}
         plan = RegionPlan(
-            tuple(region_shapes[: call.region.input_count]),
+            tuple((n, c, h, w) for n, c, h, w in call.input_shapes),
             {value: decision.choice for value, decision in decisions.items()},
             schedule.images_per_pass,
             schedule.pass_per_thread,
             schedule.cuda_graph,
+            better_in_torch(flow) if native else frozenset(),
+            flow.quantized,
         )
         results.append((plan, list(decisions.values())))
     report("Confirming in place", len(calls), len(calls))
@@ -85,28 +89,41 @@ def plan_regions(
     return results
 
 
-def _layers(call: RegionCall, shapes: list[Shape], policy: Policy) -> dict[int, Layer]:
+def _flow(call: RegionCall, quantized: Mapping[str, QuantizedLayer]) -> Dataflow:
+    shapes = call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes])
+    names = {value: conv.weight_name for value, conv in call.region.convs.items()}
+    own = {value: quantized[name] for value, name in names.items() if name in quantized}
+    return Dataflow.of(call.region, shapes, own)
+
+
+def _layers(call: RegionCall, flow: Dataflow, settings: TuningSettings) -> dict[int, Layer]:
     convs = call.region.convs
-    specs = layer_specs(call.region, shapes, call.dtype, torch.device(call.device).type)
-    return {value: Layer(convs[value], spec, policy) for value, spec in specs.items()}
+    specs = layer_specs(flow, call.dtype, torch.device(call.device).type, host_target())
+    return {value: Layer(convs[value], spec, settings) for value, spec in specs.items()}
 
 
-def _choose(
-    call: RegionCall, shapes: list[Shape], layers: dict[int, Layer]
-) -> tuple[Choices, Schedule]:
+def _choose(call: RegionCall, flow: Dataflow, layers: dict[int, Layer]) -> tuple[Choices, Schedule]:
     if not layers:
         return {}, Schedule()
     spec = next(iter(layers.values())).spec
     contenders = [layer.contenders() for layer in layers.values()]
-    wiring = [(type(operation).__name__, operation.inputs) for operation in call.region.operations]
-    key = (wiring, shapes, call.channels_last, [layer.key for layer in layers.values()], contenders)
+    convs = call.region.convs  # their layers' keys stand for them, without their names
+    wiring = [each.inputs if value in convs else each for value, each in flow.operations.items()]
+    key = (
+        wiring,
+        flow.types,
+        flow.batch,
+        call.channels_last,
+        [layer.key for layer in layers.values()],
+        contenders,
+    )
     if stored := timing_cache.recall(spec.device, *key):
         return dict(stored[0]), Schedule(**stored[1])
 
     outside = Kind.CHANNELS_LAST if call.channels_last else Kind.NCHW
-    live = live_floats(call.region, shapes)
+    live, leaving = live_bytes(flow), sum(flow.types[value].image_bytes for value in flow.outputs)
     per_float = spec.batch * conversion_seconds(spec.dtype, spec.device, torch.get_num_threads())
-    conversions = [live[value] * per_float for value in (*layers, len(shapes))]
+    conversions = [size / 4 * per_float for size in (*map(live.__getitem__, layers), leaving)]
     mixed = cheapest_path(contenders, conversions, outside)
     # Timed alone, PyTorch's conv does not show what it costs to break up a stretch.
     unbroken = [
@@ -115,22 +132,22 @@ def _choose(
     ]
     paths = [mixed] if mixed == unbroken else [mixed, unbroken]
 
-    rehearsal = Rehearsal(call.region, shapes, layers, outside)
+    rehearsal = Rehearsal(flow, layers, outside)
     choices, schedule = rehearsal.fastest([dict(zip(layers, path, strict=True)) for path in paths])
     choices = rehearsal.refine(choices, schedule)
     timing_cache.remember((list(choices.items()), schedule), spec.device, *key)
     return choices, schedule
 
 
-def _evict_bytes(calls: Sequence[RegionCall]) -> int:
+def _evict_bytes(calls: Sequence[RegionCall], quantized: Container[str]) -> int:
     """Roughly what passes through the CPU's caches between two runs of a layer."""
     weights = sum(
-        math.prod(conv.weight_shape) * call.dtype.itemsize
+        math.prod(conv.weight_shape) * (1 if conv.weight_name in quantized else call.dtype.itemsize)
         for call in calls
         if call.device == "cpu"
         for conv in call.region.convs.values()
     )
-    target = current_target()
+    target = host_target()
     if weights <= target.l2_bytes:
         return 0
     # Two classes only, so that similar networks share their timings.

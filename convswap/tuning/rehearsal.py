@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from convswap.codegen.target import host_target
 from convswap.ir.plan import Choice
-from convswap.ir.region import Region
-from convswap.ir.spec import Shape
+from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
 from convswap.runtime.executable import Executable, Schedule
 from convswap.support import gpu
@@ -28,22 +28,22 @@ Choices = dict[int, Choice]
 
 
 class Rehearsal:
-    def __init__(
-        self, region: Region, shapes: Sequence[Shape], layers: Mapping[int, Layer], outside: Kind
-    ) -> None:
-        self._region, self._shapes, self._layers = region, shapes, layers
+    def __init__(self, flow: Dataflow, layers: Mapping[int, Layer], outside: Kind) -> None:
+        self._flow, self._layers = flow, layers
         spec = next(iter(layers.values())).spec
-        self._device, self._in_cache = spec.device, images_in_cache(region, shapes)
+        self._device, self._in_cache = spec.device, images_in_cache(flow, host_target())
         # A few passes for each thread show as much as a larger batch would.
-        self._batch = shapes[0][0]
+        self._batch = flow.batch
         if spec.batch < self._batch:
             self._batch = min(self._batch, max(2 * spec.batch, 4) * torch.get_num_threads())
         self._layout = (
             torch.channels_last if outside is Kind.CHANNELS_LAST else torch.contiguous_format
         )
         self._inputs = [
-            random_tensor((self._batch, *shape[1:]), spec).contiguous(memory_format=self._layout)
-            for shape in shapes[: region.input_count]
+            random_tensor((self._batch, *flow.types[value].shape), spec).contiguous(
+                memory_format=self._layout
+            )
+            for value in range(flow.region.input_count)
         ]
 
     def fastest(self, plans: Sequence[Choices]) -> tuple[Choices, Schedule]:
@@ -117,7 +117,7 @@ class Rehearsal:
         return [choice, *close[:_CHALLENGERS]]
 
     def _schedules(self) -> list[Schedule]:
-        threads, schedules = torch.get_num_threads(), [Schedule()]
+        threads, schedules = host_target().threads, [Schedule()]
         if self._batch >= threads > 1:
             sizes = {max(self._in_cache // threads, 1), self._in_cache}
             schedules += [
@@ -130,8 +130,8 @@ class Rehearsal:
         return schedules
 
     def _executable(self, choices: Choices) -> Executable:
-        steps = {value: self._layers[value].step(choice) for value, choice in choices.items()}
-        return Executable(self._region, self._shapes, steps)
+        convs = {value: self._layers[value].built(choice) for value, choice in choices.items()}
+        return Executable(self._flow, convs, host_target())
 
     def _run(self, executable: Executable, schedule: Schedule) -> None:
         for output in executable(self._inputs, schedule):

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite
 import torch
 
-from convswap.codegen.target import current_target
+from convswap.codegen.target import host_target
 from convswap.ir.plan import Candidate, Choice
 from convswap.support import cache as disk
 from convswap.support.gpu import gpu_fingerprint
@@ -37,7 +37,7 @@ def _decode(fields: dict[str, Any]) -> object:
 
 def _full_key(device: str, key: object) -> str:
     machine: list[object] = [
-        current_target(),
+        host_target(),
         torch.get_num_threads(),
         torch.backends.mkldnn.enabled,
     ]

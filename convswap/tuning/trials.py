@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from convswap.codegen.memory import gather
-from convswap.ir.plan import Candidate, Choice
+from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
+from convswap.ir.types import ValueType
 from convswap.kernels import registry
-from convswap.kernels.base import Step, Tiling
+from convswap.kernels.base import Step
+from convswap.lowering.layers import density_class, density_of
 from convswap.runtime.cuda_graph import without_launch_cost
-from convswap.runtime.layers import build_choice, density_class, density_of
-from convswap.runtime.program import NativeStep
+from convswap.runtime.steps import NativeStep, step_for
 from convswap.support.errors import InputError, ParityError
 from convswap.support.timer import time_interleaved
 from convswap.tuning.verification import Probe
@@ -89,10 +90,10 @@ def verify(
     """Build `choice` and check it with its lossy options off. There is no step if it fails."""
     name = choice.implementation
     try:
-        step = build_choice(replace(choice, lossy={}), spec, weight, bias)
+        step = step_for(replace(choice, lossy={}), spec, weight, bias)
         error = probe.error(step)
         if choice.lossy:
-            step = build_choice(choice, spec, weight, bias)
+            step = step_for(choice, spec, weight, bias)
     except (InputError, MemoryError, torch.OutOfMemoryError) as refusal:
         return Candidate(name, choice, reason=_first_line(refusal)), None
     except Exception as failure:  # such as a compiler's, which cannot be listed
@@ -124,7 +125,7 @@ def _choices(name: str, options: Tiling, spec: ConvSpec, density: float) -> Iter
         lossy = {key: value for key, value in options.items() if key in method.lossy_options}
         exact = {key: value for key, value in options.items() if key not in lossy}
         seen = []
-        for tiling in method.tilings(registry.kernel_spec(spec), density):
+        for tiling in method.tilings(spec, density):
             if (merged := {**tiling, **exact}) not in seen:
                 seen.append(merged)
                 yield Choice(name, method.method, merged, lossy)
@@ -156,16 +157,18 @@ class _Race:
             return [x.contiguous(memory_format=torch.channels_last) for x in probe.inputs]
 
         @functools.cache
-        def in_arena() -> list[Tensor]:
-            buffers = [*probe.inputs, probe.inputs[0].new_zeros(spec.out_shape)]
-            return [torch.from_numpy(array) for array in gather([x.numpy() for x in buffers])]
+        def in_arena(types: tuple[ValueType, ...]) -> list[Tensor]:
+            return arena_buffers(types, [*probe.inputs, probe.inputs[0].new_zeros(spec.out_shape)])
 
         call: Callable[..., object]
         for number, step in steps.items():
             if not in_network:
                 tensors, call = probe.inputs, functools.partial(_as_nchw, step)
             elif isinstance(step, NativeStep):
-                tensors, call = in_arena(), functools.partial(_native_seconds, step)
+                tensors, call = (
+                    in_arena(step.kernel.tensors),
+                    functools.partial(native_seconds, step),
+                )
             else:
                 tensors = channels_last() if wants_channels_last(choices[number]) else probe.inputs
                 call = functools.partial(step)
@@ -207,7 +210,7 @@ class _Race:
     def _evict(self, number: int) -> None:
         ballast(self._evict_bytes).sum()
         for activations in self._tensors[number]:  # the layer before has only just written these
-            activations.sum()
+            activations.max() if activations.dtype == torch.uint8 else activations.sum()
 
 
 @functools.lru_cache(maxsize=1)
@@ -219,8 +222,16 @@ def _as_nchw(step: Step, *inputs: Tensor) -> Tensor:
     return step(*inputs).contiguous()
 
 
-def _native_seconds(step: NativeStep, *tensors: Tensor) -> float:
-    return step.alone.profile(tensors)[0]
+def arena_buffers(types: Sequence[ValueType], maps: Sequence[Tensor]) -> list[Tensor]:
+    """`maps` as a kernel meets them in a program: stored by their types, and aligned."""
+    stored = [type_.encode(x).contiguous() for type_, x in zip(types, maps, strict=True)]
+    copies = gather([x.flatten().view(torch.uint8).numpy() for x in stored])
+    pairs = zip(copies, stored, strict=True)
+    return [torch.from_numpy(copy).view(x.dtype).view(x.shape) for copy, x in pairs]
+
+
+def native_seconds(step: NativeStep, *tensors: Tensor) -> float:
+    return step.program.profile(tensors)[0]
 
 
 def _first_line(error: BaseException) -> str:

@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from convswap.ir.spec import IDENTITY, ConvSpec
+from convswap.ir.activations import IDENTITY
+from convswap.ir.spec import ConvSpec, Int8Call
 from convswap.kernels.base import Step
+from convswap.runtime.steps import NativeStep
 from convswap.support import gpu
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
@@ -23,6 +25,9 @@ class Probe:
         gain = weight.flatten(1).double().norm(dim=1).max().nan_to_num(1, 1).item()
         x = random_tensor(spec.in_shape, spec, 1 / min(max(gain, 1e-3), 1e3))
         self.inputs = [x, *([random_tensor(spec.out_shape, spec)] if spec.residual else [])]
+        self._output = spec.int8 and spec.int8.output
+        if spec.int8:
+            x, *_ = self.inputs = _as_int8_sees(spec.int8, self.inputs)
 
         linear = replace(spec, activation=IDENTITY)
         summed = linear.reference(x, weight, bias, *self.inputs[1:])
@@ -44,7 +49,20 @@ class Probe:
             )
 
     def error(self, step: Step) -> float:
-        return scaled_error(step(*self.inputs), self._expected, self._scale)
+        actual, expected = step(*self.inputs), self._expected
+        # Generated code also rounds its output, which torch's simulation leaves to the runtime.
+        if self._output and isinstance(step, NativeStep):
+            expected = self._output.rounded_towards(expected, actual)
+        return scaled_error(actual, expected, self._scale)
+
+
+def _as_int8_sees(call: Int8Call, inputs: list[Tensor]) -> list[Tensor]:
+    """Mostly a fraction of each channel's range, as real values are, and a few beyond it."""
+    gain, unit = call.layer.input.gain[:, None, None], inputs[0] / inputs[0].abs().max()
+    spread = [(40 * unit + 260 * unit**63) / gain, *inputs[1:]]
+    x, *residual = (t.decode(t.encode(each)) for t, each in zip(call.inputs, spread, strict=True))
+    # Half way between two bytes, either may be right.
+    return [x.where((x * gain % 1 - 0.5).abs() > 0.01, 0), *residual]
 
 
 def random_tensor(shape: tuple[int, ...], like: ConvSpec, scale: float = 1.0) -> Tensor:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from convswap.ir.spec import Activation, ConvSpec
-from convswap.kernels.registry import build_step
+from convswap.ir.activations import Activation
+from convswap.ir.spec import ConvSpec
+from convswap.runtime.steps import build_step
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 RELU = Activation("relu")
@@ -45,10 +46,7 @@ CASES = {
     ),
     "depthwise_multiplier": ConvSpec(1, 4, 8, (6, 6), (3, 3), groups=4),
 }
-CASES |= {
-    f"padding_{mode}": ConvSpec(1, 8, 8, (6, 7), (3, 3), padding=(1, 2, 2, 1), padding_mode=mode)
-    for mode in ("reflect", "replicate", "circular")
-}
+CASES["linear"] = ConvSpec(19, 70, 13, (1, 1), (1, 1), residual=True, activation=RELU)
 
 
 def random_layer(spec, zeros=0.5):

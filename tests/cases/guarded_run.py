@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from convswap.codegen.target import generating_for, host_target
-from convswap.ir.region import Combine, GlobalMean, Linear, Pointwise, Pool
+from convswap.codegen.target import host_target
 from convswap.kernels.cpu.generated import Generated, distinct
-from convswap.kernels.registry import implementations
-from convswap.lowering.lower import operation_step
+from convswap.kernels.registry import implementations, refusal
+from convswap.ops.registry import operators
 from convswap.support.tolerance import scaled_error
+from convswap.tuning.operations import sample_maps
 from tests.cases.convs import CASES, exact, random_layer
-from tests.cases.regions import Weights
+from tests.cases.operations import typed_examples
 
 GUARD = 64 * mmap.PAGESIZE
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -37,50 +37,46 @@ def guarded(array, at_end):
 
 
 def run_guarded(step, inputs, at_end, threads=3):
-    """Each thread's share in turn, into a NaN-filled output and from NaN-filled scratch."""
-    batch = len(inputs[0])
-    output = np.full((batch, *step.kernel.output_shape), np.nan, np.float32)
-    tensors = [guarded(array, at_end) for array in [*(x.numpy() for x in inputs), output]]
+    """Each thread's share in turn, with the output and scratch full of NaN."""
+    kernel, batch = step.kernel, len(inputs[0])
+    stored = [type_.encode(x).contiguous() for type_, x in zip(kernel.inputs, inputs, strict=True)]
+    arrays = [x.flatten(1).view(torch.uint8).numpy() for x in stored]
+    arrays.append(np.full((batch, kernel.output.image_bytes), 255, np.uint8))
+    tensors = [guarded(array, at_end) for array in arrays]
     constants = [guarded(array, at_end) for array in step.constants]
     tensor_table = np.array([(each.ctypes.data, each[0].size) for each in tensors], np.int64)
     constant_table = np.array([each.ctypes.data for each in constants], np.int64)
-    code = step.kernel.compile()
+    code = kernel.compile()
     for thread in range(threads):
-        scratch = guarded(np.full(step.kernel.scratch_bytes // 4, np.nan, np.float32), at_end)
+        scratch = guarded(np.full(kernel.scratch_bytes, 255, np.uint8), at_end)
         tables = (tensor_table.ctypes.data, constant_table.ctypes.data)
         KERNEL(code.address)(*tables, batch, thread, threads, scratch.ctypes.data)
-    return torch.from_numpy(tensors[-1].copy())
+    output = torch.from_numpy(tensors[-1].copy()).view(kernel.output.element)
+    return kernel.output.decode(output.view(batch, *kernel.output.stored_shape))
 
 
-def steps():
-    for implementation in (each for each in implementations() if isinstance(each, Generated)):
+def steps(target):
+    for implementation in (each for each in implementations(target) if isinstance(each, Generated)):
         for spec in CASES.values():
-            if spec.padding_mode == "zeros" and implementation.decline(spec) is None:
+            if refusal(implementation, spec) is None:
                 weight, bias, inputs = random_layer(spec)
                 for tiling in distinct(
                     [t for d in (0.5, 0.1) for t in implementation.tilings(spec, d)]
                 ):
                     step = implementation.build(spec, weight, bias, tiling)
                     yield (spec, tiling), step, inputs, exact(spec, weight, bias, inputs)
-    x, gate = torch.randn(2, 19, 9, 11), torch.randn(2, 19, 1, 1)
-    for operation, inputs in [
-        (Pool((0,), "max", (3, 3), (2, 2), (1, 1), ceil_mode=True), [x]),
-        (Pool((0,), "avg", (2, 3), (2, 1), (1, 1), count_include_pad=False), [x]),
-        (GlobalMean((0,)), [x]),
-        (Linear((0,), (7, 1881), Weights((7, 1881), 0)), [x.repeat(3, 1, 1, 1)]),
-        (Combine((0, 1), "mul"), [gate, x]),
-        (Combine((0, 1), "add"), [x, x]),
-        (Pointwise((0,), affine=lambda: tuple(gate.flatten(1))), [x]),
-    ]:
-        step = operation_step(operation, [tuple(each.shape[1:]) for each in inputs])
-        yield operation, step, inputs, operation(*inputs)
+    for operator in operators():
+        for operation, batch, types, output in typed_examples(operator):
+            inputs = sample_maps(types, batch)
+            yield operation, operation.kernel(types, output, target), inputs, operation(*inputs)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     for target in (host_target(), replace(host_target(), lanes=8, registers=16)):
-        with generating_for(target):
-            for case, step, inputs, expected in steps():
-                print(case, flush=True)
-                for at_end in (False, True):
-                    assert scaled_error(run_guarded(step, inputs, at_end), expected) < 1e-4
+        for case, step, inputs, exactly in steps(target):
+            print(case, flush=True)
+            for at_end in (False, True):
+                actual = run_guarded(step, inputs, at_end)
+                expected = step.kernel.output.rounded_towards(exactly, actual)
+                assert scaled_error(actual, expected) < 1e-4

@@ -4,9 +4,16 @@ import math
 
 import torch
 
+from convswap.ir.activations import Activation
 from convswap.ir.plan import Choice, RegionPlan
-from convswap.ir.region import Combine, Concat, Conv, GlobalMean, Linear, Pointwise, Pool, Region
-from convswap.ir.spec import Activation
+from convswap.ops.combine import Combine
+from convswap.ops.concat import Concat
+from convswap.ops.conv import Conv
+from convswap.ops.global_mean import GlobalMean
+from convswap.ops.linear import Linear
+from convswap.ops.pointwise import Pointwise
+from convswap.ops.pool import Pool
+from convswap.ops.region import Region
 
 RELU = Activation("relu")
 
@@ -25,6 +32,11 @@ class Weights:
 def conv(inputs, channels, outputs, kernel=1, zeros=0.5, name="conv", **options):
     shape = (outputs, channels // options.get("groups", 1), kernel, kernel)
     return Conv(inputs, name, shape, Weights(shape, zeros), padding=(kernel // 2,) * 4, **options)
+
+
+def linear(inputs, features, outputs, **options):
+    shape = (outputs, features, 1, 1)
+    return Linear(inputs, "linear", shape, Weights(shape, 0), **options)
 
 
 def bottleneck(channels=32):
@@ -54,7 +66,7 @@ def tangle():
         Combine((11, 7), "add", RELU),  # 12
         conv((12,), 34, 34, 3, groups=34),  # 13
         Concat((13, 12)),  # 14
-        Linear((8,), (7, 34), Weights((7, 34), 0), RELU),  # 15
+        linear((8,), 34, 7, activation=RELU),  # 15
     )
     return Region(1, operations, (14, 5, 8, 15))
 

@@ -4,8 +4,9 @@ import random
 
 import torch
 
-from convswap.ir.spec import ACTIVATION_KINDS, PADDING_MODES, Activation, ConvSpec
-from convswap.kernels import registry
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.spec import ConvSpec
+from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
 
@@ -19,8 +20,6 @@ def random_specs(count, largest=12, **fixed):
     while len(specs) < count:
         groups = rng.choice([1, 1, 2, 3])
         size = (rng.randint(1, largest), rng.randint(1, largest))
-        mode = rng.choice(["zeros"] * 6 + list(PADDING_MODES))
-        most = 4 if mode == "zeros" else min(size) - 1
         fields = {
             "batch": rng.randint(1, 3),
             "in_channels": groups * rng.randint(1, 4),
@@ -28,10 +27,9 @@ def random_specs(count, largest=12, **fixed):
             "in_size": size,
             "kernel": (rng.randint(1, 5), rng.randint(1, 5)),
             "stride": (rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 3])),
-            "padding": tuple(rng.randint(0, min(most, 4)) for _ in range(4)),
+            "padding": tuple(rng.randint(0, 4) for _ in range(4)),
             "dilation": (rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2])),
             "groups": groups,
-            "padding_mode": mode,
             "residual": rng.random() < 0.5,
             "activation": rng.choice(ACTIVATIONS),
         }
@@ -67,8 +65,8 @@ def check(implementation, spec, tilings=None, density=0.6):
     weight, bias, inputs = tensors_for(spec, density)
     expected = float64_reference(spec, weight, bias, *inputs)
     before = [each.clone() for each in inputs]
-    for tiling in tilings or implementation.tilings(registry.kernel_spec(spec), density):
-        actual = registry.build_step(implementation, spec, weight, bias, tiling)(*inputs)
+    for tiling in tilings or implementation.tilings(spec, density):
+        actual = build_step(implementation, spec, weight, bias, tiling)(*inputs)
         assert actual.dtype == spec.dtype
         assert scaled_error(actual, expected) <= TOLERANCES[spec.dtype], (spec, tiling)
         assert all(map(torch.equal, inputs, before))

@@ -13,7 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from convswap.ir.spec import ACTIVATION_KINDS, Activation, ConvSpec
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.triton import launch
 from convswap.support import gpu

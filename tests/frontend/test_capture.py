@@ -15,9 +15,13 @@ from torch.nn.utils import prune
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import Stretch, schedule
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.wrapper import graphs_of
-from convswap.ir.region import Combine, Conv, GlobalMean, Linear
+from convswap.ops.combine import Combine
+from convswap.ops.conv import Conv
+from convswap.ops.flatten import Flatten
+from convswap.ops.global_mean import GlobalMean
+from convswap.ops.linear import Linear
 from tests.cases.graphs import (
     CHANNELS,
     Net,
@@ -42,7 +46,9 @@ def paths(fast):
 
 def regions(model, x):
     (trace,) = capture(model, example_for(model, x)).traces
-    return [item.region for item in schedule(Fusion(trace, model)) if isinstance(item, Stretch)]
+    return [
+        item.region for item in schedule(Fusion(trace, model)) if isinstance(item, PlacedRegion)
+    ]
 
 
 def test_a_residual_block_is_two_fused_convs():
@@ -78,11 +84,8 @@ def test_a_classifier_joins_the_region(flatten):
     head = nn.Sequential(nn.Linear(200, 7), nn.ReLU(True), nn.Dropout(), nn.Linear(7, 3, False))
     model = Net(lambda m, x: m.head(flatten(m.conv(x))).sin_(), conv=conv(stride=2), head=head)
     (region,) = regions(model.eval(), image())
-    assert [(type(op), op.activation.kind) for op in region.operations] == [
-        (Conv, "identity"),
-        (Linear, "relu"),
-        (Linear, "identity"),
-    ]
+    assert [type(op) for op in region.operations] == [Conv, Flatten, Linear, Linear]
+    assert [op.activation.kind for op in region.convs.values()] == ["identity", "relu", "identity"]
     assert len(region.outputs) == 1
     assert_behaves(forced(model), model, image(3))
 

@@ -69,8 +69,8 @@ def function(request):
 @pytest.fixture
 def builds(monkeypatch):
     """The implementations that have been built, in order."""
-    built, build_step = [], registry.build_step
-    monkeypatch.setattr(registry, "build_step", lambda *a: built.append(a[0]) or build_step(*a))
+    built, build_step = [], registry.build
+    monkeypatch.setattr(registry, "build", lambda *a: built.append(a[0]) or build_step(*a))
     return built
 
 

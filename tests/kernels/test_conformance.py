@@ -1,5 +1,6 @@
 """Every registered implementation, at every tiling that the tuner may pick, against float64."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convswap.codegen.target import generating_for, host_target
-from convswap.ir.spec import ACTIVATION_KINDS, Activation, ConvSpec
+from convswap.codegen.target import host_target
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
-from convswap.kernels.registry import build_step, implementations, kernel_spec
+from convswap.kernels.registry import implementations, refusal
+from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import CASES, RELU, check, exact, padded, random_layer
@@ -23,22 +26,23 @@ def label(implementation):
 
 
 def accepted(implementation, specs):
-    return [spec for spec in specs if implementation.decline(kernel_spec(spec)) is None]
+    return [spec for spec in specs if refusal(implementation, spec) is None]
 
 
 ON_CPU = [each for each in implementations() if accepted(each, CASES.values())]
-GENERATED = [each for each in implementations() if isinstance(each, Generated)]
+GENERATED = [each for each in ON_CPU if isinstance(each, Generated)]
 every_implementation = pytest.mark.parametrize("implementation", ON_CPU, ids=label)
 every_generated = pytest.mark.parametrize("implementation", GENERATED, ids=label)
 
 
 def check_every_tiling(implementation, spec, zeros=0.5):
-    for tiling in implementation.tilings(kernel_spec(spec), 1 - zeros):
+    for tiling in implementation.tilings(spec, 1 - zeros):
         check(implementation, spec, tiling, zeros)
 
 
 def plain_layer(implementation, **changes):
     specs = [replace(PLAIN, groups=groups, **changes) for groups in (1, 16)]
+    specs.insert(0, replace(specs[0], in_size=(1, 1), kernel=(1, 1), padding=padded(0)))
     spec = accepted(implementation, specs)[-1]
     return spec, implementation.tilings(spec, 1.0)[0]
 
@@ -59,9 +63,9 @@ def test_cases(implementation):
 def test_every_vector_width(implementation, lanes, registers):
     # Small caches make even these layers span several blocks and bands.
     target = replace(host_target(), lanes=lanes, registers=registers, l1_bytes=4096, l2_bytes=32768)
-    with generating_for(target):
-        for spec in accepted(implementation, CASES.values()):
-            check_every_tiling(implementation, spec)
+    implementation = type(implementation)(target)
+    for spec in accepted(implementation, CASES.values()):
+        check_every_tiling(implementation, spec)
 
 
 @every_implementation
@@ -113,7 +117,7 @@ def random_specs(draw):
 @given(random_specs(), st.integers(0, 11))
 def test_random_layers(spec, pick):
     for implementation in ON_CPU:
-        if implementation.decline(spec) is None:
+        if refusal(implementation, spec) is None:
             tilings = implementation.tilings(spec, 0.5)
             check(implementation, spec, tilings[pick % len(tilings)])
 
@@ -131,7 +135,7 @@ def test_epilogues(implementation, kind):
 def test_a_non_finite_input_never_comes_out_looking_finite(implementation, poison):
     spec, tiling = plain_layer(implementation, activation=RELU, batch=2)
     weight, bias, (x,) = random_layer(spec, zeros=0)
-    x[0, 3, 4, 5] = poison
+    x[0, 3, 4 % x.shape[2], 5 % x.shape[3]] = poison
     actual = build_step(implementation, spec, weight, bias, tiling)(x)
     expected = exact(spec, weight, bias, [x])
     assert not expected.isfinite().all()
@@ -143,7 +147,7 @@ def test_a_non_finite_input_never_comes_out_looking_finite(implementation, poiso
 @pytest.mark.parametrize("name", ["shift", "picker"])
 def test_other_precisions(name, dtype):
     spec = replace(CASES["asymmetric"], dtype=dtype)
-    methods = [each for each in ON_CPU if each.name == name and each.decline(spec) is None]
+    methods = [each for each in ON_CPU if each.name == name and refusal(each, spec) is None]
     assert methods
     for method in methods:
         check(method, spec, method.tilings(spec, 0.5)[0], tolerance=4 * torch.finfo(dtype).eps)
@@ -154,7 +158,7 @@ def test_other_precisions(name, dtype):
 def test_any_number_of_threads(implementation, threads, set_threads):
     set_threads(threads)
     for spec in accepted(implementation, CASES.values())[:6]:
-        check(implementation, spec, implementation.tilings(kernel_spec(spec), 0.5)[0])
+        check(implementation, spec, implementation.tilings(spec, 0.5)[0])
 
 
 @every_generated
@@ -167,7 +171,7 @@ def test_wrong_tensors_never_reach_the_kernel(implementation):
             step(wrong)
     with pytest.raises(InputError, match="weight has shape"):
         build_step(implementation, spec, weight[1:], bias, tiling)
-    with pytest.raises(InputError):
+    with pytest.raises(InputError) if tiling else contextlib.nullcontext():
         build_step(implementation, spec, weight, bias, dict.fromkeys(tiling, 10**9))
 
 

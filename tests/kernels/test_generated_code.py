@@ -11,23 +11,19 @@ import pytest
 import torch
 
 from convswap.codegen.compiler import assembly
-from convswap.codegen.target import Target, generating_for
-from convswap.ir.region import Pointwise
-from convswap.ir.spec import ACTIVATION_KINDS, Activation, ConvSpec
+from convswap.codegen.target import Target, named_target
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
-from convswap.kernels.registry import find, implementations
-from convswap.lowering.lower import operation_step
+from convswap.kernels.registry import find, implementations, refusal
+from convswap.ops.pointwise import Pointwise
 from tests.cases.convs import CASES, padded, random_layer
+from tests.cases.operations import native
 
-X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
-    "avx512": (Target(X86, "skylake-avx512", "+avx512f", 16, 32), r"vfmadd\w+\s.*%zmm", None),
-    "avx2": (Target(X86, "haswell", "+avx2,+fma", 8, 16), r"vfmadd\w+\s.*%ymm", "zmm"),
-    "neon": (
-        Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 4, 32),
-        r"fmla\s+v\d+\.4s",
-        None,
-    ),
+    "avx512": (r"vfmadd\w+\s.*%zmm", None),
+    "avx2": (r"vfmadd\w+\s.*%ymm", "zmm"),
+    "aarch64": (r"fmla\s+v\d+\.4s", None),
 }
 
 
@@ -41,14 +37,11 @@ def test_no_access_out_of_bounds():
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_target_compiles_to_its_own_instructions(name):
-    target, wanted, unwanted = TARGETS[name]
-    with generating_for(target):
-        for implementation in (each for each in implementations() if isinstance(each, Generated)):
-            spec = next(
-                s
-                for s in (CASES["narrow_map"], CASES["depthwise"])
-                if not implementation.decline(s)
-            )
+    target, (wanted, unwanted) = named_target(name), TARGETS[name]
+    for implementation in (each for each in implementations(target) if isinstance(each, Generated)):
+        specs = (CASES[case] for case in ("narrow_map", "depthwise", "linear"))
+        spec = next((each for each in specs if not refusal(implementation, each)), None)
+        if implementation.takes_floats:
             weight, bias, _ = random_layer(spec)
             step = implementation.build(spec, weight, bias, implementation.tilings(spec, 0.5)[0])
             text = assembly(step.kernel.source, target)
@@ -60,12 +53,19 @@ def test_each_target_compiles_to_its_own_instructions(name):
             assert not re.search(r"^\s+(callq?|bl)\s", text, re.MULTILINE)
 
 
+def test_a_server_name_does_not_turn_on_sve():
+    target = Target.of("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon")
+    spec, strips = CASES["narrow_map"], find("shift", "strips", target)
+    built = strips.build(spec, *random_layer(spec)[:2], strips.tilings(spec, 1.0)[0])
+    assert not re.search(r"\b[zp]\d+\.[bhsd]", assembly(built.kernel.source, target))
+
+
 @pytest.mark.parametrize("kind", ACTIVATION_KINDS)
 def test_activations_over_the_whole_range(kind):
     activation = Activation(kind, low=0.0, high=6.0, slope=0.2)
     extremes = torch.tensor([0.0, 88.5, 89.5, 200.0, 1e10, 1e30, float("nan")])
     x = torch.cat([torch.linspace(-30, 30, 4001), extremes, -extremes]).view(1, 1, 1, -1)
-    actual = operation_step(Pointwise((0,), activation), [tuple(x.shape[1:])])(x)
+    actual = native(Pointwise((0,), activation), x)
     expected = activation(x.double()).float()
     torch.testing.assert_close(actual, expected, rtol=2e-6, atol=1e-6, equal_nan=True)
 
@@ -101,7 +101,7 @@ def test_one_image_is_shared_evenly_among_many_threads(name, method, spec, threa
 
 
 def _written_by(step, x, thread, threads):
-    output = np.full(np.prod(step.kernel.output_shape), np.nan, np.float32)
+    output = np.full(np.prod(step.kernel.output.shape), np.nan, np.float32)
     constants = [np.ascontiguousarray(each) for each in step.constants]
     tensors = np.array([x.data_ptr(), 0, output.ctypes.data, 0], np.int64)
     addresses = np.array([each.ctypes.data for each in constants], np.int64)

@@ -12,6 +12,7 @@ from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.torch import cudnn
 from convswap.kernels.triton import launch
+from convswap.runtime.steps import build_step
 from convswap.support import gpu
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.trials import try_implementations
@@ -125,7 +126,7 @@ def test_two_four_takes_only_its_pattern(sparse_tensor_cores, stride):
     spec = replace(spec, residual=True, activation=RELU)
     weight, bias, inputs = random_layer(spec, zeros=0)
     weight[:, ::2] = 0
-    step = registry.build_step(TWO_FOUR, spec, weight, bias, {})
+    step = build_step(TWO_FOUR, spec, weight, bias, {})
     assert scaled_error(step(*inputs), exact(spec, weight, bias, inputs)) < 2e-3
     assert len(step(*(each[:0] for each in inputs))) == 0
     weight[5, 2] = 1

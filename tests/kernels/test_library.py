@@ -6,13 +6,14 @@ import torch
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.torch.common import MEMORY_FORMATS
+from convswap.runtime.steps import build_step
 from tests.cases.torch_convs import ACTIVATIONS, TOLERANCES, check, random_specs, tensors_for
 
 
 def steps(spec, weight, bias):
     for method in registry.accepting("torch", spec)[0]:
         for tiling in method.tilings(spec, 1.0):
-            yield tiling, registry.build_step(method, spec, weight, bias, tiling)
+            yield tiling, build_step(method, spec, weight, bias, tiling)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)

@@ -58,7 +58,7 @@ def test_nan_reaches_the_same_outputs_as_in_eager(ops):
 
 
 def test_reaching_taps_are_those_that_see_a_pixel():
-    for spec in random_specs(200, largest=4, padding_mode="zeros"):
+    for spec in random_specs(200, largest=4):
         ones = spec.pad(torch.ones(1, 1, *spec.in_size))
         seen = torch.nn.functional.unfold(ones, spec.kernel, spec.dilation, 0, spec.stride)
         expected = seen.any(2).view(spec.kernel).nonzero().tolist()

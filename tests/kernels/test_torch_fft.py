@@ -49,7 +49,7 @@ def single_bands(self, batch):
 
 @pytest.mark.parametrize("rate", [0, 50])
 def test_small_maps_give_what_the_fft_does(rate):
-    for spec in random_specs(60, largest=6, dtype=torch.float64, groups=1, padding_mode="zeros"):
+    for spec in random_specs(60, largest=6, dtype=torch.float64, groups=1):
         weight, _, (x, *_) = tensors_for(spec)
         grad = torch.randn(spec.out_shape, dtype=x.dtype)
         results = []
@@ -160,6 +160,6 @@ def test_the_memory_bound():
 
 def test_every_phase_is_timed():
     weight, bias, (x,) = tensors_for(SAME)
-    phases = time_phases(replace(SAME, padding_mode="reflect"), weight, bias, {}, x, rounds=2)
+    phases = time_phases(SAME, weight, bias, {}, x, rounds=2)
     assert list(phases) == ["pad", "forward transform", "product", "inverse transform", "crop"]
     assert all(len(spread.samples) == 2 and spread.median > 0 for spread in phases.values())

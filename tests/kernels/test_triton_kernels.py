@@ -70,10 +70,10 @@ def build(kernel, spec, weight, bias):
 @pytest.mark.parametrize("case", GPU_CASES)
 def test_conformance(kernel, case):
     spec = replace(GPU_CASES[case], device=DEVICE)
-    if reason := kernel.decline(registry.kernel_spec(spec)):
+    if reason := kernel.decline(spec):
         assert kernel.name == "shift" and "depthwise" in reason
         return
-    tilings = kernel.tilings(registry.kernel_spec(spec), 0.5)
+    tilings = kernel.tilings(spec, 0.5)
     if INTERPRETED:  # its time goes by programs and entries, so these are kept few
         zeros = max(1 - 6 / math.prod(spec.weight_shape[1:]), 0.4)
         check(kernel, spec, largest(tilings), zeros)

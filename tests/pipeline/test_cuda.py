@@ -39,7 +39,7 @@ def test_conformance(name, case):
     assert methods, reason
     assert name != "torch" or "cudnn" in {method.method for method in methods}
     for method in methods:
-        tilings = method.tilings(registry.kernel_spec(spec), 0.5)
+        tilings = method.tilings(spec, 0.5)
         assert tilings
         for tiling in tilings:
             check(method, spec, tiling)

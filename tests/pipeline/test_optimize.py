@@ -9,7 +9,7 @@ from torch import nn
 
 import convswap
 from convswap.frontend.capture.inputs import default_shape, example_for
-from convswap.frontend.fusion import fuser
+from convswap.frontend.fusion import chain
 from convswap.frontend.module.wrapper import graphs_of
 from convswap.pipeline import acceptance
 from convswap.pipeline.baseline import folded_baseline
@@ -45,13 +45,13 @@ def pretend_speedup(monkeypatch, speedup):
 
 def break_folding(monkeypatch, only=lambda module: True):
     """Per-layer checks start from the folded weights, so only the whole model's can see this."""
-    fold = fuser.folded_weights
+    fold = chain.folded_weights
 
     def slightly_wrong(module, *rest):
         weight, bias = fold(module, *rest)
         return weight * (1.05 if only(module) else 1), bias
 
-    monkeypatch.setattr(fuser, "folded_weights", slightly_wrong)
+    monkeypatch.setattr(chain, "folded_weights", slightly_wrong)
 
 
 def test_the_report_and_silence(model, capfd):

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from convswap.ir.plan import Choice, RegionPlan
-from convswap.ir.region import Conv, Pool, Region
 from convswap.kernels import registry
+from convswap.ops.conv import Conv
+from convswap.ops.pool import Pool
+from convswap.ops.region import Region
 from convswap.runtime.cuda_graph import Recording, Replay
 from convswap.runtime.runner import RegionRunner
 from convswap.support import gpu

@@ -12,14 +12,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from convswap.codegen.target import generating_for, host_target
+from convswap.codegen.target import host_target
 from convswap.ir.plan import Choice
-from convswap.ir.region import Linear, Pool, Region
-from convswap.lowering.lower import operation_step
-from convswap.runtime import launch, program
+from convswap.ops.flatten import Flatten
+from convswap.ops.pool import Pool
+from convswap.ops.region import Region
+from convswap.runtime import launch
+from convswap.runtime import runner as runner_module
 from convswap.runtime.runner import UNPLANNED_SIZES, RegionRunner
 from convswap.support.tolerance import scaled_error
-from tests.cases.regions import Weights, bottleneck, conv, plan_with, tangle
+from tests.cases.operations import native
+from tests.cases.regions import bottleneck, conv, linear, plan_with, tangle
 
 SHAPE = (1, 32, 14, 14)
 
@@ -35,13 +38,6 @@ def assert_right(runner, x):
 def block():
     region = bottleneck()
     return RegionRunner(region, [plan_with(region, SHAPE)])
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    calls = []
-    monkeypatch.setattr(program, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
-    return calls
 
 
 def test_a_bottleneck_block_is_one_native_call(block, launches):
@@ -79,7 +75,7 @@ def test_pooling(kind):
     windows = [((3, 3), (2, 2), (1, 1)), ((2, 2), (2, 2), (1, 0)), ((1, 5), (3, 1), (0, 2))]
     for window, ceil_mode, include_pad in itertools.product(windows, (False, True), (False, True)):
         pool = Pool((0,), kind, *window, ceil_mode, include_pad)
-        torch.testing.assert_close(operation_step(pool, [(17, 10, 13)])(x), pool(x), equal_nan=True)
+        torch.testing.assert_close(native(pool, x), pool(x), equal_nan=True)
 
 
 def test_a_huge_pooling_window_is_left_to_torch():
@@ -87,12 +83,11 @@ def test_a_huge_pooling_window_is_left_to_torch():
     assert_right(RegionRunner(region, [plan_with(region, (1, 4, 3, 3))]), torch.randn(1, 4, 3, 3))
 
 
-def test_a_large_linear_layer_takes_the_whole_batch(launches):
-    head = Linear((1,), (9, 36), Weights((9, 36), 0))
-    region = Region(1, (conv((0,), 4, 4), head), (2,))
-    runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3))])
-    with generating_for(replace(host_target(), l3_bytes=1024)):
-        assert_right(runner, torch.randn(6, 4, 3, 3))
+def test_a_large_linear_layer_takes_the_whole_batch(launches, monkeypatch):
+    monkeypatch.setattr(runner_module, "host_target", lambda: replace(host_target(), l3_bytes=1024))
+    region = Region(1, (conv((0,), 4, 4), Flatten((1,)), linear((2,), 36, 9)), (3,))
+    runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3), "shift")])
+    assert_right(runner, torch.randn(6, 4, 3, 3))
     assert len(launches) == 2
     assert_right(runner, torch.randn(40, 4, 3, 3))
 

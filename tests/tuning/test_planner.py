@@ -6,8 +6,8 @@ import torch
 
 from convswap.codegen import compiler
 from convswap.ir.plan import Choice
-from convswap.ir.region import Region
 from convswap.kernels.registry import find
+from convswap.ops.region import Region
 from convswap.runtime.runner import RegionRunner
 from convswap.support import cache
 from convswap.support.errors import InputError, ParityError

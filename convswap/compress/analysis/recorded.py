@@ -37,7 +37,7 @@ class RecordedModel:
         return self.model.get_submodule(layer_name).weight  # type: ignore[return-value]
 
     def write(self, replaced: Mapping[int, Tensor], into: nn.Module) -> None:
-        """Put a playback's replacements into another copy of the model, in that copy's precision."""
+        """Put a playback's replacements into another copy of the model, in its precision."""
         targets = _named_tensors(into)
         for name, tensor in _named_tensors(self.model).items():
             if id(tensor) in replaced:

@@ -9,11 +9,11 @@ from torch import fx
 
 from convswap.frontend.capture.flow import Partition
 from convswap.frontend.fusion.fuser import Fused, Fusion
-from convswap.ir.region import Conv, Region
+from convswap.ops.region import Region, worth_a_region
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class PlacedRegion:
     """A region, and where it sits in the traced graph."""
 
     region: Region
@@ -23,24 +23,21 @@ class Stretch:
     channels_last: bool
 
 
-def schedule(fusion: Fusion) -> list[Stretch | fx.Node]:
-    """Stretches and the remaining nodes, in an order in which they can run."""
+def schedule(fusion: Fusion) -> list[PlacedRegion | fx.Node]:
+    """Regions and the remaining nodes, in an order in which they can run."""
     fused_of = {node: fused for fused in fusion.operations for node in fused.nodes}
     phases = _phases(fusion, fused_of)
-    stretches: dict[int, list[Stretch]] = defaultdict(list)
+    regions: dict[int, list[PlacedRegion]] = defaultdict(list)
     covered: set[fx.Node] = set()
     for members in _connected(fusion.operations, phases):
-        # Without a convolution, entering and leaving the runtime costs more than it saves.
-        if any(isinstance(fused.operation, Conv) for fused in members):
-            stretches[phases[members[0].nodes[-1]]].append(_stretch(members))
+        if worth_a_region([fused.operation for fused in members]):
+            regions[phases[members[0].nodes[-1]]].append(_placed(members))
             covered.update(node for fused in members for node in fused.nodes)
     rest: dict[int, list[fx.Node]] = defaultdict(list)
     for node in fusion.graph.nodes:
         if node not in covered:
             rest[phases[node]].append(node)
-    return [
-        item for phase in sorted({*stretches, *rest}) for item in stretches[phase] + rest[phase]
-    ]
+    return [item for phase in sorted({*regions, *rest}) for item in regions[phase] + rest[phase]]
 
 
 def _phases(fusion: Fusion, fused_of: dict[fx.Node, Fused]) -> dict[fx.Node, int]:
@@ -76,16 +73,18 @@ def _connected(operations: list[Fused], phases: dict[fx.Node, int]) -> list[list
     return list(members.values())
 
 
-def _stretch(members: list[Fused]) -> Stretch:
+def _placed(members: list[Fused]) -> PlacedRegion:
     inside = {node for fused in members for node in fused.nodes}
     inputs = dict.fromkeys(s for fused in members for s in fused.sources if s not in inside)
     results = [fused.nodes[-1] for fused in members]
     number = {node: index for index, node in enumerate([*inputs, *results])}
     operations = tuple(
-        replace(fused.operation, inputs=tuple(number[source] for source in fused.sources))
+        replace(
+            fused.operation, inputs=tuple(number[fused.sources[i]] for i in fused.operation.inputs)
+        )
         for fused in members
     )
     outputs = tuple(node for node in results if not inside.issuperset(node.users))
     region = Region(len(inputs), operations, tuple(number[node] for node in outputs))
     channels_last = any(node.meta["traced"].tensor.channels_last for node in outputs)
-    return Stretch(region, tuple(inputs), outputs, channels_last)
+    return PlacedRegion(region, tuple(inputs), outputs, channels_last)

@@ -11,16 +11,20 @@ from torch import Tensor, fx
 from convswap.frontend.capture.flow import Flow, operation_of, traced_tensor, writes
 from convswap.frontend.capture.operations import expect
 from convswap.frontend.capture.trace import TracedNode, TracedTensor
-from convswap.frontend.fusion.patterns import ACTIVATIONS, arguments, is_spatial_mean, shape
+from convswap.frontend.fusion.patterns import arguments, shape
+from convswap.ir.activations import ACTIVATION_SPELLINGS
+from convswap.ops.flatten import map_flatten
+from convswap.ops.global_mean import is_spatial
+from convswap.ops.linear import linear_by_pixel
 
 _FLATTENINGS = ("flatten", "view", "reshape")
+_POOLINGS = ("adaptive_avg_pool2d", "mean")  # one pixel on the example, so one at any size
 
 
 def map_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer over each flattened map, giving a 1x1 map."""
-    flat = x.flatten(1)
-    expect(flat.shape[1], weight.shape[1])
-    return F.linear(flat, weight, bias)[:, :, None, None]
+    """At another size, the view that this replaces may have split the map into several rows."""
+    expect(x.shape[1], weight.shape[1])
+    return linear_by_pixel(x, weight, bias)
 
 
 def respell_products_and_means(graph: fx.Graph) -> None:
@@ -47,9 +51,10 @@ def respell_heads(graph: fx.Graph) -> None:
         if operation_of(node) == "linear" and (given := arguments(node, weight=None, bias=None)):
             if len(shape(given["weight"])) != 2:
                 continue
-            on_map = _insert(node, "call_function", map_linear, (flat.args[0], *given.values()), {})
+            features = flat.args[0] if flat in moved else _one_pixel(flat, before=node)
+            on_map = _insert(node, "call_function", map_linear, (features, *given.values()), {})
             on_map.meta["traced"] = TracedNode("call_function", "map_linear", tensor=_as_map(node))
-        elif operation_of(node) in ACTIVATIONS and flat in moved and len(flat.users) == 1:
+        elif operation_of(node) in ACTIVATION_SPELLINGS and flat in moved and len(flat.users) == 1:
             if node.all_input_nodes != [flat]:
                 continue
             on_map = _insert(
@@ -61,6 +66,16 @@ def respell_heads(graph: fx.Graph) -> None:
         _become_flatten(node, on_map)
         moved.add(node)
         _erase_if_unread(flat)
+
+
+def _one_pixel(flat: fx.Node, before: fx.Node) -> fx.Node:
+    """The flattened map's values as the channels of one pixel."""
+    source: Any = flat.args[0]
+    if shape(source)[2:] == (1, 1) and operation_of(source) in _POOLINGS:
+        return source
+    pixel = _insert(before, "call_function", map_flatten, (source,), {})
+    pixel.meta["traced"] = TracedNode("call_function", "map_flatten", tensor=_as_map(flat))
+    return pixel
 
 
 def _flattens_a_map(node: Any) -> bool:
@@ -95,7 +110,7 @@ def _absorb(product: fx.Node, x: Any, factor: fx.Node) -> bool:
 
 def _keep_mean_dims(node: fx.Node) -> None:
     given = arguments(node, dim=None, keepdim=False)
-    if given is None or given["keepdim"] or not is_spatial_mean(given["dim"]):
+    if given is None or given["keepdim"] or not is_spatial(given["dim"]):
         return
     if len(shape(node.args[0])) == 4:
         mean = _insert(node, "call_method", "mean", (node.args[0], (2, 3), True), {})

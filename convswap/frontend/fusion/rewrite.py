@@ -10,14 +10,14 @@ from torch import fx, nn
 
 from convswap.frontend.capture.flow import Flow, writes
 from convswap.frontend.capture.trace import attribute
-from convswap.frontend.fusion.grouping import Stretch
+from convswap.frontend.fusion.grouping import PlacedRegion
 
 
 def rewrite(
-    order: Iterable[Stretch | fx.Node],
+    order: Iterable[PlacedRegion | fx.Node],
     flow: Flow,
     module: nn.Module,
-    run_stretch: Callable[[int, Stretch], nn.Module],
+    run_region: Callable[[int, PlacedRegion], nn.Module],
 ) -> fx.GraphModule:
     """It takes the trace's tensors and returns the leaves of its result."""
     graph = fx.Graph()
@@ -25,9 +25,9 @@ def rewrite(
     held: dict[str, Any] = {}
     regions = 0
     for item in order:
-        if isinstance(item, Stretch):
+        if isinstance(item, PlacedRegion):
             name = f"region_{regions}"
-            held[name] = run_stretch(regions, item)
+            held[name] = run_region(regions, item)
             regions += 1
             results = graph.call_module(name, tuple(copies[node] for node in item.inputs))
             for index, node in enumerate(item.outputs):

@@ -15,14 +15,13 @@ from convswap.frontend.capture.state import has_hooks
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import Stretch, schedule
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.fusion.rewrite import rewrite
 from convswap.frontend.module.labels import LabelledCalls
 from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, Notices
 from convswap.frontend.module.watch import Reach, Watch
 from convswap.ir.plan import RegionPlan
-from convswap.ir.region import shape_of
-from convswap.ir.spec import Shape
+from convswap.ir.spec import Shape, shape_of
 from convswap.runtime.runner import RegionRunner
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import GLOBAL_FORWARD_HOOKS, operations_are_intercepted
@@ -51,9 +50,9 @@ RUNS: ContextVar[list[RegionRun] | None] = ContextVar("runs", default=None)
 class RegionNode(nn.Module):
     """A region in a rewritten graph."""
 
-    def __init__(self, stretch: Stretch, runner: Any) -> None:
+    def __init__(self, placed: PlacedRegion, runner: Any) -> None:
         super().__init__()
-        self.region, self.channels_last, self.runner = stretch.region, stretch.channels_last, runner
+        self.region, self.channels_last, self.runner = placed.region, placed.channels_last, runner
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = self.runner(*inputs, channels_last=self.channels_last)
@@ -195,15 +194,15 @@ class Graph(Forward):
     def _build(self) -> fx.GraphModule:
         fusion = Fusion(self.trace, self.module)
         order = schedule(fusion)
-        if sum(isinstance(item, Stretch) for item in order) != len(self.plans):
+        if sum(isinstance(item, PlacedRegion) for item in order) != len(self.plans):
             raise InputError(f"the plan does not fit the graph of {self.trace.path or 'the model'}")
         return rewrite(order, fusion.flow, self.module, self._region_node)
 
-    def _region_node(self, index: int, stretch: Stretch) -> nn.Module:
-        region, plans = stretch.region, self.plans[index]
+    def _region_node(self, index: int, placed: PlacedRegion) -> nn.Module:
+        region, plans = placed.region, self.plans[index]
         if any(not set(plan.choices) <= set(region.convs) for plan in plans):
             raise InputError("the plan names convolutions that its region does not have")
-        return RegionNode(stretch, RegionRunner(region, plans, self._notices.sizes))
+        return RegionNode(placed, RegionRunner(region, plans, self._notices.sizes))
 
     def _warn(self, cause: str) -> None:
         name = self.trace.path or "the model"

@@ -265,4 +265,5 @@ def implementations(fast: nn.Module, /, *args: Any, **kwargs: Any) -> list[tuple
         (run.node.region.convs[value].name, implementation)
         for run in runs
         for value, implementation in sorted(run.node.runner.implementations(*run.shapes).items())
+        if run.node.region.convs[value].convolves
     ]

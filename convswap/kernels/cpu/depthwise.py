@@ -11,10 +11,9 @@ from __future__ import annotations
 from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel, KernelBuilder
-from convswap.codegen.target import Target, current_target
 from convswap.codegen.values import Pointer, Vector
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
 from convswap.kernels.cpu.channel_lanes import sliding
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.channel_lanes.sliding import Run, SlidingLayout
@@ -28,7 +27,7 @@ class Depthwise(Generated[SlidingLayout]):
     method = "channels"
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
-        members, lanes = spec.weight_shape[1], current_target().lanes
+        members, lanes = spec.weight_shape[1], self.target.lanes
         if spec.in_channels != spec.out_channels:
             return "needs as many output as input channels"
         if lanes % members:
@@ -38,18 +37,18 @@ class Depthwise(Generated[SlidingLayout]):
         return None
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        target = current_target()
+        target = self.target
         # Registers hold the run's sums and the inputs that the next taps use again.
         runs = [(target.registers - 4) // (1 + min(spec.stride[1], 2)), 8]
         rows = sliding.segment_rows(spec, target)
         return distinct([{"run": balanced(spec.out_size[1], run), "rows": rows} for run in runs])
 
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> SlidingLayout:
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> SlidingLayout:
         run, rows = (
             tiling_number(tiling, "run", 16),
             tiling_number(tiling, "rows", spec.out_size[0]),
         )
-        return SlidingLayout.fitting(spec, target, run, rows)
+        return SlidingLayout.fitting(spec, self.target, run, rows)
 
     def pack(self, layout: SlidingLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         lanes = layout.target.lanes
@@ -91,4 +90,4 @@ def _group_member(pixel: Pointer, member: int, members: int) -> Vector:
     return pixel.load().shuffle([lane - lane % members + member for lane in range(lanes)])
 
 
-IMPLEMENTATIONS = [Depthwise()]
+IMPLEMENTATIONS = [Depthwise]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
 from convswap.kernels.cpu.generated import distinct
 from convswap.kernels.cpu.pixel_lanes.implementation import Strips
 from convswap.kernels.cpu.pixel_lanes.layout import OFFSETS_PER_LOAD, Grouping
@@ -39,4 +39,4 @@ class SparseStrips(Strips):
         return spec.multiply_adds * density
 
 
-IMPLEMENTATIONS = [SparseStrips()]
+IMPLEMENTATIONS = [SparseStrips]

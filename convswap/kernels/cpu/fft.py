@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.memory import ceil_div, round_up
-from convswap.codegen.target import Target, current_target
+from convswap.codegen.target import Target
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Tiling
+from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.cpu.channel_lanes.real_fourier import RealFourier, whole_size
 from convswap.kernels.cpu.channel_lanes.segments import Segment, Segments
 from convswap.kernels.cpu.channel_lanes.transformed import Grid, Transformed
@@ -40,7 +41,7 @@ class TiledFourier(Transformed):
         return _transform(spec, tiling)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        cache = current_target().l2_bytes
+        cache = self.target.l2_bytes
         return [self.tiling(spec, shape, 2, cache) for shape in self._shapes(spec)[:3]]
 
     def _shapes(self, spec: ConvSpec) -> list[Tiling]:
@@ -60,11 +61,11 @@ class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
         return None if self.tilings(spec, 1.0) else _NO_TILE
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        channels = round_up(spec.in_channels, current_target().lanes)
+        channels = round_up(spec.in_channels, self.target.lanes)
         return _cheapest_shapes(spec, self, lambda s: 8 * _transform(spec, s).points * channels)[:2]
 
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> tuple[RealFourier, Target]:
-        return _transform(spec, tiling), target
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> tuple[RealFourier, Target]:
+        return _transform(spec, tiling), self.target
 
     def pack(
         self, layout: tuple[RealFourier, Target], weight: Floats, bias: Floats
@@ -147,4 +148,4 @@ def _cheapest_shapes(
     return sorted((s for s in distinct(shapes) if weight_bytes(s) <= MEMORY_BOUND), key=cost)
 
 
-IMPLEMENTATIONS = [TiledFourier(), DepthwiseFourier()]
+IMPLEMENTATIONS = [TiledFourier, DepthwiseFourier]

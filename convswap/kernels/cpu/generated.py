@@ -12,14 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from convswap.codegen.activations import activate
-from convswap.codegen.kernel import Kernel, KernelBuilder
+from convswap.codegen.kernel import Kernel, KernelBuilder, PackedKernel
 from convswap.codegen.memory import round_up
-from convswap.codegen.target import Target, current_target
+from convswap.codegen.target import Target
 from convswap.codegen.values import Flag, Index, Vector
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Tiling
-from convswap.runtime.program import NativeStep
+from convswap.ir.types import ValueType
+from convswap.kernels.base import MEMORY_BOUND, Implementation
 from convswap.support.errors import InputError
 
 Floats = NDArray[np.float32]
@@ -31,10 +31,10 @@ _MAX_STEP = 1024
 
 
 class Generated(Implementation, Generic[Layout]):
-    """A float32 CPU kernel. Its layout fixes every size that packing and code must agree on."""
+    """A CPU kernel. Its layout fixes every size that packing and code must agree on."""
 
     @abstractmethod
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> Layout:
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> Layout:
         """A hashable value."""
 
     @abstractmethod
@@ -58,18 +58,20 @@ class Generated(Implementation, Generic[Layout]):
 
     def build(
         self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling
-    ) -> NativeStep:
-        layout = self.layout(spec, tiling, current_target())
+    ) -> PackedKernel:
+        layout = self.layout(spec, tiling)
         kernel = _generate(self, layout)
         if kernel.scratch_bytes > MEMORY_BOUND:
             raise InputError(f"the workspace would take {kernel.scratch_bytes >> 20} MiB")
         biases = np.zeros(spec.out_channels, np.float32) if bias is None else _floats(bias)
-        return NativeStep(kernel, self.pack(layout, _floats(weight), biases))
+        return PackedKernel(kernel, self.pack(layout, _floats(weight), biases))
 
 
 def conv_builder(spec: ConvSpec, target: Target) -> KernelBuilder:
-    inputs = [spec.in_shape[1:], spec.out_shape[1:]][: 1 + spec.residual]
-    return KernelBuilder(target, inputs, spec.out_shape[1:])
+    if spec.int8:
+        return KernelBuilder(target, spec.int8.inputs, spec.int8.output)
+    source, result = ValueType(spec.in_shape[1:]), ValueType(spec.out_shape[1:])
+    return KernelBuilder(target, [source, result][: 1 + spec.residual], result)
 
 
 def store_result(
@@ -78,7 +80,7 @@ def store_result(
     """The fused epilogue, for one vector of pixels `at` floats into the output image."""
     if spec.residual:
         biased += (b.input(1, image) + at).load(mask)
-    (b.output(image) + at).store(activate(biased, spec.activation), mask)
+    (b.output(image) + at).store(spec.activation.emit(biased), mask)
 
 
 def tiling_number(tiling: Tiling, key: str, most: int) -> int:

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.memory import ceil_div
-from convswap.codegen.target import Target, current_target
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
 from convswap.kernels.cpu.channel_lanes import direct
 from convswap.kernels.cpu.channel_lanes.direct import DirectLayout
 from convswap.kernels.cpu.channel_lanes.segments import balanced
@@ -26,8 +25,13 @@ class DenseStrips(Strips):
     name = "shift"
     most_rows: ClassVar = {Grouping.DENSE: 16}
 
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        if spec.linear:
+            return "a single pixel cannot fill the lanes"
+        return super().decline_shape(spec)
+
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        rows = (4, 3, 8) if current_target().registers > 16 else (4, 3, 6)
+        rows = (4, 3, 8) if self.target.registers > 16 else (4, 3, 6)
         return distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
 
 
@@ -41,13 +45,13 @@ class DenseChannels(Generated[DirectLayout]):
         return None if spec.groups == 1 else "channels in the lanes need groups of 1"
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        vectors = ceil_div(spec.out_channels, current_target().lanes)
+        vectors = ceil_div(spec.out_channels, self.target.lanes)
         # With few pixels, only more vectors give enough independent sums.
         widths = (2, 3) if spec.batch * math.prod(spec.out_size) > 6 else (4,)
         return distinct([{"vectors": balanced(vectors, width)} for width in widths])
 
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> DirectLayout:
-        return DirectLayout.fitting(spec, target, tiling_number(tiling, "vectors", 8))
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> DirectLayout:
+        return DirectLayout.fitting(spec, self.target, tiling_number(tiling, "vectors", 8))
 
     def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return direct.pack(layout, weight, bias)
@@ -56,4 +60,4 @@ class DenseChannels(Generated[DirectLayout]):
         return direct.generate(layout)
 
 
-IMPLEMENTATIONS = [DenseStrips(), DenseChannels()]
+IMPLEMENTATIONS = [DenseStrips, DenseChannels]

@@ -13,10 +13,10 @@ from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
 from convswap.codegen.kernel import KernelBuilder
-from convswap.codegen.target import current_target
 from convswap.codegen.values import Vector
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
-from convswap.kernels.base import MEMORY_BOUND, Tiling
+from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.cpu.channel_lanes.transformed import Grid, Transformed
 from convswap.kernels.cpu.generated import distinct
 from convswap.support.errors import InputError
@@ -133,7 +133,7 @@ class Winograd(Transformed):
         return CookToom(tile)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        cache = current_target().l2_bytes
+        cache = self.target.l2_bytes
         # A short band stays in cache beside small weights; a long one streams large weights less.
         shapes = [(2, cache // 4), (4, cache), (2, cache)]
         return distinct(
@@ -157,4 +157,4 @@ class Winograd(Transformed):
         return sorted((tile for tile in fitting if cost(tile) <= 1.5 * least), key=cost)
 
 
-IMPLEMENTATIONS = [Winograd()]
+IMPLEMENTATIONS = [Winograd]

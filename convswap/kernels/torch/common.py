@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.ir.spec import Activation, ConvSpec, Pair
+from convswap.ir.activations import Activation
+from convswap.ir.spec import ConvSpec, Pair
 from convswap.kernels.base import Step
 
 MEMORY_FORMATS = {"nchw": torch.contiguous_format, "channels_last": torch.channels_last}
@@ -17,23 +18,12 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Some images, and some rows of each.
 Piece = tuple[slice, slice]
 
-_IN_PLACE: dict[str, Callable[[Tensor, Activation], Tensor]] = {
-    "relu": lambda x, _: x.relu_(),
-    "clamp": lambda x, activation: x.clamp_(activation.low, activation.high),
-    "leaky_relu": lambda x, activation: F.leaky_relu_(x, activation.slope),
-    "sigmoid": lambda x, _: x.sigmoid_(),
-    "silu": lambda x, _: F.silu(x, inplace=True),
-    "hardsigmoid": lambda x, _: F.hardsigmoid(x, inplace=True),
-    "hardswish": lambda x, _: F.hardswish(x, inplace=True),
-}
-
 
 def finish_in_place(biased: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
     """The epilogue, overwriting `biased` wherever torch can."""
     if residual is not None:
         biased.add_(residual)
-    apply = _IN_PLACE.get(activation.kind)
-    return activation(biased) if apply is None else apply(biased, activation)
+    return activation.overwrite(biased)
 
 
 def split_padding(spec: ConvSpec) -> tuple[Pair, Callable[[Tensor], Tensor]]:

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.ir.spec import IDENTITY, ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.ir.activations import IDENTITY
+from convswap.ir.plan import Tiling
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import MEMORY_FORMATS, finish_in_place, split_padding
 from convswap.kernels.triton import launch
 from convswap.kernels.triton.epilogue import fused_epilogue
@@ -127,4 +129,4 @@ def _where_nan_survives(spec: ConvSpec, weight: Tensor, fused: Step, separate: S
     return lambda x, *residual: choose(len(x))(x, *residual)
 
 
-IMPLEMENTATIONS = (Cudnn(),)
+IMPLEMENTATIONS = [Cudnn]

@@ -8,8 +8,9 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import decline_unless_float
 from convswap.kernels.torch.taps import Accumulate, shifted_sum_step, tap_stacks
 
@@ -47,4 +48,4 @@ def _sparse_product(matrix: Tensor) -> Accumulate:
     return accumulate
 
 
-IMPLEMENTATIONS = (EllrOps(),)
+IMPLEMENTATIONS = [EllrOps]

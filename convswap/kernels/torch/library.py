@@ -13,8 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.ir.spec import IDENTITY, Activation, ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.ir.activations import IDENTITY, Activation
+from convswap.ir.plan import Tiling
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import MEMORY_FORMATS, finish_in_place, split_padding
 
 
@@ -22,12 +24,14 @@ class Eager(Implementation):
     """Plain `F.conv2d`. Valid for everything, so it is also the fallback."""
 
     name, method, rank = "torch", "eager", 0
+    takes_int8 = True  # by rounding its input, which is no faster than float32
 
     def decline(self, spec: ConvSpec) -> str | None:
         return None
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        return [{"layout": layout} for layout in MEMORY_FORMATS]
+        layouts = ["nchw"] if spec.int8 or spec.linear else MEMORY_FORMATS
+        return [{"layout": layout} for layout in layouts]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
         layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
@@ -37,7 +41,11 @@ class Eager(Implementation):
         geometry = (spec.stride, padding, spec.dilation, spec.groups)
 
         def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = F.conv2d(pad_rest(x).contiguous(memory_format=inner), weight, bias, *geometry)
+            x = spec.int8.layer.input.round(x) if spec.int8 else x
+            if spec.linear:
+                y = F.linear(x.flatten(1), weight.flatten(1), bias)[:, :, None, None]
+            else:
+                y = F.conv2d(pad_rest(x).contiguous(memory_format=inner), weight, bias, *geometry)
             return finish_in_place(y, residual, spec.activation).contiguous(memory_format=layout)
 
         return step
@@ -70,7 +78,7 @@ class OneDnn(Implementation):
         # After a residual, torch's grouped path applies ReLU whatever activation it is given.
         fusable = not spec.residual and _onednn_matches_eager(spec.activation, spec.dtype)
         fused, remaining = (spec.activation, IDENTITY) if fusable else (IDENTITY, spec.activation)
-        post_op = _post_op(fused)
+        post_op = fused.post_op or ()
         convolve = torch.ops.mkldnn._convolution_pointwise
         alone, with_residual = convolve.default, convolve.binary
         # torch 2.11 cannot fuse a residual whose two layouts coincide.
@@ -109,31 +117,20 @@ def _onednn_runs(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def _post_op(activation: Activation) -> tuple[str, list[float], str]:
-    """The name, scalars and algorithm by which torch's oneDNN operators know `activation`."""
-    renamed: dict[str, tuple[str, list[float], str]] = {
-        "identity": ("none", [], ""),
-        "clamp": ("hardtanh", [activation.low, activation.high], ""),
-        "leaky_relu": ("leaky_relu", [activation.slope], ""),
-        "silu": ("swish", [], ""),
-        "gelu": ("gelu", [], "none"),
-        "gelu_tanh": ("gelu", [], "tanh"),
-    }
-    return renamed.get(activation.kind, (activation.kind, [], ""))
-
-
 @cache
 def _onednn_matches_eager(activation: Activation, dtype: torch.dtype) -> bool:
     """Asked of the host, since it depends on the instruction set: on x86 ReLU turns NaN into 0."""
     if activation == IDENTITY:
         return True
+    if activation.post_op is None:
+        return False
     channels = 16
     values = torch.tensor((math.nan, math.inf, -math.inf), dtype=dtype, device="cpu")
     x = _channels_last(values.expand(1, channels, 2, -1))
     weight = _channels_last(x.new_ones((channels, channels, 1, 1)))
     geometry = ((0, 0), (1, 1), (1, 1), 1)
-    y = torch.ops.mkldnn._convolution_pointwise(x, weight, None, *geometry, *_post_op(activation))
+    y = torch.ops.mkldnn._convolution_pointwise(x, weight, None, *geometry, *activation.post_op)
     return torch.allclose(y, activation(x), equal_nan=True)
 
 
-IMPLEMENTATIONS = (Eager(), OneDnn())
+IMPLEMENTATIONS = [Eager, OneDnn]

@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Step
 from convswap.kernels.torch.common import (
     Piece,
     decline_unless_float,
@@ -87,4 +88,4 @@ def picker_matrix(spec: ConvSpec, taps: list[Pair], device: torch.device) -> Ten
         return torch.sparse_csr_tensor(starts, sources, ones, size, check_invariants=True)
 
 
-IMPLEMENTATIONS = (Picker(),)
+IMPLEMENTATIONS = [Picker]

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import finish_in_place
 from convswap.support import gpu
 from convswap.support.errors import InputError
@@ -66,4 +67,4 @@ class SemiStructured(Implementation):
         return spec.multiply_adds / 2
 
 
-IMPLEMENTATIONS = (SemiStructured(),)
+IMPLEMENTATIONS = [SemiStructured]

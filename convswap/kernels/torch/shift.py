@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import decline_unless_float
 from convswap.kernels.torch.taps import Accumulate, shifted_sum_step, tap_stacks
 
@@ -30,4 +31,4 @@ def _dense_product(matrix: Tensor) -> Accumulate:
     return lambda sums, stacked: sums.baddbmm_(matrix, stacked)
 
 
-IMPLEMENTATIONS = (ShiftOps(),)
+IMPLEMENTATIONS = [ShiftOps]

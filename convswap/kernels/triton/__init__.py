@@ -3,4 +3,4 @@
 from convswap.kernels.triton.ellr import TritonEllr
 from convswap.kernels.triton.shift import TritonShift
 
-IMPLEMENTATIONS = (TritonEllr(), TritonShift())
+IMPLEMENTATIONS = [TritonEllr, TritonShift]

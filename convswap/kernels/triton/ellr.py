@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.ellr import ELLR, stored_slots
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Step
 from convswap.kernels.triton import launch
 from convswap.support.errors import InputError
 

@@ -14,8 +14,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from convswap.ir.spec import Activation, ConvSpec
-from convswap.kernels.base import Step, Tiling
+from convswap.ir.activations import Activation
+from convswap.ir.plan import Tiling
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.base import Step
 from convswap.support.errors import InputError
 from convswap.support.gpu import has_tensor_float, on_device
 

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Step, Tiling
+from convswap.kernels.base import MEMORY_BOUND, Implementation, Step
 from convswap.kernels.torch.taps import live_taps
 from convswap.kernels.triton import launch
 from convswap.support import gpu

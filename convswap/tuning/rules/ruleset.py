@@ -1,4 +1,4 @@
-"""Policy as data: which implementations are worth timing on a layer. Imports no torch."""
+"""Which implementations are worth timing on a layer. Imports no torch."""
 
 from __future__ import annotations
 

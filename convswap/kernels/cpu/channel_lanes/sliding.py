@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from convswap.codegen.kernel import Kernel, KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.target import Target
@@ -37,7 +35,7 @@ def segment_rows(spec: ConvSpec, target: Target) -> int:
     one_row = SlidingLayout.fitting(spec, target, 1, 1).segments
     window_rows = target.l2_bytes // 4 // (one_row.window[1] * target.vector_bytes)
     tallest = max((window_rows - spec.span[0]) // spec.stride[0] + 1, 1)
-    height, threads = spec.out_size[0], torch.get_num_threads()
+    height, threads = spec.out_size[0], target.threads
     columns = max(spec.batch, 1) * one_row.across * ceil_div(spec.out_channels, target.lanes)
 
     def busiest_thread(rows: int) -> int:

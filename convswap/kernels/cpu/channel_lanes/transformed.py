@@ -21,10 +21,11 @@ from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel, KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
-from convswap.codegen.target import Target, current_target
+from convswap.codegen.target import Target
 from convswap.codegen.values import Index, Pointer
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
-from convswap.kernels.base import MEMORY_BOUND, Tiling
+from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.cpu.channel_lanes.product import Product, ProductShape, in_chunks, most_pixels
 from convswap.kernels.cpu.channel_lanes.segments import Segment, Segments, balanced
 from convswap.kernels.cpu.generated import Floats, Generated, conv_builder, pad_axis, tiling_number
@@ -84,12 +85,12 @@ class Transformed(Generated[TransformedLayout]):
     def transform(self, spec: ConvSpec, tiling: Tiling) -> Transform: ...
 
     def tiling(self, spec: ConvSpec, shape: Tiling, vectors: int, band_bytes: int) -> Tiling:
-        transform, lanes = self.transform(spec, shape), current_target().lanes
+        transform, lanes = self.transform(spec, shape), self.target.lanes
         segments, tiles = _segments(spec, transform, self.widest_segment)
         channels = round_up(spec.in_channels, lanes)
         fitting = band_bytes // (4 * tiles * transform.points * transform.parts * channels)
         # Threads share out bands times chunks, so many threads need smaller ones.
-        total, threads = max(spec.batch, 1) * segments.per_image, torch.get_num_threads()
+        total, threads = max(spec.batch, 1) * segments.per_image, self.target.threads
         out_vectors = ceil_div(spec.out_channels, lanes)
         vectors = balanced(out_vectors, min(vectors, total * out_vectors // threads))
         chunks = ceil_div(out_vectors, vectors)
@@ -103,10 +104,10 @@ class Transformed(Generated[TransformedLayout]):
 
     def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
         transform = self.transform(spec, shape)
-        outputs = round_up(spec.out_channels, current_target().lanes)
+        outputs = round_up(spec.out_channels, self.target.lanes)
         return 4 * transform.points * transform.parts * spec.in_channels * outputs
 
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> TransformedLayout:
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> TransformedLayout:
         if self.weight_bytes(spec, tiling) > MEMORY_BOUND:
             raise InputError("the transformed weights would exceed the memory bound")
         transform = self.transform(spec, tiling)
@@ -115,12 +116,12 @@ class Transformed(Generated[TransformedLayout]):
             tiling_number(tiling, "band", _LONGEST_BAND),
         )
         segments, tiles = _segments(spec, transform, self.widest_segment)
-        most = most_pixels(vectors, transform.parts, target)
+        most = most_pixels(vectors, transform.parts, self.target)
         lengths = (
             range(most, most // 2 - 1, -1) if band * tiles > most > 1 else [min(most, band * tiles)]
         )
         block = min(lengths, key=lambda length: round_up(band * tiles, length))
-        return TransformedLayout(transform, segments, target, tiles, band, block, vectors)
+        return TransformedLayout(transform, segments, self.target, tiles, band, block, vectors)
 
     def pack(self, layout: TransformedLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         width = layout.vectors * layout.target.lanes

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-import torch
 from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.memory import ceil_div, round_up
-from convswap.codegen.target import Target, current_target
+from convswap.codegen.target import Target
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
 from convswap.kernels.cpu.generated import Floats, Generated, tiling_number
 from convswap.kernels.cpu.pixel_lanes import kernel, packing
 from convswap.kernels.cpu.pixel_lanes.layout import MAX_PANEL_BYTES, Grouping, StripLayout
@@ -27,14 +26,14 @@ class Strips(Generated[StripLayout]):
     most_rows: ClassVar[dict[Grouping, int]]
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
-        longest = StripLayout(spec, current_target(), _MOST_VECTORS, 1, Grouping.DENSE, 0)
+        longest = StripLayout(spec, self.target, _MOST_VECTORS, 1, Grouping.DENSE, 0)
         if longest.channel_bytes > MAX_PANEL_BYTES:
             return "the kernel is too large for 16-bit offsets"
         return None
 
     def tiling(self, spec: ConvSpec, grouping: Grouping, rows: int, vectors: int) -> Tiling:
         """With each number cut to what the layer can use, so that equal kernels compare equal."""
-        target, outputs = current_target(), spec.out_channels // spec.groups
+        target, outputs = self.target, spec.out_channels // spec.groups
         rows = min(rows, outputs)
         vectors = min(vectors, _MOST_VECTORS, _most_vectors(rows, target))
         # The rest of the nearest cache is for the weights and sums that pass through.
@@ -46,7 +45,7 @@ class Strips(Generated[StripLayout]):
         if grouping is Grouping.SORTED:
             # Threads share out strips times chunks, which should come out even.
             strips = max(spec.batch, 1) * spec.groups * layout.stacks * layout.stack_strips
-            threads = torch.get_num_threads()
+            threads = self.target.threads
             step = 1 if strips >= 8 * threads else threads // math.gcd(strips, threads)
             chunk_sets = ceil_div(layout.row_sets, round_up(ceil_div(outputs, _SORTED_ROWS), step))
         return {
@@ -57,13 +56,13 @@ class Strips(Generated[StripLayout]):
             "chunk_sets": chunk_sets,
         }
 
-    def layout(self, spec: ConvSpec, tiling: Tiling, target: Target) -> StripLayout:
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> StripLayout:
         if tiling.get("grouping") not in self.most_rows:
             raise InputError(f"unknown grouping of rows {tiling.get('grouping')!r}")
         grouping = Grouping(str(tiling["grouping"]))
         return StripLayout(
             spec,
-            target,
+            self.target,
             most_vectors=tiling_number(tiling, "vectors", _MOST_VECTORS),
             rows=tiling_number(tiling, "rows", self.most_rows[grouping]),
             grouping=grouping,

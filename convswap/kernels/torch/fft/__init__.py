@@ -12,8 +12,9 @@ from functools import partial
 
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Implementation, Step, Tiling
+from convswap.kernels.base import Implementation, Step
 from convswap.kernels.torch.common import decline_unless_float, piecewise_step
 from convswap.kernels.torch.fft.geometry import WHOLE_IMAGE, Geometry
 from convswap.kernels.torch.fft.phases import time_phases
@@ -76,4 +77,4 @@ def channel_sums(spec: ConvSpec) -> list[str]:
     return ["gemm", "direct"] if spec.batch <= 1 else ["gemm"]
 
 
-IMPLEMENTATIONS = (FftOps(),)
+IMPLEMENTATIONS = [FftOps]

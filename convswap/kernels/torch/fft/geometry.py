@@ -6,8 +6,9 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Tiling
+from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.torch.common import working_dtype
 from convswap.kernels.torch.taps import reaching_taps
 

@@ -7,9 +7,8 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
-from convswap.kernels.registry import kernel_spec
 from convswap.kernels.torch.fft.small_maps import pipeline_for
 from convswap.support.timer import Spread, time_interleaved
 
@@ -18,9 +17,7 @@ def time_phases(
     spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling, x: Tensor, rounds: int = 5
 ) -> dict[str, Spread]:
     """Seconds for the whole batch. The bias belongs to the epilogue, which is no phase."""
-    if spec.padding_mode != "zeros":
-        x = spec.pad(x)
-    pipeline = pipeline_for(kernel_spec(spec), tiling, weight.device)
+    pipeline = pipeline_for(spec, tiling, weight.device)
     packed = pipeline.pack(weight.detach())
     totals: dict[str, np.ndarray] = {}
     for images, band in pipeline.pieces(len(x)):

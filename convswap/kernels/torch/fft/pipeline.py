@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import MEMORY_BOUND, Tiling
+from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.torch.common import Piece, split_into_pieces, working_dtype
 from convswap.kernels.torch.fft.geometry import Axis, Geometry
 from convswap.kernels.torch.fft.spectrum import Rings, lossy_settings, weight_spectra

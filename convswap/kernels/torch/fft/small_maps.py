@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.base import Tiling
 from convswap.kernels.torch.common import working_dtype
 from convswap.kernels.torch.fft.geometry import Geometry
 from convswap.kernels.torch.fft.pipeline import Pipeline

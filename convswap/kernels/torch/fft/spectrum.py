@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.kernels.base import Tiling
+from convswap.ir.plan import Tiling
 from convswap.kernels.torch.common import working_dtype
 from convswap.kernels.torch.fft.geometry import Geometry
 from convswap.support.errors import InputError

@@ -8,16 +8,13 @@ whole passes for itself, with no barriers. Images left over from that go to the 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import enum
-import time
 from collections.abc import Iterator
 from functools import cache
 
 from convswap.codegen.builder import Builder
-from convswap.codegen.compiler import MachineCode, compile_source
 from convswap.codegen.kernel import MAX_TENSORS
-from convswap.codegen.target import host_target
+from convswap.codegen.target import Target
 from convswap.codegen.values import Index, Int, Pointer, Value
 
 _SPINS_BEFORE_YIELDING = 500
@@ -27,8 +24,8 @@ _X86_FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ
 class Call(enum.IntEnum):
     """The 64-bit words that describe one call. Sizes are in bytes."""
 
-    STEPS = 0
-    STEP_COUNT = 1
+    KERNEL_CALLS = 0
+    KERNEL_CALL_COUNT = 1
     BATCH = 2
     IMAGES_PER_PASS = 3
     PASS_PER_THREAD = 4
@@ -37,22 +34,23 @@ class Call(enum.IntEnum):
     SCRATCH = 7
     SCRATCH_SIZE = 8  # of one thread
     YIELD = 9
-    TICKS = 10  # 0, or where the first thread adds up each step's clock ticks
+    TICKS = 10  # 0, or where the first thread adds up each kernel call's clock ticks
     ARRIVALS = 16  # the barrier's counter, on a cache line of its own
     TENSORS = 24  # the addresses of the caller's tensors
 
 
-# A step is (kernel, constants, operand...). An operand is (tensor, block, offset, stride): the
-# caller's tensor number or IN_ARENA, the block's place in a one-image arena, the bytes to skip
+# A kernel call is (kernel, constants, operand...). An operand is (tensor, block, offset, stride):
+# the caller's tensor number or IN_ARENA, the block's place in a one-image arena, the bytes to skip
 # inside each image, and the bytes between images.
 IN_ARENA = -1
 OPERAND_WORDS = 4
-STEP_WORDS = 2 + MAX_TENSORS * OPERAND_WORDS
+KERNEL_CALL_WORDS = 2 + MAX_TENSORS * OPERAND_WORDS
 
 
 @cache
-def sequencer() -> MachineCode:
-    b = Builder(host_target(), ["ptr", "i64", "i64"])
+def sequencer_source(target: Target) -> str:
+    """Of `void worker(i64 *call, i64 thread, i64 threads)`."""
+    b = Builder(target, ["ptr", "i64", "i64"])
     call, thread, threads = b.pointer_parameter(0, "i64"), b.int_parameter(1), b.int_parameter(2)
     batch, pass_size = call[Call.BATCH], call[Call.IMAGES_PER_PASS]
     scratch = (call[Call.SCRATCH] + thread * call[Call.SCRATCH_SIZE]).pointer()
@@ -65,28 +63,28 @@ def sequencer() -> MachineCode:
 
     def run_passes(first: Index, end: Int, arena: Int, *, alone: bool) -> None:
         for image in b.range(first, end, pass_size):
-            for number in b.range(call[Call.STEP_COUNT]):
-                started = _ticks(b)
-                step = call[Call.STEPS].pointer("i64") + number * STEP_WORDS
+            for number in b.range(call[Call.KERNEL_CALL_COUNT]):
+                started = read_ticks(b)
+                row = call[Call.KERNEL_CALLS].pointer("i64") + number * KERNEL_CALL_WORDS
                 for i in range(MAX_TENSORS):
                     tensor, block, offset, stride = (
-                        step[2 + i * OPERAND_WORDS + word] for word in range(OPERAND_WORDS)
+                        row[2 + i * OPERAND_WORDS + word] for word in range(OPERAND_WORDS)
                     )
                     outside = call[Call.TENSORS + b.max(tensor, 0)] + image * stride
                     start = b.select(tensor.equals(IN_ARENA), arena + block * pass_size, outside)
-                    tensors[2 * i], tensors[2 * i + 1] = start + offset, stride // 4
+                    tensors[2 * i], tensors[2 * i + 1] = start + offset, stride
                 images = b.integer(b.min(pass_size, end - image))
                 team = ("i64 0", "i64 1") if alone else (thread, threads)
-                kernel, constants = step[0].pointer(), step[1].pointer()
+                kernel, constants = row[0].pointer(), row[1].pointer()
                 b.call(Value, "void", kernel, tensors, constants, images, *team, scratch)
                 if not alone:
                     barrier()
                 with b.when((call[Call.TICKS] > 0) & thread.equals(0)):
                     ticks = call[Call.TICKS].pointer("i64")
-                    ticks[number] = ticks[number] + (_ticks(b) - started)
+                    ticks[number] = ticks[number] + (read_ticks(b) - started)
 
     with _flushing_subnormals(b):
-        with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no step
+        with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no kernel
             barrier()
         each = batch // threads * call[Call.PASS_PER_THREAD]
         own_arena = call[Call.ARENA] + thread * call[Call.ARENA_SIZE]
@@ -94,30 +92,12 @@ def sequencer() -> MachineCode:
         with b.when(each > 0):
             barrier()
         run_passes(each * threads, batch, call[Call.ARENA], alone=False)
-    return compile_source(b.source(), b.target)
+    return b.source()
 
 
-@cache
-def seconds_per_tick() -> float:
-    b = Builder(host_target(), ["ptr"])
-    b.pointer_parameter(0, "i64")[0] = _ticks(b)
-    code = compile_source(b.source(), b.target)
-    read, ticks = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address), ctypes.c_int64()
-
-    def both_clocks() -> tuple[float, float, int]:
-        before = time.perf_counter()
-        read(ctypes.addressof(ticks))
-        return time.perf_counter() - before, before, ticks.value
-
-    # The quickest of several readings is one that nothing interrupted.
-    _, start, first = min(both_clocks() for _ in range(5))
-    time.sleep(0.01)
-    _, end, last = min(both_clocks() for _ in range(5))
-    return (end - start) / max(last - first, 1)
-
-
-def _ticks(b: Builder) -> Int:
-    return b.call(Int, "i64", "llvm.readcyclecounter")
+def read_ticks(b: Builder) -> Int:
+    # Arm's cycle counter traps outside the kernel, and its steady counter does not.
+    return b.call(Int, "i64", f"llvm.read{'cycle' if b.target.x86 else 'steady'}counter")
 
 
 def _arrive_and_wait(b: Builder, call: Pointer, due: Int) -> None:
@@ -128,7 +108,7 @@ def _arrive_and_wait(b: Builder, call: Pointer, due: Int) -> None:
     if b.target.x86:
         b.call(Value, "void", "llvm.x86.sse2.pause")
     spins.value += 1
-    with b.when((spins.value > _SPINS_BEFORE_YIELDING) & (call[Call.YIELD] > 0)):
+    with b.when(spins.value > _SPINS_BEFORE_YIELDING):
         b.call(Value, "i32", call[Call.YIELD].pointer())
     b.repeat(waiting, b.emit(Int, "i64", f"load atomic i64, {counter} acquire, align 8") < due)
 

@@ -1,0 +1,129 @@
+"""The graph as an operator sees it while matching. `ops.base.Chain` documents each method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from convswap.frontend.capture.flow import Flow, evaluate
+from convswap.frontend.fusion import patterns
+from convswap.frontend.fusion.folding import folded_weights, scale_and_shift
+from convswap.frontend.fusion.patterns import Affine, affine_of, spelling
+from convswap.ir.activations import IDENTITY, Activation, activation_spelt
+from convswap.ops.base import ScaleAndShift, Weights
+
+
+@dataclass
+class Surroundings:
+    """What all the chains of one graph share."""
+
+    flow: Flow
+    module: nn.Module
+    path: str  # of the module in the model
+    device: torch.device
+    epilogues: bool  # whether operators may take more than scales and shifts
+    taken: set[fx.Node] = field(default_factory=set)
+    left: dict[str, str] = field(default_factory=dict)
+
+
+class NodeChain:
+    def __init__(self, node: fx.Node, surroundings: Surroundings) -> None:
+        self._node, self._around, self._flow = node, surroundings, surroundings.flow
+        self.name, self.caller = spelling(node), node.meta["traced"].scope
+        self.args: tuple[Any, ...] = node.args
+        self.kwargs: Any = node.kwargs
+        self.nodes = [node]
+        self.sources: list[fx.Node] = []
+
+    def arguments(self, **defaults: Any) -> dict[str, Any] | None:
+        return patterns.arguments(self._node, **defaults)
+
+    def unary(self, **defaults: Any) -> dict[str, Any] | None:
+        return self.arguments(**defaults) if self.args and self.is_map(self.args[0]) else None
+
+    def is_map(self, argument: Any) -> bool:
+        return patterns.is_map(argument, self._node, self._flow)
+
+    def is_constant(self, argument: Any) -> bool:
+        return patterns.is_constant(argument, self._flow)
+
+    def shape(self, argument: Any) -> tuple[int, ...]:
+        return patterns.shape(argument)
+
+    def constant(self, argument: Any) -> Callable[[], Any]:
+        # Cached because, outside generated code, operations ask for constants at every call.
+        return cache(partial(evaluate, argument, self._around.module))
+
+    def parameter_name(self, argument: Any) -> str:
+        if not isinstance(argument, fx.Node) or argument.op != "get_attr":
+            return ""
+        return f"{self._around.path}.{argument.target}".removeprefix(".")
+
+    def read(self, *arguments: Any) -> tuple[int, ...]:
+        self.sources += arguments
+        return tuple(range(len(self.sources) - len(arguments), len(self.sources)))
+
+    def leave(self, reason: str) -> None:
+        self._around.left.setdefault(self.caller, reason)
+
+    def before(self) -> NodeChain | None:
+        source = self.args[0]
+        free = self._around.epilogues and source not in self._around.taken
+        joined = free and self._follower(source) is self._node
+        return NodeChain(source, self._around) if joined else None
+
+    def take_before(self) -> None:
+        self.nodes.insert(0, self.args[0])
+
+    def take_affines(self) -> tuple[Any, ScaleAndShift] | None:
+        if (first := affine_of(self._node, self._flow)) is None:
+            return None
+        affines, traced = [first, *self._following_affines()], self._node.meta["traced"].tensor
+        like = (traced.shape[1], traced.dtype, self._around.device)
+        return first.source, cache(partial(scale_and_shift, self._around.module, affines, *like))
+
+    def take_weights(self, weight: Any, bias: Any) -> Weights:
+        return partial(folded_weights, self._around.module, weight, bias, self._following_affines())
+
+    def take_residual(self) -> list[Any]:
+        last = self.nodes[-1]
+        user = self._follower(last) if self._around.epilogues else None
+        if user is None or spelling(user) != "add" or user.kwargs or len(user.args) != 2:
+            return []
+        others = [each for each in user.args if each is not last]
+        if len(others) != 1 or not all(patterns.is_map(a, user, self._flow) for a in user.args):
+            return []
+        # On an example that has shrunk to one pixel, either side may be a gate that broadcasts.
+        if self.shape(others[0]) != self.shape(last) or self.shape(last)[2:] == (1, 1):
+            return []
+        self.nodes.append(user)
+        return others
+
+    def take_activation(self) -> Activation:
+        last = self.nodes[-1]
+        user = self._follower(last) if self._around.epilogues else None
+        if user is None or user.args[:1] != (last,) or not patterns.is_map(last, user, self._flow):
+            return IDENTITY
+        if activation := activation_spelt(spelling(user), user.args[1:], user.kwargs):
+            self.nodes.append(user)
+        return activation or IDENTITY
+
+    def _following_affines(self) -> list[Affine]:
+        affines = []
+        while (user := self._follower(self.nodes[-1])) and (affine := affine_of(user, self._flow)):
+            self.nodes.append(user)
+            affines.append(affine)
+        return affines
+
+    def _follower(self, node: fx.Node) -> fx.Node | None:
+        """The only reader of `node`, if the two can run as one."""
+        if len(node.users) != 1:
+            return None
+        (user,) = node.users
+        free = user not in self._around.taken and self._flow.epoch[user] == self._flow.epoch[node]
+        return user if free else None

@@ -1,0 +1,170 @@
+"""Every activation that kernels can apply before they store, one row each."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.support.errors import InputError
+
+PostOp = tuple[str, list[float], str]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A row of the table, with its settings. ReLU6 is a `clamp`."""
+
+    kind: str = "identity"
+    low: float = 0.0
+    high: float = 0.0
+    slope: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in _TABLE:
+            raise InputError(f"unknown activation {self.kind!r}")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _TABLE[self.kind].in_torch(x, self)
+
+    def overwrite(self, x: Tensor) -> Tensor:
+        """In place, where torch can."""
+        row = _TABLE[self.kind]
+        return (row.in_place or row.in_torch)(x, self)
+
+    def emit(self, vector: Any) -> Any:
+        """On a vector of generated code. It keeps NaN, as torch does."""
+        return _TABLE[self.kind].on_vector(vector, self)
+
+    @property
+    def post_op(self) -> PostOp | None:
+        """The name, scalars and algorithm by which torch's oneDNN operators know it."""
+        post_op = _TABLE[self.kind].post_op
+        return post_op(self) if post_op else None
+
+
+@dataclass(frozen=True)
+class _Row:
+    # By torch's name, a function of the arguments after the tensor, with torch's defaults. It
+    # gives the settings, or None if these arguments make it another activation.
+    spellings: Mapping[str, Callable[..., dict[str, Any] | None]]
+    in_torch: Callable[[Tensor, Activation], Tensor]
+    on_vector: Callable[[Any, Activation], Any]
+    in_place: Callable[[Tensor, Activation], Tensor] | None = None
+    post_op: Callable[[Activation], PostOp] | None = None
+
+
+def _plain(inplace: bool = False) -> dict[str, Any]:
+    return {}
+
+
+def _from_zero(min: Any = None, max: Any = None) -> dict[str, Any] | None:
+    return {} if is_number(min) and min == 0 and max is None else None
+
+
+def _between(min: Any = None, max: Any = None) -> dict[str, Any] | None:
+    return {"low": min, "high": max} if is_number(min) and is_number(max) and min <= max else None
+
+
+def _hard_gate(x: Any) -> Any:
+    return (x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)
+
+
+_GELU_SCALE = -2 * math.sqrt(2 / math.pi)
+
+_TABLE = {
+    "identity": _Row({}, lambda x, _: x, lambda x, _: x, post_op=lambda _: ("none", [], "")),
+    "relu": _Row(
+        {"relu": _plain, "clamp": _from_zero, "clip": _from_zero},
+        in_torch=lambda x, _: F.relu(x),
+        on_vector=lambda x, _: x.at_least(0.0),
+        in_place=lambda x, _: x.relu_(),
+        post_op=lambda _: ("relu", [], ""),
+    ),
+    "clamp": _Row(
+        {
+            "clamp": _between,
+            "clip": _between,
+            "relu6": lambda inplace=False: _between(0, 6),
+            "hardtanh": lambda min_val=-1, max_val=1, inplace=False: _between(min_val, max_val),
+        },
+        in_torch=lambda x, a: x.clamp(a.low, a.high),
+        on_vector=lambda x, a: x.at_least(a.low).at_most(a.high),
+        in_place=lambda x, a: x.clamp_(a.low, a.high),
+        post_op=lambda a: ("hardtanh", [a.low, a.high], ""),
+    ),
+    "leaky_relu": _Row(
+        {"leaky_relu": lambda negative_slope=0.01, inplace=False: {"slope": negative_slope}},
+        in_torch=lambda x, a: F.leaky_relu(x, a.slope),
+        on_vector=lambda x, a: x.builder.select(x.compare("ogt", 0.0), x, x * a.slope),
+        in_place=lambda x, a: F.leaky_relu_(x, a.slope),
+        post_op=lambda a: ("leaky_relu", [a.slope], ""),
+    ),
+    "sigmoid": _Row(
+        {"sigmoid": _plain},
+        in_torch=lambda x, _: torch.sigmoid(x),
+        on_vector=lambda x, _: 1.0 / (1.0 + (-x).exp()),
+        in_place=lambda x, _: x.sigmoid_(),
+        post_op=lambda _: ("sigmoid", [], ""),
+    ),
+    "silu": _Row(
+        {"silu": _plain},
+        in_torch=lambda x, _: F.silu(x),
+        on_vector=lambda x, _: x / (1.0 + (-x).exp()),
+        in_place=lambda x, _: F.silu(x, inplace=True),
+        post_op=lambda _: ("swish", [], ""),
+    ),
+    "hardsigmoid": _Row(
+        {"hardsigmoid": _plain},
+        in_torch=lambda x, _: F.hardsigmoid(x),
+        on_vector=lambda x, _: _hard_gate(x),
+        in_place=lambda x, _: F.hardsigmoid(x, inplace=True),
+        post_op=lambda _: ("hardsigmoid", [], ""),
+    ),
+    "hardswish": _Row(
+        {"hardswish": _plain},
+        in_torch=lambda x, _: F.hardswish(x),
+        on_vector=lambda x, _: x * _hard_gate(x),
+        in_place=lambda x, _: F.hardswish(x, inplace=True),
+        post_op=lambda _: ("hardswish", [], ""),
+    ),
+    "gelu": _Row(
+        {"gelu": lambda approximate="none": {} if approximate == "none" else None},
+        in_torch=lambda x, _: F.gelu(x),
+        on_vector=lambda x, _: x * x.normal_cdf(),
+        post_op=lambda _: ("gelu", [], "none"),
+    ),
+    "gelu_tanh": _Row(
+        {"gelu": lambda approximate="none": {} if approximate == "tanh" else None},
+        in_torch=lambda x, _: F.gelu(x, approximate="tanh"),
+        on_vector=lambda x, _: (
+            x / (1.0 + (x * (x * x * (0.044715 * _GELU_SCALE) + _GELU_SCALE)).exp())
+        ),
+        post_op=lambda _: ("gelu", [], "tanh"),
+    ),
+}
+ACTIVATION_KINDS = tuple(_TABLE)
+ACTIVATION_SPELLINGS = frozenset(name for row in _TABLE.values() for name in row.spellings)
+IDENTITY = Activation()
+
+
+def activation_spelt(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Activation | None:
+    """What torch's function `name` computes, given these arguments after its tensor."""
+    for kind, row in _TABLE.items():
+        with contextlib.suppress(TypeError):  # arguments that the spelling does not take
+            settings = row.spellings[name](*args, **kwargs) if name in row.spellings else None
+            if settings is not None and all(map(is_number, settings.values())):
+                return Activation(kind, **{key: float(n) for key, n in settings.items()})
+    return None
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,0 +1,142 @@
+"""A region at one size, with a type for every value and conversions wherever types differ."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from convswap.ir.quantization import QUAD, Quantization, QuantizedLayer
+from convswap.ir.spec import Shape
+from convswap.ir.types import ImageShape, ValueType
+from convswap.ops.base import Operation
+from convswap.ops.convert import Convert
+from convswap.ops.region import Region
+
+# What a reader needs of a channels-last value: these bytes, or at least this element.
+_Need = Quantization | torch.dtype
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """Values keep the region's numbers, and conversions come after those."""
+
+    region: Region
+    batch: int
+    operations: dict[int, Operation]  # in execution order
+    outputs: tuple[int, ...]
+    types: dict[int, ValueType]
+    quantized: Mapping[int, QuantizedLayer]
+
+    @classmethod
+    def of(
+        cls,
+        region: Region,
+        shapes: Sequence[Shape],
+        quantized: Mapping[int, QuantizedLayer] | None = None,
+    ) -> Dataflow:
+        """Types depend on no target, so that an int8 model rounds alike everywhere."""
+        quantized = quantized or {}
+        layouts = _Layouts(region, shapes, quantized)
+        types = _choose_elements(layouts, quantized)
+        return cls(region, shapes[0][0], layouts.operations, layouts.outputs, types, quantized)
+
+    def input_types(self, value: int) -> list[ValueType]:
+        return [self.types[source] for source in self.operations[value].inputs]
+
+
+class _Layouts:
+    """Channels-last spreads from the int8 layers, through every operation that can take it."""
+
+    def __init__(
+        self, region: Region, shapes: Sequence[Shape], quantized: Mapping[int, QuantizedLayer]
+    ) -> None:
+        self.shapes: dict[int, ImageShape] = {v: shape[1:] for v, shape in enumerate(shapes)}
+        self.operations: dict[int, Operation] = {}
+        self.channels_last: set[int] = set()
+        self._converted: dict[int, int] = {}
+        for value, operation in region.numbered.items():
+            if value in quantized or self._follows_inputs(operation):
+                self.channels_last.add(value)
+            inputs = [self._in_layout(i, value in self.channels_last) for i in operation.inputs]
+            self.operations[value] = replace(operation, inputs=tuple(inputs))
+        self.outputs = tuple(self._in_layout(value, False) for value in region.outputs)
+
+    def _follows_inputs(self, operation: Operation) -> bool:
+        shapes = [self.shapes[i] for i in operation.inputs]
+        largest = max(shape[1:] for shape in shapes)  # a gate is cheap to convert
+        arrives = any(
+            i in self.channels_last and self.shapes[i][1:] == largest for i in operation.inputs
+        )
+        return arrives and not operation.decline(shapes) and operation.takes_channels_last(shapes)
+
+    def _in_layout(self, value: int, channels_last: bool) -> int:
+        if (value in self.channels_last) == channels_last:
+            return value
+        if value not in self._converted:
+            converted = self._converted[value] = len(self.shapes)
+            self.shapes[converted], self.operations[converted] = (
+                self.shapes[value],
+                Convert((value,)),
+            )
+            if channels_last:
+                self.channels_last.add(converted)
+        return self._converted[value]
+
+
+def _choose_elements(
+    layouts: _Layouts, quantized: Mapping[int, QuantizedLayer]
+) -> dict[int, ValueType]:
+    """From the last value to the first, the narrowest element that suits all its readers."""
+    types = {value: ValueType(shape) for value, shape in layouts.shapes.items()}
+    needs: dict[int, list[_Need]] = defaultdict(list)
+    pitches: dict[int, ValueType] = {}  # the place that a part could take in its concatenation
+    read_by_vector: set[int] = set()
+    for value, operation in reversed(layouts.operations.items()):
+        shapes = [layouts.shapes[i] for i in operation.inputs]
+        if value in layouts.channels_last:
+            converts = isinstance(operation, Convert)
+            types[value] = _narrowest(layouts.shapes[value], needs[value], converts)
+            if (
+                value in pitches
+                and replace(types[value], pitch=pitches[value].pitch) == pitches[value]
+            ):
+                types[value] = pitches[value]
+            elif converts and types[value].shape[0] <= QUAD and value not in read_by_vector:
+                # An image's three colours: int8 layers take them a quad at a time.
+                types[value] = (
+                    replace(types[value], pitch=QUAD) if types[value].quantization else types[value]
+                )
+            starts = operation.part_starts(shapes) or ()
+            for part, start, shape in zip(operation.inputs, starts, shapes, strict=False):
+                pitches[part] = types[value].channels(start, shape[0])[0]
+        if value in quantized:
+            wanted: Sequence[_Need] = [quantized[value].input, torch.bfloat16]
+        else:
+            wanted = _passed_on(operation, types[value], shapes)
+        if value not in quantized or getattr(operation, "groups", 1) > 1:
+            read_by_vector.update(operation.inputs)
+        for source, need in zip(operation.inputs, wanted, strict=False):
+            needs[source].append(need)
+    return types
+
+
+def _passed_on(
+    operation: Operation, result: ValueType, shapes: Sequence[ImageShape]
+) -> Sequence[_Need]:
+    if result.quantization and (same := operation.input_quantizations(result.quantization, shapes)):
+        return same
+    # A mean over the map averages rounding errors away.
+    pooled = result.channels_last and result.pixels == 1
+    wide = result.element == torch.float32 and not pooled
+    return [torch.float32 if wide else torch.bfloat16] * len(shapes)
+
+
+def _narrowest(shape: ImageShape, needs: Sequence[_Need], converted: bool) -> ValueType:
+    """bfloat16 rounds far less than the layer that gave the value, and has no range to exceed."""
+    if needs and isinstance(needs[0], Quantization) and all(need == needs[0] for need in needs):
+        return ValueType.by_pixel(shape, torch.uint8, needs[0])
+    exact = converted or torch.float32 in needs or shape[1:] == (1, 1)
+    return ValueType.by_pixel(shape, torch.float32 if exact else torch.bfloat16)

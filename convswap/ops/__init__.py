@@ -1,0 +1,1 @@
+"""One file for each operator. `base.py` says what it provides, and `registry.py` finds it."""

@@ -1,0 +1,65 @@
+"""A region: the pure, shape-free part of a graph that the runtime can take over.
+
+Values are numbered: a region's inputs first, then the result of each operation in order. Every
+value is a 4-D floating-point tensor, and no operation changes one in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from convswap.ir.spec import Shape
+from convswap.ops.base import Operation
+from convswap.ops.conv import Conv
+from convswap.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Region:
+    """Operations in execution order, and the distinct results that leave the region."""
+
+    input_count: int
+    operations: tuple[Operation, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        for value, operation in self.numbered.items():
+            if not all(0 <= source < value for source in operation.inputs):
+                raise InputError(f"operation {value} reads a value that does not exist yet")
+        outputs = set(self.outputs)
+        if len(outputs) != len(self.outputs) or not outputs <= set(self.numbered):
+            raise InputError("a region's outputs must be distinct results of its operations")
+
+    @property
+    def numbered(self) -> dict[int, Operation]:
+        """The operations, by the value that each produces."""
+        return dict(enumerate(self.operations, self.input_count))
+
+    @property
+    def convs(self) -> dict[int, Conv]:
+        """The operations for which implementations compete."""
+        return {value: each for value, each in self.numbered.items() if isinstance(each, Conv)}
+
+    def shapes(self, input_shapes: Sequence[Shape]) -> list[Shape]:
+        """The shape of every value. Raises `InputError` where the inputs do not fit."""
+        if len(input_shapes) != self.input_count:
+            raise InputError(f"expected {self.input_count} inputs, got {len(input_shapes)}")
+        shapes = list(input_shapes)
+        for operation in self.operations:
+            shapes.append(operation.out_shape(*(shapes[i] for i in operation.inputs)))
+        return shapes
+
+    def reference(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The outputs, in plain torch operations."""
+        values = list(inputs)
+        for operation in self.operations:
+            values.append(operation(*(values[i] for i in operation.inputs)))
+        return tuple(values[i] for i in self.outputs)
+
+
+def worth_a_region(operations: Sequence[Operation]) -> bool:
+    """Without a convolution, entering and leaving the runtime costs more than it saves."""
+    return any(isinstance(each, Conv) and each.convolves for each in operations)
