@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import argparse
-import contextlib
 import pickle
 import re
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from convswap.models.sieve import DEEPEST_NESTING, NotFromTorchSave, sieve
 from convswap.support.errors import InputError
 from convswap.support.files import atomic_path
 from convswap.support.suggest import first_line
+from convswap.support.torch_files import write_torch_file
 
-_DEEPEST_NESTING = 4
 _SAVE_STATE_DICT = "Save it again as torch.save(model.state_dict(), path)."
 
 
@@ -36,10 +33,15 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
     try:
         # By content, not by suffix: a safetensors file is a length, then a JSON object.
-        stored = safetensors.torch.load_file(path) if start[8:9] == b"{" else _unpickle(path)
+        if start[8:9] == b"{":
+            stored, foreign = safetensors.torch.load_file(path), list[str]()
+        else:
+            stored, foreign = _unpickle(path)
     except Exception as error:
         raise InputError(_explain(path, error)) from error
-    tensors = dict(_flatten(stored, "", _DEEPEST_NESTING))
+    tensors = dict(_flatten(stored, "", DEEPEST_NESTING))
+    if not tensors and foreign:
+        raise InputError(_holds_pickled(path, foreign[0]))
     if not tensors:
         raise InputError(f"{path} holds no named tensors. {_SAVE_STATE_DICT}")
     return tensors
@@ -48,59 +50,45 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 def write_checkpoint(model: nn.Module, path: Path) -> None:
     """The model's `state_dict`, as safetensors if `path` ends so, else for `torch.load`."""
     state = model.state_dict()
-    with atomic_path(path) as partial, partial.open("wb") as file:
+    with atomic_path(path) as partial:
         if path.suffix.lower() == ".safetensors":
             # Cloned, because the format refuses tensors that share memory.
             tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
-            file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+            partial.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         else:
             # In place, to keep the layer versions that the dictionary carries as an attribute.
             state.update({k: v.cpu() for k, v in state.items() if isinstance(v, Tensor)})
-            torch.save(state, file)
+            write_torch_file(state, partial)
 
 
-def _unpickle(path: Path) -> object:
-    # Training scripts store their arguments and best score beside the weights.
-    scalar = np.float64(0).__reduce__()[0]
-    harmless: list[Any] = [
-        argparse.Namespace,
-        type(path),
-        scalar,
-        (scalar, "numpy.core.multiarray.scalar"),  # its name before NumPy 2
-        np.dtype,
-        *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")),
-    ]
-    with torch.serialization.safe_globals(harmless), warnings.catch_warnings(action="ignore"):
-        try:
-            return _load_weights_only(path)
-        except pickle.UnpicklingError as refusal:
-            # Often the refused class is only a framework's settings, which need not be read.
-            with contextlib.suppress(Exception):
-                foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-                with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
-                    stored = _load_weights_only(path)
-                if any(_flatten(stored, "", _DEEPEST_NESTING)):
-                    return stored
-            raise refusal
-
-
-def _load_weights_only(path: Path) -> object:
+def _unpickle(path: Path) -> tuple[Any, list[str]]:
+    """What the file holds, and the names of the foreign objects that were left out."""
     with path.open("rb") as file:  # given a name, torch would choose the format by its suffix
+        try:
+            return _load_weights_only(file), []
+        except (pickle.UnpicklingError, UnicodeDecodeError):
+            file.seek(0)
+            sieved = sieve(file)
+    return _load_weights_only(sieved.file)[0], sieved.foreign
+
+
+def _load_weights_only(file: IO[bytes]) -> Any:
+    # Making a sparse tensor dense trusts its indices.
+    with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings(action="ignore"):
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-class _Inert:
-    """Stands in for a class or function that a pickle names, which is never imported or run."""
-
-    def __new__(cls, *_: object) -> Any:
-        return OrderedDict()  # the one type that torch lets a pickle give items and attributes
+def _holds_pickled(path: Path, name: str) -> str:
+    return f"{path} holds a pickled {name}, and loading that could run code. {_SAVE_STATE_DICT}"
 
 
 def _explain(path: Path, error: Exception) -> str:
     pickled = re.search(r"GLOBAL (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and pickled:
+        return _holds_pickled(path, pickled[1])
+    if isinstance(error, NotFromTorchSave):
         return (
-            f"{path} holds a pickled {pickled[1]}, and loading that could run code. "
+            f"{path} was written by pickle, not torch.save, and loading it could run code. "
             + _SAVE_STATE_DICT
         )
     if "TorchScript" in str(error):

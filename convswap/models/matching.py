@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,22 +18,29 @@ from convswap.support.suggest import some_of
 _WRAPPERS = ("module", "_orig_mod")
 # Where a checkpoint holds the model twice, as with a moving average, these mark the main copy.
 _USUAL_PLACES = ("state_dict", "model", "model_state_dict", "net")
-_STEP_COUNTER = "num_batches_tracked"
+# BatchNorm's step counter, and the counts that the profiler thop leaves on every layer.
+_BOOKKEEPING = ("num_batches_tracked", "total_ops", "total_params")
 
 
 def load_weights(model: nn.Module, checkpoint: dict[str, Tensor]) -> tuple[list[str], list[str]]:
     """Load in place and return notes and warnings. Raises unless every weight gets a value."""
-    own_keys = {_unwrapped(key): key for key in model.state_dict()}
-    stored = {_unwrapped(key): tensor for key, tensor in checkpoint.items()}
+    own = model.state_dict()
+    wrappers = _removable_wrappers(own, checkpoint)
+    own_keys = {_without(wrappers, key): key for key in own}
+    stored = {_without(wrappers, key): tensor for key, tensor in checkpoint.items()}
     prefix = _find_prefix(stored, own_keys)
     inside = {k.removeprefix(prefix): t for k, t in stored.items() if k.startswith(prefix)}
     inside = _apply_masks(inside, own_keys)
     state = {own_keys[key]: tensor for key, tensor in inside.items() if key in own_keys}
-    extra = [key for key in inside if key not in own_keys and not key.endswith(_STEP_COUNTER)]
+    state = {key: _in_layout_of(own[key], tensor) for key, tensor in state.items()}
+    extra = [key for key in inside if key not in own_keys and not key.endswith(_BOOKKEEPING)]
 
     notes = _resize_heads(model, state)
-    _refuse_mismatches(model, state, extra)
-    model.load_state_dict(state, strict=False)
+    _refuse_mismatches(model, state, extra, own_keys)
+    try:
+        model.load_state_dict(state, strict=False)
+    except RuntimeError as error:  # quantised tensors, or meta tensors, which hold no values
+        raise InputError(textwrap.shorten(str(error), 500)) from error
 
     outside = [_branch(key, prefix) for key in stored if not key.startswith(prefix)]
     if outside:
@@ -41,8 +50,23 @@ def load_weights(model: nn.Module, checkpoint: dict[str, Tensor]) -> tuple[list[
     return notes, warnings
 
 
-def _unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+def _removable_wrappers(*key_sets: Collection[str]) -> list[str]:
+    """A name that alone tells two keys apart, as in `norm` and `module.norm`, is no wrapper."""
+    wrappers: list[str] = []
+    for name in _WRAPPERS:
+        tried = [*wrappers, name]
+        if all(len({_without(tried, key) for key in keys}) == len(keys) for keys in key_sets):
+            wrappers = tried
+    return wrappers
+
+
+def _without(wrappers: list[str], key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in wrappers)
+
+
+def _in_layout_of(own: object, tensor: Tensor) -> Tensor:
+    """People store pruned weights as sparse tensors, to save space."""
+    return tensor.to_dense() if getattr(own, "layout", None) == torch.strided else tensor
 
 
 def _find_prefix(stored: dict[str, Tensor], own_keys: dict[str, str]) -> str:
@@ -82,7 +106,7 @@ def _apply_masks(stored: dict[str, Tensor], own_keys: dict[str, str]) -> dict[st
         name = key.removesuffix("_orig")
         mask = stored.get(f"{name}_mask")
         if name != key and name in own_keys and mask is not None and mask.shape == tensor.shape:
-            merged[name] = tensor * mask.to(tensor.dtype)
+            merged[name] = tensor.to_dense() * mask.to_dense().to(tensor.dtype)
             del merged[key], merged[f"{name}_mask"]
     return merged
 
@@ -128,11 +152,13 @@ def _update_class_count(model: nn.Module, before: int, after: int) -> None:
         config["num_classes"] = after
 
 
-def _refuse_mismatches(model: nn.Module, state: dict[str, Tensor], extra: list[str]) -> None:
+def _refuse_mismatches(
+    model: nn.Module, state: dict[str, Tensor], extra: list[str], own_keys: dict[str, str]
+) -> None:
     own = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     # safetensors keeps one name of a tensor that has several.
     filled = {id(own[key]) for key in state if key in own}
-    missing = [k for k, v in own.items() if id(v) not in filled and not k.endswith(_STEP_COUNTER)]
+    missing = [k for k, v in own.items() if id(v) not in filled and not k.endswith(_BOOKKEEPING)]
     reshaped = [
         f"{key} ({dimensions(state[key].shape)}, the model has {dimensions(tensor.shape)})"
         for key, tensor in own.items()
@@ -140,7 +166,7 @@ def _refuse_mismatches(model: nn.Module, state: dict[str, Tensor], extra: list[s
     ]
     # More layers inside a part that the model has mean a deeper variant, as resnet34's weights
     # would otherwise load into resnet18. A whole extra part is a loss or an auxiliary head.
-    parts = {_unwrapped(key).partition(".")[0] for key in own}
+    parts = {key.partition(".")[0] for key in own_keys}
     deeper = [key for key in extra if key.partition(".")[0] in parts]
     if missing or reshaped or deeper:
         found = {"missing": missing, "another shape": reshaped, "not in the model": extra}
