@@ -131,10 +131,12 @@ def test_pins_and_exclusions_match_layers_and_the_modules_around_them(rules_from
     assert rules.unmatched(["conv1", "layer4.0.conv1"]) == ["layer3.*.conv2"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_read_the_same(rules_from, encoding, newline):
-    assert rules_from(SAMPLE.replace("\n", newline), encoding) == rules_from(SAMPLE)
+    text = SAMPLE.replace("conv1", "entrée")
+    assert rules_from(text.replace("\n", newline), encoding) == rules_from(text)
+    assert rules_from(newline, encoding) == rules_from("") == load_rules()
 
 
 @pytest.mark.parametrize(

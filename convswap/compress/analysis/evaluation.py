@@ -18,7 +18,8 @@ from convswap.compress.analysis.outputs import class_scores
 from convswap.compress.analysis.summary import Score
 from convswap.compress.data.batches import Batch, Signature
 from convswap.compress.data.calibration import require_known
-from convswap.compress.data.classes import label_images, read_classes
+from convswap.compress.data.class_names import read_classes
+from convswap.compress.data.classes import label_images
 from convswap.compress.data.folders import ImageFolder
 from convswap.compress.data.preprocessing import Preprocessing
 from convswap.compress.data.spool import spool

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from convswap.compress.data.folders import ImageFolder, is_hidden
 from convswap.support.errors import InputError
+from convswap.support.suggest import did_you_mean, some_of
 
 _WORDNET_ID = re.compile(r"n[0-9]{8}")
+_DATASET_PART = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|images|labels|annotations|masks)"
+    r"(?![a-z])"
+)
 _ADVICE = "list the model's classes in order, one a line, with --classes FILE"
-
-
-def read_classes(classes: Any) -> list[str]:
-    """Names in the order of the model's outputs, from a sequence, a text file or a JSON list."""
-    if not isinstance(classes, str | os.PathLike):
-        if not isinstance(classes, Iterable):
-            raise InputError(f"classes must be a file or a sequence of names, got {classes!r}")
-        return [str(name) for name in classes]
-    try:
-        text = Path(classes).expanduser().read_text(encoding="utf-8-sig").strip()
-        names = json.loads(text) if text.startswith("[") else text.splitlines()
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the classes file {classes}: {error}") from error
-    return [str(name).strip() for name in names]
 
 
 def label_images(
@@ -47,6 +36,8 @@ def label_images(
         if len(parts) == 1
     ]
     every = sorted(p.name for p in folder.root.iterdir() if p.is_dir() and not is_hidden(p.name))
+    if not set(names) <= set(classes or ()):
+        _refuse_dataset_root(folder.root, every)
     in_order = next((listed for listed in (every, names) if len(listed) == outputs), None)
     if classes is not None:
         index = _by_name(names, classes, outputs)
@@ -56,6 +47,11 @@ def label_images(
         index = _by_number(names, outputs, in_order, warnings)
     elif in_order:
         index = {name: in_order.index(name) for name in names}
+        if in_order != sorted(in_order, key=_composed):
+            warnings.append(
+                "The class folders' accents are stored as macOS stores them, which sorts them "
+                f"differently. If the model was trained on another system, {_ADVICE}."
+            )
     else:
         raise InputError(
             f"the class mapping is ambiguous: {folder.root} has {len(names)} class folders "
@@ -65,19 +61,44 @@ def label_images(
     return {path: index[parts[0]] for path, parts in places.items() if len(parts) > 1}, warnings
 
 
+def _refuse_dataset_root(root: Path, folders: Sequence[str]) -> None:
+    """Parts differ only in a word like "train". "bullet train" and "test tube" are classes."""
+    alike = defaultdict(list)
+    for name in folders:
+        pattern, found = _DATASET_PART.subn("*", name.lower())
+        if found:
+            alike[re.sub(r"[0-9]+", "", pattern)].append(name)
+    parts = max(alike.values(), key=len, default=[])
+    if len(parts) > 1:
+        raise InputError(
+            f"{root} looks like a dataset's root: {some_of(parts)} are its parts, not classes. "
+            "Give the folder that holds one subfolder for each class, or if these are classes, "
+            + _ADVICE
+        )
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter, and pasted text has no-break spaces."""
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
+
+
 def _by_name(names: Sequence[str], classes: Sequence[str], outputs: int) -> dict[str, int]:
+    if len(classes) != outputs:  # else a blank line holds the place of an unused output
+        classes = [line for line in classes if line]
     if len(classes) != outputs:
         raise InputError(f"{len(classes)} classes are listed, but the model has {outputs} outputs")
+    folders = {_composed(name) for name in names}
     known = defaultdict(list)
-    for index, line in enumerate(classes):
+    for index, line in enumerate(map(_composed, classes)):
         # Lists of ImageNet's classes have lines like "n01440764 tench".
-        known[line[:9] if _WORDNET_ID.match(line) and line not in names else line].append(index)
-    for name in names:
-        if not known[name]:
-            raise InputError(f"the class folder {name!r} is not among the listed classes")
+        known[line[:9] if _WORDNET_ID.match(line) and line not in folders else line].append(index)
+    for name in sorted(folders):
+        if name not in known:
+            hint = did_you_mean(name, known) or f" The first is {classes[0]!r}."
+            raise InputError(f"the class folder {name!r} is not among the listed classes.{hint}")
         if len(known[name]) > 1:
             raise InputError(f"the class mapping is ambiguous: {name!r} is listed more than once")
-    return {name: known[name][0] for name in names}
+    return {name: known[_composed(name)][0] for name in names}
 
 
 def _by_wordnet_id(names: Sequence[str], outputs: int) -> dict[str, int]:

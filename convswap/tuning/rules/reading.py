@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
+from convswap.support.typed_files import read_typed_file
 from convswap.tuning.rules.conditions import CONDITION_KEYS, Condition, Range, parse_condition
 
 if TYPE_CHECKING:
@@ -104,16 +103,7 @@ def _located(place: str) -> Iterator[None]:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(error.strerror or str(error)) from None
-    # Windows PowerShell redirects to UTF-16, and Notepad may start UTF-8 with a mark.
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(io.StringIO(text, newline=None).read())  # any kind of line end
-    except UnicodeDecodeError:
-        raise InputError("not UTF-8 text; save it as UTF-8") from None
+        return tomllib.loads(read_typed_file(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"not valid TOML: {error}") from None
 
