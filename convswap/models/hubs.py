@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 from warnings import catch_warnings
 
 from torch import nn
@@ -20,17 +21,19 @@ _WITHOUT_DOWNLOAD = "Pass --weights PATH, or --random-weights to try speed witho
 
 class Library(NamedTuple):
     names: Callable[[], list[str]]
-    build: Callable[[str, bool], nn.Module]
+    build: Callable[[str, bool, Collection[str]], nn.Module]
 
 
-def from_libraries(name: str, libraries: list[str], pretrained: bool) -> nn.Module:
-    """From the first of `libraries` that knows the name."""
+def from_libraries(
+    name: str, libraries: list[str], pretrained: bool, keys: Collection[str]
+) -> nn.Module:
+    """From the first of `libraries` that knows the name. `keys` are those of a checkpoint."""
     known: list[str] = []
     for library in libraries:
         known += LIBRARIES[library].names()
         if name in known:
             with _fetching(f"the pretrained weights of {library}:{name}", enabled=pretrained):
-                return LIBRARIES[library].build(name, pretrained)
+                return LIBRARIES[library].build(name, pretrained, keys)
     # A name with a tag is compared with tagged names, and a plain one with plain ones.
     alike = [each for each in known if ("." in each) == ("." in name)]
     hint = did_you_mean(name, alike, count=3)
@@ -50,7 +53,7 @@ def _timm_names() -> list[str]:
     return [*timm.list_models(), *timm.list_models(include_tags=True)]
 
 
-def _from_timm(name: str, pretrained: bool) -> nn.Module:
+def _from_timm(name: str, pretrained: bool, keys: Collection[str] = ()) -> nn.Module:
     import timm
 
     return timm.create_model(name, pretrained=pretrained)
@@ -62,7 +65,7 @@ def _torchvision_names() -> list[str]:
     return torchvision.models.list_models()
 
 
-def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
+def _from_torchvision(name: str, pretrained: bool, keys: Collection[str]) -> nn.Module:
     import torchvision
 
     builder = torchvision.models.get_model_builder(name)
@@ -70,27 +73,57 @@ def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
     arguments: dict[str, Any] = {"weights": default if pretrained else None}
     if not pretrained and "weights_backbone" in inspect.signature(builder).parameters:
         arguments["weights_backbone"] = None
-    # Some builders warn that their random initialisation will change.
-    with catch_warnings(action="ignore", category=FutureWarning):
-        model: Any = builder(**arguments)
-    if default is not None and (config := _preprocessing(default.transforms())):
+    if keys and default is not None:
+        model: Any = _pretrained_form(builder, keys)
+    else:
+        # Some builders warn that their random initialisation will change.
+        with catch_warnings(action="ignore", category=FutureWarning):
+            model = builder(**arguments)
+    if default is not None and (config := _preprocessing(default)):
         model.pretrained_cfg = config
     return model
 
 
-def _preprocessing(transforms: Any) -> dict[str, Any]:
-    """torchvision's preset in timm's words. Detectors have none: they normalise inside."""
-    if not hasattr(transforms, "mean") or not getattr(transforms, "resize_size", None):
+def _pretrained_form(builder: Callable[..., nn.Module], keys: Collection[str]) -> nn.Module:
+    """The model that fine-tuning starts from, without the download.
+
+    A builder that is given weights also changes what no checkpoint records, such as Inception's
+    `transform_input` and the epsilon of a detector's norms, and has no other way to ask for that.
+    """
+    from torchvision.models import WeightsEnum
+
+    with (
+        mock.patch.object(WeightsEnum, "get_state_dict", return_value={}),
+        mock.patch.object(nn.Module, "load_state_dict"),
+    ):
+        model = builder(weights="DEFAULT")
+    stored = {part for key in keys for part in key.split(".")}
+    for name, _ in list(model.named_children()):
+        if name.lower().startswith("aux") and name not in stored:  # a head only for training
+            setattr(model, name, None)
+    return model
+
+
+def form_notes(model: nn.Module) -> list[str]:
+    """For a library's model that was given a checkpoint: what the checkpoint could not say."""
+    if not type(model).__module__.startswith("torchvision"):
+        return []
+    frozen = any(type(each).__name__ == "FrozenBatchNorm2d" for each in model.modules())
+    if not frozen and not getattr(model, "transform_input", False):
+        return []
+    return [
+        f"The model is built with {'frozen norms' if frozen else 'transform_input=True'}, as its "
+        "pretrained form is. For weights that were trained from scratch, write a factory."
+    ]
+
+
+def _preprocessing(weights: Any) -> dict[str, Any]:
+    """Where to find torchvision's preset. Detectors have none: they normalise inside."""
+    preset = weights.transforms()
+    if not hasattr(preset, "interpolation") or not getattr(preset, "resize_size", None):
         return {}
-    resize = transforms.resize_size[0]
-    crop = getattr(transforms, "crop_size", [resize])[0]
-    return {
-        "mean": tuple(transforms.mean),
-        "std": tuple(transforms.std),
-        "input_size": (3, crop, crop),
-        "crop_pct": crop / resize,
-        "interpolation": transforms.interpolation.value,
-    }
+    side = getattr(preset, "crop_size", preset.resize_size)[0]
+    return {"torchvision_weights": str(weights), "input_size": (3, side, side)}
 
 
 LIBRARIES = {
@@ -113,7 +146,7 @@ def from_hugging_face(name: str, pretrained: bool) -> tuple[nn.Module, list[str]
         raise InputError(f"hf:{name} needs transformers: pip install transformers") from None
     warnings = []
     try:
-        _hub_file(name, "preprocessor_config.json")  # pruning reads it from the local cache
+        _hub_file(name, "preprocessor_config.json")  # for the image processor, if offline later
     except Exception:
         warnings.append(f"hf:{name} has no readable preprocessor_config.json.")
     with _fetching(f"hf:{name}", advice=_WITHOUT_DOWNLOAD if pretrained else ""):

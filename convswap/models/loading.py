@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def load_model(
     # Seeded, so that two runs on random weights see the same model.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        module, warnings = _build(name, pretrained=weights is None and not random_weights)
+        module, warnings = _build(name, weights is None and not random_weights, checkpoint or ())
     notes = ["The weights are random: speed is real, outputs mean nothing."] * random_weights
     if weights is None and not random_weights and _is_factory(name):
         notes = ["No --weights were given, so the weights are those that the factory set."]
@@ -47,6 +48,7 @@ def load_model(
             hint = hubs.other_library_hint(name)
             raise InputError(f"{weights} does not fit {name}: {error}{hint}") from None
         warnings += unused
+        notes += [] if _is_factory(name) else hubs.form_notes(module)
     return LoadedModel(module.cpu().eval(), random_weights, tuple(notes), tuple(warnings))
 
 
@@ -55,12 +57,12 @@ def _is_factory(name: str) -> bool:
     return bool(colon) and source not in ("hf", *hubs.LIBRARIES) and not os.path.exists(name)
 
 
-def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
+def _build(name: str, pretrained: bool, keys: Collection[str]) -> tuple[nn.Module, list[str]]:
     source, colon, rest = name.partition(":")
     if colon and source == "hf":
         return hubs.from_hugging_face(rest, pretrained)
     if colon and source in hubs.LIBRARIES:
-        return hubs.from_libraries(rest, [source], pretrained), []
+        return hubs.from_libraries(rest, [source], pretrained, keys), []
     if _is_factory(name):
         location, _, factory = name.rpartition(":")
         if not (location and factory):
@@ -75,4 +77,4 @@ def _build(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:
         )
     if "/" in name:
         raise InputError(f"unknown model {name!r}. For a Hugging Face model, write hf:{name}")
-    return hubs.from_libraries(name, list(hubs.LIBRARIES), pretrained), []
+    return hubs.from_libraries(name, list(hubs.LIBRARIES), pretrained, keys), []

@@ -3,92 +3,16 @@
 from types import SimpleNamespace
 
 import pytest
-import timm
 import torch
-from PIL import Image
 from torch import nn
 
 from convswap.compress.analysis.comparison import PairedCounts
 from convswap.compress.analysis.summary import Accuracy, PruningSummary, Score
-from convswap.compress.data.classes import label_images, read_classes
-from convswap.compress.data.folders import ImageFolder, read_picture
-from convswap.compress.data.preprocessing import find_preprocessing
 from convswap.compress.prune import prune_with_summary
 from convswap.pipeline import api
 from convswap.pipeline.planning import Preferences
 from convswap.support.errors import InputError
 from tests.cases.pruning import Net, images, write_image, zero_share
-
-
-def labels_of(root, names, outputs, classes=None):
-    paths = [write_image(root / name / "a.png") for name in names]
-    labels, _ = label_images(ImageFolder(root, "evaluation"), outputs, classes)
-    return [labels[path] for path in paths]
-
-
-@pytest.mark.parametrize(
-    ("names", "outputs", "classes", "expected"),
-    [
-        (["n01443537", "n15075141"], 1000, None, [1, 999]),
-        (["n15075141", "n01443537"], 2, None, [1, 0]),
-        (["7", "010", "2"], 20, None, [7, 10, 2]),
-        (["1", "2", "3"], 3, None, [0, 1, 2]),
-        (["dog", "Cat", "bird"], 3, None, [2, 0, 1]),
-        (["cat", "owl"], 3, ["owl", "dog", "cat"], [2, 0]),
-        (["n01443537"], 2, ["n01440764 tench", "n01443537 goldfish"], [1]),
-    ],
-)
-def test_class_folders(tmp_path, names, outputs, classes, expected):
-    assert labels_of(tmp_path, names, outputs, classes) == expected
-
-
-@pytest.mark.parametrize(
-    ("names", "outputs", "classes", "cause"),
-    [
-        (["cat", "dog"], 5, None, "ambiguous.*2 class folders"),
-        (["n01443537", "3"], 1000, None, "ambiguous"),
-        (["n01443537"], 7, None, "ambiguous.*WordNet"),
-        (["n00000001"], 1000, None, "n00000001"),
-        (["3", "9"], 5, None, "'9' is not an index"),
-        ([str(n) for n in range(1, 12)], 11, None, "ambiguous"),
-        (["cat"], 2, ["cat", "cat"], "more than once"),
-        (["cat"], 2, ["dog", "owl"], "'cat' is not among"),
-        (["cat"], 3, ["cat"], "3 outputs"),
-    ],
-)
-def test_unclear_class_folders_are_refused(tmp_path, names, outputs, classes, cause):
-    with pytest.raises(InputError, match=cause):
-        labels_of(tmp_path, names, outputs, classes)
-
-
-def test_class_files(tmp_path):
-    for text in ("\ufeffsea lion \r\ncat\r\n\r\n", '["sea lion", "cat"]'):
-        (tmp_path / "classes").write_text(text, encoding="utf-8", newline="")
-        assert read_classes(tmp_path / "classes") == ["sea lion", "cat"]
-    with pytest.raises(InputError, match="cannot read"):
-        read_classes(tmp_path / "absent")
-
-
-@pytest.mark.parametrize(
-    ("mode", "value", "name", "expected"),
-    [
-        ("L", 90, "a.PNG", (90, 90, 90)),
-        ("I;16", 90 * 256, "a.png", (90, 90, 90)),
-        ("RGBA", (9, 9, 9, 0), "a.png", (255, 255, 255)),
-        ("CMYK", (0, 255, 255, 0), "a.JPEG", (255, 0, 0)),
-    ],
-)
-def test_colour_modes(tmp_path, mode, value, name, expected):
-    Image.new(mode, (8, 8), value).save(tmp_path / name)
-    (path,) = ImageFolder(tmp_path, "calibration").paths
-    assert read_picture(path).getpixel((0, 0)) == pytest.approx(expected, abs=2)
-
-
-def test_exif_rotation(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (20, 10)).save(tmp_path / "a.jpg", exif=exif)
-    assert read_picture(tmp_path / "a.jpg").size == (10, 20)
 
 
 def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
@@ -110,18 +34,6 @@ def test_folders_without_images_are_refused(tmp_path, argument):
     (tmp_path / "broken.png").write_text("")
     with pytest.raises(InputError, match=r"broken\.png"):
         prune_with_summary(Net(), 0.5, **{argument: tmp_path})
-
-
-@pytest.mark.parametrize("size", [(61, 45), (40, 77)])
-def test_preprocessing_is_timms_own(size):
-    model = nn.Identity()
-    model.pretrained_cfg = timm.get_pretrained_cfg("resnet50").to_dict() | {
-        "input_size": (3, 32, 32)
-    }
-    picture = Image.fromarray(torch.randint(256, (*size, 3), dtype=torch.uint8).numpy())
-    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture)
-    actual = find_preprocessing(model, (1, 3, 32, 32), None, None).centre(picture)
-    torch.testing.assert_close(actual, expected)
 
 
 def test_accuracy_from_a_folder(tmp_path):

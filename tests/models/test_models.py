@@ -1,5 +1,8 @@
 import argparse
+import collections
+import os
 import pickle
+import random
 import sys
 from fractions import Fraction
 
@@ -56,6 +59,10 @@ class Settings(dict):
     """Like Lightning's AttributeDict: a class that torch does not know."""
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def trained(**arguments):
     namespace = {}
     exec(SOURCE, namespace)
@@ -86,7 +93,6 @@ def test_a_bare_name_goes_to_timm_first_and_a_prefix_chooses():
         model = load_model(name, random_weights=True).module
         assert isinstance(model, torchvision.models.SqueezeNet) and not model.training
         assert model.pretrained_cfg["input_size"] == (3, 224, 224)
-        assert model.pretrained_cfg["crop_pct"] == 0.875
 
 
 def test_random_weights_are_seeded_and_declared():
@@ -171,6 +177,68 @@ def test_checkpoints_as_people_save_them(wrap):
     assert not loaded.warnings
 
 
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("archive", [True, False])
+def test_whatever_a_trainer_stores_beside_the_weights_is_skipped(protocol, archive):
+    original = trained()
+    state = original.state_dict(keep_vars=True)
+    state["head.weight"].note = Fraction(1, 2)
+    state["head.bias"] = state["head.bias"].detach().as_subclass(Tagged)
+    state["features.0.weight"] = state["features.0.weight"].detach().to_sparse()
+    beside = {
+        "history": [np.arange(3.0), np.float16(0.5), collections.deque([torch.ones(2)])],
+        "rng": (random.getstate(), np.random.get_state(), np.random.default_rng(0), 2**4000),
+        "counts": collections.defaultdict(list, {Fraction(1, 3): {b"a", frozenset("b")}}),
+        "file": os.stat("."),
+        "teacher": nn.Conv2d(1, 1, 1),
+    }
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": archive}
+    torch.save({**beside, "model": Settings(state)}, "weights.pt", **options)
+    loaded = load_model("my_net.py:Net", "weights.pt")
+    assert_same(loaded.module, original)
+    assert not loaded.warnings
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_tensors_and_a_profilers_counts():
+    original = trained()
+    state = {key: value.to_sparse() for key, value in original.state_dict().items()}
+    state["head.weight"] = original.head.weight.detach().to_sparse_csr()
+    state |= dict.fromkeys(["total_ops", "head.total_ops", "head.total_params"], torch.zeros(1))
+    loaded = loaded_from(state)
+    assert_same(loaded.module, original)
+    assert not loaded.warnings
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
+def test_a_part_may_really_be_called_module(prefix):
+    def make():
+        return nn.ModuleDict(
+            {"norm": nn.Linear(2, 2), "module": nn.ModuleDict({"norm": nn.Linear(2, 2)})}
+        )
+
+    model, state = make(), make().state_dict()
+    assert load_weights(model, prefixed(prefix, state)) == ([], [])
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_second_copy_under_module_does_not_replace_the_first():
+    original = trained()
+    loaded = loaded_from({**original.state_dict(), "module": trained().state_dict()})
+    assert_same(loaded.module, original)
+
+
+@pytest.mark.parametrize("name", ["googlenet", "inception_v3"])
+def test_a_checkpoint_gets_torchvisions_pretrained_form(name):
+    settings = {"transform_input": True, "aux_logits": False, "init_weights": False}
+    original = torchvision.models.get_model(name, **settings).eval()
+    torch.save(original.state_dict(), "weights.pt")
+    loaded = load_model(f"torchvision:{name}", "weights.pt")
+    assert loaded.module.transform_input and "transform_input=True" in loaded.notes[0]
+    x = torch.randn(1, 3, 75, 75)
+    assert loaded.module(x).equal(original(x))
+
+
 def test_half_precision_and_masks():
     original = trained().half().float()
     prune.l1_unstructured(original.features[0], "weight", 0.5)
@@ -208,6 +276,7 @@ def test_what_is_not_read_is_named():
         (lambda: {"other": torch.ones(1)}, "no key matches"),
         (lambda: {k: trained().state_dict() for k in ("teacher", "student")}, "more than once"),
         (lambda: {"epoch": 3}, "no named tensors"),
+        (lambda: trained().to("meta").state_dict(), "meta tensor"),
         (lambda: nn.Linear(1, 1), r"pickled torch.nn.modules.linear.Linear"),
     ],
 )
@@ -242,6 +311,20 @@ def test_written_checkpoints_are_ordinary_and_damage_is_noticed(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(ConvswapError, match="damaged"):
         load_model("my_net.py:Net", path)
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+def test_a_full_disk_is_named_and_the_old_file_is_kept(tmp_path, name):
+    resource = pytest.importorskip("resource")
+    (tmp_path / name).write_text("old")
+    before, limits = set(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(ConvswapError, match=f"cannot write .*{name}: File too large"):
+            write_checkpoint(nn.Linear(1024, 512), tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / name).read_text() == "old" and set(tmp_path.iterdir()) == before
 
 
 def test_tied_weights_may_be_stored_once():

@@ -112,7 +112,7 @@ class Signature:
 
     def _read_item(self, item: Any, what: str) -> Iterator[Batch]:
         item = dict(item) if isinstance(item, Mapping) else item
-        item = tree_map(lambda x: torch.tensor(x) if _is_numeric_array(x) else x, item)
+        item = tree_map(as_plain_tensor, item)
         arity = len(self.example.args)
         if isinstance(item, dict):
             labels = next((item[key] for key in _LABEL_KEYS if key in item), None)
@@ -159,5 +159,14 @@ class Signature:
         )
 
 
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+def as_plain_tensor(value: Any) -> Any:
+    """Numeric arrays and tensor subclasses as ordinary tensors, and anything else as it is."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.tensor(value)
+    if not isinstance(value, Tensor) or type(value) is Tensor:
+        return value
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise InputError(
+            f"a {type(value).__name__} defines its own operations; pass ordinary tensors as data"
+        )
+    return value.as_subclass(Tensor)

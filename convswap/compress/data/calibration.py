@@ -17,10 +17,12 @@ from torch import Tensor
 
 from convswap.compress.data.batches import Batch, Signature
 from convswap.compress.data.collages import collage
-from convswap.compress.data.folders import ImageFolder, read_picture
+from convswap.compress.data.folders import ImageFolder
 from convswap.compress.data.photographs import Photographs
+from convswap.compress.data.pictures import read_picture
 from convswap.compress.data.preprocessing import Preprocessing
 from convswap.compress.data.spool import spool
+from convswap.compress.data.variety import variety_warnings
 from convswap.support.errors import InputError
 
 _MOST_IMAGES = 1024
@@ -59,7 +61,7 @@ def open_calibration(
     if isinstance(source, str | os.PathLike):
         folder = ImageFolder(source, "calibration")
         return _from_folder(folder, signature, require_known(preprocessing, folder), seed)
-    return _from_batches(signature.read(source, "calibration"), cleanup)
+    return _from_batches(signature.read(source, "calibration"), preprocessing, cleanup)
 
 
 def no_calibration(signature: Signature) -> Calibration:
@@ -144,6 +146,7 @@ def _from_folder(
             return preprocessing.random_view(collage(pick, rng), rng, least_area=0.7)
         return preprocessing.random_view(pick(rng), rng, least_area=0.3)
 
+    uncropped = _batches_of(view, range(len(fitted)), signature)
     checked = range(-held_out, 0) if held_out else range(len(paths))
     return Calibration(
         "folder",
@@ -152,7 +155,7 @@ def _from_folder(
         _batches_of(view, range(_MOST_IMAGES), signature),
         _batches_of(view, checked, signature),
         "held-out calibration images" if held_out else "calibration images",
-        folder.warnings(),
+        folder.warnings() + variety_warnings(uncropped, len(fitted), preprocessing),
         [partial(centred, path) for path in paths],
     )
 
@@ -170,7 +173,9 @@ def _batches_of(
     return [maker(start) for start in range(0, len(indices), size)]
 
 
-def _from_batches(source: Iterator[Batch], cleanup: ExitStack) -> Calibration:
+def _from_batches(
+    source: Iterator[Batch], preprocessing: Preprocessing | None, cleanup: ExitStack
+) -> Calibration:
     def checked(batch: Batch) -> Batch:
         if not all(tensor.isfinite().all() for tensor in batch.tensors):
             raise InputError("the calibration data holds NaN or infinite values")
@@ -188,4 +193,5 @@ def _from_batches(source: Iterator[Batch], cleanup: ExitStack) -> Calibration:
         batches[: len(batches) - held_out],
         batches[-held_out:] if held_out else batches[:enough],
         "held-out calibration inputs" if held_out else "calibration inputs",
+        variety_warnings(batches, sum(sizes), preprocessing),
     )

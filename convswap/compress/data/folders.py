@@ -6,27 +6,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from convswap.compress.data.pictures import read_picture
 from convswap.support.errors import InputError
 
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 _SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".jp2"}
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-
-
-def read_picture(path: Path) -> Image.Image:
-    """The picture upright, in 8-bit RGB, with transparent parts on white."""
-    Image.init()
-    with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as stored:
-        picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+# What archivers, file servers, galleries and Python leave among the images, in lower case.
+_HOUSEKEEPING = {"__macosx", "__pycache__", "lost+found", "system volume information"}
+_HOUSEKEEPING |= {"@eadir", "@__thumb", "_thumbs", "_thumbnails", "thumbnails"}
+_HOUSEKEEPING |= {"#recycle", "@recycle", "$recycle.bin", "#snapshot", "@recently-snapshot"}
 
 
 class ImageFolder:
@@ -52,8 +42,7 @@ class ImageFolder:
             try:
                 return read_picture(path)
             except Exception as error:  # decoders raise many kinds
-                unknown = isinstance(error, Image.UnidentifiedImageError)
-                self.unreadable[path] = "not a known image format" if unknown else str(error)
+                self.unreadable[path] = str(error)
         return None
 
     def warnings(self) -> list[str]:
@@ -80,4 +69,4 @@ class ImageFolder:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name.lower() in _HOUSEKEEPING

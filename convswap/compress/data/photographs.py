@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from convswap.compress.data.folders import read_picture
+from convswap.compress.data.pictures import read_picture
 from convswap.support.errors import InputError
 
 # Read as files, since the functions in skimage.data might download.

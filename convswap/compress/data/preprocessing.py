@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from convswap.compress.data.processors import Processor, find_processor
 from convswap.support.errors import InputError
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop_pct": 0.875}
@@ -31,9 +30,13 @@ class Preprocessing:
     crop: float = 1.0  # the share of the resized picture's side that is used
     squash: bool = False  # whether resizing ignores the aspect ratio
     resampling: Image.Resampling = Image.Resampling.BILINEAR
+    # The model's own, in place of the three above. `mean` and `std` apply to its result.
+    processor: Processor | None = None
 
     def centre(self, picture: Image.Image) -> Tensor:
         """The view that the model is evaluated on."""
+        if self.processor:
+            return self._normalise(self.processor(picture).permute(1, 2, 0))
         width, height = int(self.width / self.crop), int(self.height / self.crop)
         if not self.squash:
             zoom = max(width / picture.width, height / picture.height)
@@ -41,7 +44,7 @@ class Preprocessing:
             height = max(height, int(picture.height * zoom))
         left, top = round((width - self.width) / 2), round((height - self.height) / 2)
         resized = picture.resize((width, height), self.resampling)
-        return self._normalise(resized.crop((left, top, left + self.width, top + self.height)))
+        return self._tensor(resized.crop((left, top, left + self.width, top + self.height)))
 
     def random_view(self, picture: Image.Image, rng: random.Random, least_area: float) -> Tensor:
         """A crop of random size, shape and place, mirrored half of the time."""
@@ -50,13 +53,20 @@ class Preprocessing:
         height = min(width / aspect, picture.height)
         left, top = rng.uniform(0, picture.width - width), rng.uniform(0, picture.height - height)
         box = (left, top, min(left + width, picture.width), min(top + height, picture.height))
-        view = self._normalise(picture.resize((self.width, self.height), self.resampling, box))
+        if self.processor:
+            right, bottom = map(math.ceil, box[2:])
+            view = self.centre(picture.crop((int(left), int(top), right, bottom)))
+        else:
+            view = self._tensor(picture.resize((self.width, self.height), self.resampling, box))
         return view.flip(2) if rng.random() < 0.5 else view
 
-    def _normalise(self, picture: Image.Image) -> Tensor:
+    def _tensor(self, picture: Image.Image) -> Tensor:
         pixels = np.array(picture.convert("RGB" if self.channels == 3 else "L"), dtype=np.float32)
-        scaled = torch.from_numpy(np.atleast_3d(pixels)) / 255
-        return ((scaled - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
+        return self._normalise(torch.from_numpy(np.atleast_3d(pixels)) / 255)
+
+    def _normalise(self, pixels: Tensor) -> Tensor:
+        """From height, width and channels."""
+        return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
 
 
 def find_preprocessing(
@@ -69,10 +79,13 @@ def find_preprocessing(
         return None
     channels, height, width = shape[-3:]
     config = _configuration(model)
+    processor = find_processor(model, (channels, height, width), normalises=mean is None)
     if mean is not None:
         mean, std = _per_channel(mean, "mean", channels), _per_channel(std, "std", channels)
         if min(std) <= 0:
             raise InputError(f"std must be positive, got {std}")
+    elif processor:
+        mean, std = (0.0,), (1.0,)
     elif len(config.get("mean") or ()) == len(config.get("std") or ()) == channels:
         mean, std = tuple(config["mean"]), tuple(config["std"])
     method = str(config.get("interpolation", "")).upper()
@@ -86,6 +99,7 @@ def find_preprocessing(
         crop=min(config.get("crop_pct") or 1.0, 1.0),
         squash=config.get("crop_mode") == "squash",
         resampling=Image.Resampling.__members__.get(method, Image.Resampling.BILINEAR),
+        processor=processor,
     )
 
 
@@ -110,28 +124,4 @@ def _configuration(model: nn.Module) -> Mapping[str, Any]:
     home = type(model).__module__
     if home.startswith("torchvision.models.detection"):
         return {"mean": (0.0,) * 3, "std": (1.0,) * 3}  # these normalise their inputs themselves
-    if home.startswith("torchvision.models"):
-        return _IMAGENET
-    return _hugging_face_configuration(getattr(model, "name_or_path", None))
-
-
-def _hugging_face_configuration(source: Any) -> Mapping[str, Any]:
-    if not source or not isinstance(source, str):
-        return {}
-    file_name = "preprocessor_config.json"
-    try:
-        path = Path(source, file_name)
-        if not Path(source).is_dir():
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(source, file_name))
-        config = json.loads(path.read_text(encoding="utf-8"))
-    except Exception:  # offline, or no such file: the preprocessing is unknown
-        return {}
-    normalises = config.get("do_normalize", True)
-    return {
-        "mean": config.get("image_mean") if normalises else (0.0,) * 3,
-        "std": config.get("image_std") if normalises else (1.0,) * 3,
-        "crop_pct": config.get("crop_pct"),
-        "interpolation": "bicubic" if config.get("resample") == 3 else "bilinear",
-    }
+    return _IMAGENET if home.startswith("torchvision.models") else {}

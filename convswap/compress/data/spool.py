@@ -9,15 +9,19 @@ from pathlib import Path
 
 import torch
 
-from convswap.compress.data.batches import Batch
+from convswap.compress.data.batches import Batch, as_plain_tensor
 from convswap.support.errors import InputError
+from convswap.support.torch_files import write_torch_file
 
 
 def spool(
     source: Iterable[Batch], cleanup: ExitStack, most_images: int, most_bytes: int
 ) -> tuple[list[Callable[[], Batch]], list[int]]:
     """A loader for each of the first batches, and their sizes. `cleanup` removes the files."""
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="convswap-")))
+    try:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="convswap-")))
+    except OSError as error:
+        raise InputError(f"cannot make a temporary folder (TMPDIR chooses it): {error}") from error
     loaders, sizes, stored_bytes = [], [], 0
     for index, batch in enumerate(source):
         loaders.append(_store(batch, folder / f"{index}.pt"))
@@ -29,10 +33,14 @@ def spool(
 
 
 def _store(batch: Batch, path: Path) -> Callable[[], Batch]:
+    # Arguments that come from the example may still be subclasses, which would not load.
+    stored = [as_plain_tensor(tensor).detach().cpu().clone() for tensor in batch.tensors]
     try:
-        torch.save([tensor.detach().cpu().clone() for tensor in batch.tensors], path)
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"cannot write to {path.parent} (TMPDIR chooses it): {error}") from error
+        write_torch_file(stored, path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {path.parent} (TMPDIR chooses it): {error.strerror}"
+        ) from error
     frame = batch.map(lambda _: torch.empty(0))
 
     def load() -> Batch:
