@@ -21,7 +21,7 @@ from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
 from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
-from convswap.compress.analysis.layers import NamedConv, find_layers, ordinary_copy
+from convswap.compress.analysis.layers import NamedConv, find_layers, find_weights, ordinary_copy
 from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.summary import Accuracy, OutputChange, Score
 from convswap.compress.data.batches import Batch, Signature
@@ -72,7 +72,11 @@ class CompressionJob:
 
     def layers(self, model: nn.Module) -> list[NamedConv]:
         """The convolutions of the original or of a step's result, with those to `keep` exempt."""
-        return find_layers(model, self._keep)
+        return find_layers(model, self._keep, linear=self._options.precision is not None)
+
+    def weights(self, model: nn.Module) -> dict[str, str]:
+        """Its Conv2d and Linear weights by name, each with the reason to leave it alone, if any."""
+        return find_weights(model, self._keep)
 
     @cached_property
     def calibration(self) -> Calibration:

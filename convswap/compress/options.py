@@ -16,6 +16,7 @@ from convswap.support.progress import Progress
 @dataclass(frozen=True, kw_only=True)
 class CompressionOptions:
     example_inputs: Any = None
+    precision: str | None = None
     calibration: Any = None
     keep: str | Iterable[str] | None = ()
     mean: Any = None

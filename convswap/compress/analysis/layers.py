@@ -64,11 +64,16 @@ def _make_ordinary(conv: nn.Conv2d) -> None:
             nn.utils.remove_spectral_norm(conv, hook.name)
 
 
-def find_layers(model: nn.Module, keep: Sequence[str]) -> list[NamedConv]:
-    """One layer per distinct weight. A glob keeps the modules it names and all inside them."""
+def find_layers(model: nn.Module, keep: Sequence[str], linear: bool = False) -> list[NamedConv]:
+    """One layer per distinct weight. A glob keeps the modules it names and all inside them.
+
+    With `linear`, a glob may name only linear layers.
+    """
     layers: dict[int, NamedConv] = {}
     unused = set(keep)
     for name, module in model.named_modules(remove_duplicate=False):
+        if linear and isinstance(module, nn.Linear):
+            unused.difference_update(_matching(name, keep))
         if not isinstance(module, nn.Conv2d):
             continue
         if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
@@ -76,20 +81,36 @@ def find_layers(model: nn.Module, keep: Sequence[str]) -> list[NamedConv]:
         if not torch.isfinite(module.weight).all():
             raise InputError(f"the weights of {name!r} are not all finite")
         layer = layers.setdefault(id(module.weight), NamedConv(name, module))
-        for glob in keep:
-            if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*"):
-                layer.exemption = KEPT
-                unused.discard(glob)
+        for glob in _matching(name, keep):
+            layer.exemption = KEPT
+            unused.discard(glob)
     if not layers:
         raise InputError("the model has no Conv2d layer to compress")
     if unused:
         names = ", ".join(layer.name for layer in list(layers.values())[:4])
-        raise InputError(f"keep {min(unused)!r} matches no convolution; names begin {names}")
+        kind = "convolution or linear layer" if linear else "convolution"
+        raise InputError(f"keep {min(unused)!r} matches no {kind}; names begin {names}")
     trainable = any(layer.conv.weight.requires_grad for layer in layers.values())
     for layer in layers.values():
         if not layer.exemption and is_constant(layer.conv.weight, trainable):
             layer.exemption = CONSTANT
     return list(layers.values())
+
+
+def find_weights(model: nn.Module, keep: Sequence[str]) -> dict[str, str]:
+    """The Conv2d and Linear weights by parameter name, each with its exemption if it has one."""
+    exemptions = {id(each.conv.weight): each.exemption for each in find_layers(model, keep, True)}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):
+            exemptions.setdefault(id(module.weight), "")
+            if _matching(name, keep):
+                exemptions[id(module.weight)] = KEPT
+    named = model.named_parameters()
+    return {name: exemptions[id(weight)] for name, weight in named if id(weight) in exemptions}
+
+
+def _matching(name: str, globs: Sequence[str]) -> list[str]:
+    return [glob for glob in globs if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*")]
 
 
 def sparsity(layers: Sequence[NamedConv]) -> float:

@@ -1,0 +1,76 @@
+"""The range of values that each input channel's bytes cover.
+
+A wide range rounds the input coarsely. It also enlarges the channel's integer weights, which then
+round more finely, and it leaves room for images that reach further than those seen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convswap.compress.quantize.rounding import WeightRounding, coarse
+from convswap.ir.quantization import LARGEST_BYTE, Quantization
+
+_SURPRISE, _MOST_MARGIN = 0.9, 3.0
+_TOLERATED = 1.1  # times the least error, in return for wider ranges
+# A channel may have been silent by chance, so it counts for at least these shares of a typical one.
+_LEAST_RANGE, _LEAST_ENERGY = 0.25, 0.1
+_SMALLEST_RANGE = 2.0**-40  # keeps a gain times a step far from overflow and from denormals
+_COHERENCE = 2.0  # a weight's error repeats across the map, and so does more harm than an input's
+_WIDENINGS = torch.logspace(-4, 4, 33, base=2, dtype=torch.float64)
+
+
+class Reach:
+    """How far each channel of a tensor may go, from `[image, side, channel]` extremes."""
+
+    def __init__(self, extremes: Tensor, density: Tensor) -> None:
+        self._density = density
+        reach = extremes.amax(0).double() * _margin(extremes)
+        self._span = span = reach.sum(0)
+        typical = float(span[span > 0].median()) if span.any() else 1.0
+        self._width = span.clamp_min(max(_LEAST_RANGE * typical, _SMALLEST_RANGE))
+        # Spare room is shared as the values are, and a silent channel follows the whole tensor.
+        below = (reach[0] / span).where(span > 0, (reach[0].sum() / span.sum()).nan_to_num(0))
+        self._zero = (LARGEST_BYTE * below).round().float()
+        self.rough_gain = (LARGEST_BYTE / self._width).float()
+
+    def quantization(self, readers: Sequence[WeightRounding]) -> Quantization:
+        """One for all the layers that read the tensor, so that they can share its bytes."""
+        mixing = [reader for reader in readers if reader.weight.shape[1] > 1]
+        leverage = sum((reader.leverage() for reader in mixing), torch.zeros_like(self._span))
+        width = self._balanced(leverage, mixing) if leverage.any() else self._width
+        return Quantization(coarse(LARGEST_BYTE / width.clamp_min(_SMALLEST_RANGE)), self._zero)
+
+    def _balanced(self, leverage: Tensor, readers: Sequence[WeightRounding]) -> Tensor:
+        """Ranges of at least `span` that minimise the error of inputs and weights together.
+
+        Measure a channel's byte step v and its size t by their effect on the outputs. Rounding the
+        input costs v² wherever it is not zero. The weights' step grows with the mean of v, and
+        costs its square times the sum of (t / v)². That is least when v goes with t^(2/3).
+        """
+        # A channel that nothing reads could take any range.
+        scale = leverage.clamp_min(1e-4 * leverage[leverage > 0].median()).sqrt()
+        energy = torch.stack([reader.own_energy() for reader in readers]).mean(0) * scale.square()
+        energy += _LEAST_ENERGY * energy.mean()
+        least = self._span * scale / LARGEST_BYTE
+        ideal = energy ** (1 / 3)
+        steps = torch.maximum(least, _WIDENINGS[:, None] * ideal * least.mean() / ideal.mean())
+        weight_step = steps.mean(1) / min(reader.typical_integer() for reader in readers)
+        of_weights = _COHERENCE * weight_step**2 * (energy / steps.square()).sum(1)
+        errors = of_weights + (self._density * steps.square()).sum(1)
+        return steps[errors <= _TOLERATED * errors.min()][-1] * LARGEST_BYTE / scale
+
+
+def _margin(extremes: Tensor) -> float:
+    """By how much a new image may outreach these, judging by how the furthest outreach the next.
+
+    It is near 1 for pixels or after a clamp, and large for features that seldom fire.
+    """
+    if len(extremes) < 2:
+        return _MOST_MARGIN
+    first, second = extremes.amax(1).topk(2, dim=0).values
+    ratios = (first / second)[first > 0].clamp_max(_MOST_MARGIN)
+    return float(ratios.quantile(_SURPRISE)) + 1 / len(extremes) if len(ratios) else 1.0

@@ -1,0 +1,89 @@
+"""What a layer's inputs are like in the float network: their ranges, and their second moments."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from convswap.compress.analysis.matrices import sample_pixels
+from convswap.compress.analysis.moments import Moments
+from convswap.compress.quantize.interception import LayerCall
+
+_SAMPLES = 4096
+# Channels in different blocks count as uncorrelated, which bounds a wide layer's time and memory.
+_BLOCK_TAPS = 576
+_MOST_VALUE = 1e15  # whose square can still be summed
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neighbouring input channels of every group, at each position of the filter."""
+
+    taps: Tensor  # their places in a row of weights
+    moments: Tensor  # `[group, tap, tap]`, about zero
+    samples: int
+
+
+class InputStatistics:
+    """Gathered over every call of one weight, for a run of about `images` images."""
+
+    def __init__(self, weight: Tensor, images: int, generator: torch.Generator) -> None:
+        self._generator, self._images = generator, images
+        row = torch.arange(weight[0].numel()).view(-1, weight.shape[1])  # [position, channel]
+        self._taps = row.tensor_split(min(math.ceil(row.numel() / _BLOCK_TAPS), row.shape[1]), 1)
+        self._moments = [Moments() for _ in self._taps]
+        self._groups: set[int] = set()
+        self._extremes: list[Tensor] = []
+        self._densities: list[Tensor] = []
+        self.output_pixels = 0  # in all the images together
+
+    @property
+    def groups(self) -> int:
+        return min(self._groups)
+
+    def watch(self, call: LayerCall) -> Tensor:
+        result = call.run()
+        self._groups.add(call.groups)
+        if len(self._groups) > 1:
+            return result
+        x, y = call.as_map(call.input).float(), call.as_map(result)
+        by_pixel = x.permute(0, 2, 3, 1).flatten(1, 2)
+        self._extremes.append(torch.stack([-by_pixel.amin(1), by_pixel.amax(1)], dim=1))
+        self.output_pixels += y[:, 0].numel()
+        count = math.ceil(_SAMPLES * len(y) / self._images)
+        seen = call.patches(sample_pixels(y, count, self._generator)).float()
+        by_position = seen.unflatten(2, (len(self._taps[0]), -1))
+        self._densities.append(by_position.sign().abs_().mean((1, 2)).flatten())
+        parts = by_position.tensor_split(len(self._taps), 3)
+        for moments, part in zip(self._moments, parts, strict=True):
+            moments.add(part.flatten(2), seen[:, :, :0])
+        return result
+
+    def obstacle(self) -> str:
+        """Why the layer cannot be quantised, if it cannot."""
+        if not self._groups:
+            return "the calibration data never reaches it"
+        if len(self._groups) > 1:
+            return "its weight is used with several numbers of groups"
+        if not self.extremes().max() < _MOST_VALUE:
+            return "its input is infinite or too large"
+        return ""
+
+    def extremes(self) -> Tensor:
+        """How far each image reaches below zero and above it, `[image, side, channel]`."""
+        return torch.cat(self._extremes).clamp_min(0)
+
+    def density(self) -> Tensor:
+        """The share of each channel's values that are not zero."""
+        return torch.stack(self._densities).mean(0)
+
+    def take_blocks(self) -> list[Block]:
+        blocks = []
+        for taps in self._taps:
+            moments = self._moments.pop(0)
+            moments.finish(centred=False)
+            blocks.append(Block(taps.flatten(), moments.inputs, moments.count))
+        return blocks
