@@ -77,7 +77,10 @@ def test_optimize(force, tf32, monkeypatch):
     fast = convswap.optimize(model, x, force=force)
     assert fast.report.parity.passed
     assert fast.report.environment.tf32 == (tf32 and gpu.has_tensor_float(DEVICE))
-    assert any(row.timed_candidates for row in fast.report.layers)
+    for row in fast.report.layers:
+        timed = {each.implementation: each.method for each in row.timed_candidates}
+        assert (force or "torch") in timed, row.candidates
+        assert force != "shift" or timed["shift"] == "triton" or not gpu.has_tensor_float(DEVICE)
     assert not any(c.failed_parity for row in fast.report.layers for c in row.candidates)
     with torch.no_grad():
         for other in (torch.randn_like(x), x[:1], x[..., :20]):
