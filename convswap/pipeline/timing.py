@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -11,6 +13,7 @@ from torch import nn
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.report.data import Timing
+from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
 
 _ENOUGH_ROUNDS = 40
@@ -57,5 +60,9 @@ def time_against_baselines(
     progress: Callable[[float], object] | None = None,
 ) -> Timing:
     models = {"eager": eager, "fast": fast} | ({} if folded is None else {"folded": folded})
+    start, waited = time.perf_counter(), seconds_kept_waiting()
     times = time_models(models, example, progress)
-    return Timing.of(example.batch, times["eager"], times["fast"], times.get("folded"))
+    # Steady competition for the processors slows the models unequally, yet leaves no spread.
+    waiting = (seconds_kept_waiting() - waited) / (time.perf_counter() - start)
+    timing = Timing.of(example.batch, times["eager"], times["fast"], times.get("folded"))
+    return replace(timing, waiting=waiting)

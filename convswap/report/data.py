@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 REPORT_VERSION = 1
 Settings = dict[str, int | float | str | bool]
-# Quartiles further apart than this share of their median mark a machine as noisy.
+# Quartiles further apart than this share of their median mark a machine as noisy, and so does
+# waiting for a processor for this share of the time.
 _STEADY = 0.1
 
 
@@ -49,6 +50,7 @@ class Timing:
     speedup: Measurement  # over eager, round by round
     folded: Measurement | None = None  # BatchNorm folded, channels_last
     speedup_over_folded: Measurement | None = None
+    waiting: float = 0.0  # the share of the measurement spent waiting for a free processor
 
     @classmethod
     def of(cls, batch: int, eager: Spread, optimized: Spread, folded: Spread | None) -> Timing:
@@ -71,8 +73,12 @@ class Timing:
         return max(each.variation for each in (self.eager, self.optimized, self.speedup))
 
     @property
+    def busy(self) -> bool:
+        return self.waiting > _STEADY
+
+    @property
     def noisy(self) -> bool:
-        return self.variation > _STEADY
+        return self.busy or self.variation > _STEADY
 
 
 @dataclass(frozen=True)

@@ -123,12 +123,13 @@ def time_saved(report: ReportData) -> list[TimeSaved]:
     if timing.folded is not None:
         saved = timing.eager.median - timing.folded.median
         parts.append(TimeSaved("Fusion: BatchNorm folded, channels_last", saved))
-    gains: dict[str, list[float]] = defaultdict(list)
+    gains: dict[tuple[str, str], list[float]] = defaultdict(list)
     for layer in report.layers:
         if layer.implementation != "torch" and layer.torch_seconds and layer.seconds:
-            gains[layer.implementation].append(layer.torch_seconds - layer.seconds)
-    for name, each in sorted(gains.items(), key=lambda item: -sum(item[1])):
-        parts.append(TimeSaved(f"{name}, {counted(len(each), 'layer')}", sum(each), name))
+            choice = choice_name(layer, report), layer.implementation
+            gains[choice].append(layer.torch_seconds - layer.seconds)
+    for (name, implementation), each in sorted(gains.items(), key=lambda item: -sum(item[1])):
+        parts.append(TimeSaved(f"{name}, {counted(len(each), 'layer')}", sum(each), implementation))
     rest = timing.eager.median - timing.optimized.median - sum(part.seconds for part in parts)
     return [*parts, TimeSaved("The rest: fused epilogues, layouts, dispatch", rest)]
 

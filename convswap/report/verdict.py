@@ -145,8 +145,12 @@ def _speed(report: ReportData) -> list[Fact]:
         text += f"; {folded.median:.2f}x over folded channels_last"
     facts = [Fact("Speedup", text)]
     if timing.noisy:
-        noise = f"times varied by {timing.variation:.0%} on this machine, so speedups are rough"
-        facts.append(Fact("  noise", noise, alarming=True))
+        noise = (
+            f"the processors were busy with other work {timing.waiting:.0%} of the time"
+            if timing.busy
+            else f"times varied by {timing.variation:.0%} on this machine"
+        )
+        facts.append(Fact("  noise", f"{noise}, so speedups are rough", alarming=True))
     return facts
 
 

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import torch
 
 _PROCESS = Path("/proc/self")
+_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 # By file system type, the files of a group that together hold its quota and then its period.
 _QUOTA_FILES = {"cgroup2": ("cpu.max",), "cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
@@ -52,6 +53,14 @@ def warn_of_quota() -> None:
 def _warn_once(message: str) -> None:
     # Python's own record of past warnings is lost whenever a library changes the filters.
     warnings.warn(message, stacklevel=4)
+
+
+def seconds_kept_waiting() -> float:
+    """How long this thread has been ready to run without a processor. Only Linux tells."""
+    try:
+        return int(_SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def _control_groups() -> Iterator[tuple[Path, tuple[str, ...]]]:

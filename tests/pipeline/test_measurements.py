@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 import convswap
 from convswap.frontend.capture.inputs import Example
 from convswap.pipeline import gains, profile, timing
-from convswap.support import timer
+from convswap.support import threads, timer
 from convswap.support.timer import Spread
 
 X = torch.ones(1, 4, 8, 8)
@@ -20,7 +20,7 @@ X = torch.ones(1, 4, 8, 8)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     clock.perf_counter = lambda: clock.now
-    for module in (timer, profile):
+    for module in (timer, timing, profile):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -39,6 +39,20 @@ def test_stalls_count_against_the_faster_model_as_they_do_in_a_loop(clock):
 
     result = timing.time_against_baselines(Stalling(1), Stalling(4), None, Example((X,)))
     assert result.speedup.median == pytest.approx(4)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.6])
+def test_steady_competition_for_the_processors_is_noise(clock, share, monkeypatch, tmp_path):
+    class Steady(nn.Module):
+        def forward(self, x):
+            clock.now += 1
+            statistics.write_text(f"7 {round((5 + share * clock.now) * 1e9)} 7\n")
+
+    (statistics := tmp_path / "schedstat").write_text("7 5000000000 7\n")
+    monkeypatch.setattr(threads, "_SCHEDULER_STATISTICS", statistics)
+    result = timing.time_against_baselines(Steady(), Steady(), None, Example((X,)))
+    assert result.variation == 0 and result.waiting == pytest.approx(share)
+    assert result.noisy == bool(share)
 
 
 def test_time_is_divided_between_generated_code_and_named_operations(clock):

@@ -265,6 +265,7 @@ def test_another_kind_of_step_and_precision_need_no_renderer_of_their_own():
     report = replace(PLAIN, steps=(step,), layers=layers)
     assert "Quantising adds 1.60x, with 1 layer in int8" in in_words(report, False)
     assert "ellr int8 1 50%" in in_words(report, False)
+    assert "ellr int8, 1 layer" in Page(report.to_html()).text
     assert "-1.0points of top-1" in Page(report.to_html()).text
 
 
@@ -283,6 +284,8 @@ def test_a_noisy_machine_is_called_so():
     noisy = Timing.of(2, Spread((0.02, 0.025, 0.03)), spread(0.01), None)
     assert "times varied by 20%" in in_words(replace(PLAIN, timing=noisy), False)
     assert "noisy" in replace(PLAIN, timing=noisy).to_html()
+    busy = replace(PLAIN, timing=replace(PLAIN.timing, waiting=0.6))
+    assert "busy with other work 60% of the time" in in_words(busy, False)
     assert "varied" not in in_words(PLAIN) and "noisy" not in PLAIN.to_html()
 
 
