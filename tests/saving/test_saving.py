@@ -188,11 +188,12 @@ def test_other_dtypes_tied_weights_and_masks(round_trip, dtype):
 
 
 def test_lossy_options_survive_and_are_off_for_the_probe(tmp_path):
-    fast = convswap.optimize(Wrapped(torch.relu), X, force="fft", compress_rate=60)
+    model = Wrapped(torch.relu)
+    fast = convswap.optimize(model, X, force="fft", compress_rate=60)
     convswap.save(fast, tmp_path / "model")
     loaded = convswap.load(tmp_path / "model")
     close(loaded(X), fast(X))
-    assert (loaded(X) - fast.conv(X).relu()).abs().max() > 0.01
+    assert (loaded(X) - model(X)).abs().max() > 0.01
 
 
 @pytest.mark.filterwarnings("ignore:convswap runs PyTorch's convolution")
