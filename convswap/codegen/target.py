@@ -53,6 +53,12 @@ class Target:
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    def x86_intrinsic(self, sse: str, avx2: str, avx512: str) -> str | None:
+        """The full name of the one for this vector width, if the processor has it."""
+        names = {4: sse, 8: avx2, 16: avx512}
+        needs = {4: ("ssse3", "avx2"), 8: ("avx2",), 16: ("avx512bw",)}[self.lanes]
+        return f"llvm.x86.{names[self.lanes]}" if any(map(self.has, needs)) else None
+
 
 _AVX2 = "+avx2,+fma"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"

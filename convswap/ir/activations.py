@@ -43,6 +43,12 @@ class Activation:
         return _TABLE[self.kind].on_vector(vector, self)
 
     @property
+    def limits(self) -> tuple[float, float] | None:
+        """If it does nothing but clamp, between what."""
+        limits = _TABLE[self.kind].limits
+        return limits(self) if limits else None
+
+    @property
     def post_op(self) -> PostOp | None:
         """The name, scalars and algorithm by which torch's oneDNN operators know it."""
         post_op = _TABLE[self.kind].post_op
@@ -58,6 +64,7 @@ class _Row:
     on_vector: Callable[[Any, Activation], Any]
     in_place: Callable[[Tensor, Activation], Tensor] | None = None
     post_op: Callable[[Activation], PostOp] | None = None
+    limits: Callable[[Activation], tuple[float, float]] | None = None
 
 
 def _plain(inplace: bool = False) -> dict[str, Any]:
@@ -79,13 +86,20 @@ def _hard_gate(x: Any) -> Any:
 _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 
 _TABLE = {
-    "identity": _Row({}, lambda x, _: x, lambda x, _: x, post_op=lambda _: ("none", [], "")),
+    "identity": _Row(
+        {},
+        lambda x, _: x,
+        lambda x, _: x,
+        post_op=lambda _: ("none", [], ""),
+        limits=lambda _: (-math.inf, math.inf),
+    ),
     "relu": _Row(
         {"relu": _plain, "clamp": _from_zero, "clip": _from_zero},
         in_torch=lambda x, _: F.relu(x),
         on_vector=lambda x, _: x.at_least(0.0),
         in_place=lambda x, _: x.relu_(),
         post_op=lambda _: ("relu", [], ""),
+        limits=lambda _: (0, math.inf),
     ),
     "clamp": _Row(
         {
@@ -98,6 +112,7 @@ _TABLE = {
         on_vector=lambda x, a: x.at_least(a.low).at_most(a.high),
         in_place=lambda x, a: x.clamp_(a.low, a.high),
         post_op=lambda a: ("hardtanh", [a.low, a.high], ""),
+        limits=lambda a: (a.low, a.high),
     ),
     "leaky_relu": _Row(
         {"leaky_relu": lambda negative_slope=0.01, inplace=False: {"slope": negative_slope}},

@@ -10,7 +10,7 @@ import torch
 
 from convswap.ir.plan import Choice
 from convswap.kernels import registry
-from convswap.kernels.cpu.generated import Generated
+from convswap.kernels.cpu.generated import Native
 from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.support.timer import time_interleaved
 from convswap.tuning.trials import wants_channels_last
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
 
 
 def kind_of(choice: Choice) -> Kind:
-    if isinstance(registry.find(choice.implementation, choice.method), Generated):
+    if isinstance(registry.find(choice.implementation, choice.method), Native):
         return Kind.NATIVE
     return Kind.CHANNELS_LAST if wants_channels_last(choice) else Kind.NCHW
 

@@ -30,19 +30,8 @@ _MAX_PIXELS = 2**30
 _MAX_STEP = 1024
 
 
-class Generated(Implementation, Generic[Layout]):
-    """A CPU kernel. Its layout fixes every size that packing and code must agree on."""
-
-    @abstractmethod
-    def layout(self, spec: ConvSpec, tiling: Tiling) -> Layout:
-        """A hashable value."""
-
-    @abstractmethod
-    def pack(self, layout: Layout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-        """The kernel's constants."""
-
-    @abstractmethod
-    def generate(self, layout: Layout) -> Kernel: ...
+class Native(Implementation):
+    """Runs as generated code on the CPU, and so can join a program."""
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         return None
@@ -56,15 +45,34 @@ class Generated(Implementation, Generic[Layout]):
             return f"the stride or dilation is above {_MAX_STEP}"
         return self.decline_shape(spec)
 
+
+class Generated(Native, Generic[Layout]):
+    """A float32 kernel. Its layout fixes every size that packing and code must agree on."""
+
+    @abstractmethod
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> Layout:
+        """A hashable value."""
+
+    @abstractmethod
+    def pack(self, layout: Layout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        """The kernel's constants."""
+
+    @abstractmethod
+    def generate(self, layout: Layout) -> Kernel: ...
+
     def build(
         self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling
     ) -> PackedKernel:
         layout = self.layout(spec, tiling)
-        kernel = _generate(self, layout)
-        if kernel.scratch_bytes > MEMORY_BOUND:
-            raise InputError(f"the workspace would take {kernel.scratch_bytes >> 20} MiB")
+        kernel = within_memory_bound(_generate(self, layout))
         biases = np.zeros(spec.out_channels, np.float32) if bias is None else _floats(bias)
         return PackedKernel(kernel, self.pack(layout, _floats(weight), biases))
+
+
+def within_memory_bound(kernel: Kernel) -> Kernel:
+    if kernel.scratch_bytes > MEMORY_BOUND:
+        raise InputError(f"the workspace would take {kernel.scratch_bytes >> 20} MiB")
+    return kernel
 
 
 def conv_builder(spec: ConvSpec, target: Target) -> KernelBuilder:

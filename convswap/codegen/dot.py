@@ -1,0 +1,99 @@
+"""Integer dot products within each 32-bit lane: a row for each way that processors do them.
+
+Where the target lacks a row's instruction, plain IR computes the same bits. So every row's packing
+and loops run on any processor.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from convswap.codegen.target import Target
+from convswap.codegen.values import Integers
+
+# (sums, inputs, weights) to the new sums
+MultiplyAdd = Callable[[Integers, Integers, Integers], Integers]
+
+
+@dataclass(frozen=True)
+class Dot:
+    of_bytes: MultiplyAdd  # four inputs by four signed weights
+    of_words: MultiplyAdd  # two signed 16-bit numbers by two
+    # With 16, a lane has two sums, which the weights must keep from overflowing until `widened`.
+    sum_width: int = 32
+    flip: int = 0  # inputs are exclusive-ored with this, where the instruction takes them as signed
+
+
+def dot_for(target: Target) -> Dot:
+    return _TABLE[target.dot]
+
+
+def widened(narrow_sums: Integers) -> Integers:
+    return _word_pairs(narrow_sums, narrow_sums.filled(1))
+
+
+def _vnni_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    if _has_vnni(sums.builder.target):
+        return _vnni("vpdpbusd", sums, inputs, weights)
+    return sums + _plain(inputs, weights, 8, 4, False)
+
+
+def _vnni_words(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    if _has_vnni(sums.builder.target):
+        return _vnni("vpdpwssd", sums, inputs, weights)
+    return _pair_words(sums, inputs, weights)
+
+
+def _has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni") or (target.has("avxvnni") and target.lanes <= 8)
+
+
+def _vnni(name: str, sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    b = sums.builder
+    operands = (inputs.regrouped(32), weights.regrouped(32))
+    return b.call(Integers, sums.type, f"llvm.x86.avx512.{name}.{32 * b.lanes}", sums, *operands)
+
+
+def _pair_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    b = sums.builder
+    names = ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
+    if name := b.target.x86_intrinsic(*names):
+        return sums + b.call(Integers, sums.type, name, inputs.regrouped(8), weights.regrouped(8))
+    pairs = _plain(inputs, weights, 8, 2, False)
+    return sums + pairs.intrinsic("smin", 2**15 - 1).intrinsic("smax", -(2**15)).resized(16)
+
+
+def _pair_words(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    return sums + _word_pairs(inputs, weights)
+
+
+def _word_pairs(inputs: Integers, weights: Integers) -> Integers:
+    b = inputs.builder
+    if name := b.target.x86_intrinsic("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"):
+        return b.call(Integers, b.zeros().type, name, inputs.regrouped(16), weights.regrouped(16))
+    return _plain(inputs, weights, 16, 2, True)
+
+
+def _signed_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    b = sums.builder
+    if not b.target.has("dotprod"):
+        return sums + _plain(inputs, weights, 8, 4, True)
+    operands = (weights.regrouped(8), inputs.regrouped(8))
+    return b.call(Integers, sums.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *operands)
+
+
+def _plain(inputs: Integers, weights: Integers, width: int, terms: int, signed: bool) -> Integers:
+    wide_inputs = inputs.regrouped(width).resized(32, signed=signed)
+    products = wide_inputs * weights.regrouped(width).resized(32, signed=True)
+    parts = (products.shuffle(range(term, products.count, terms)) for term in range(terms))
+    return functools.reduce(operator.add, parts)
+
+
+_TABLE = {
+    "vnni": Dot(_vnni_bytes, _vnni_words),  # AVX-512 VNNI and AVX-VNNI
+    "pairs": Dot(_pair_bytes, _pair_words, sum_width=16),  # SSSE3, AVX2 and AVX-512 without VNNI
+    "signed": Dot(_signed_bytes, _pair_words, flip=0x80),  # NEON
+}

@@ -1,0 +1,146 @@
+"""Every int8 kernel against the same integers summed in float64, for each kind of dot product."""
+
+import itertools
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from convswap.codegen.compiler import assembly
+from convswap.codegen.target import host_target, named_target
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.cpu.int8 import IMPLEMENTATIONS
+from convswap.kernels.cpu.int8.direct import Int8Direct
+from convswap.kernels.cpu.int8.winograd import Int8Winograd
+from convswap.runtime.steps import build_step
+from convswap.support.errors import InputError
+from convswap.support.tolerance import scaled_error
+from convswap.tuning.verification import Probe
+from tests.cases.convs import CASES, exact, padded
+from tests.cases.int8 import int8_layer
+from tests.cases.operations import ELEMENTS
+from tests.kernels.test_conformance import random_specs
+
+TARGETS = {
+    name: replace(
+        host_target(), lanes=lanes, registers=registers, dot=dot, l1_bytes=4096, l2_bytes=32768
+    )
+    for name, (lanes, registers, dot) in {
+        "avx512-vnni": (16, 32, "vnni"),
+        "avx512": (16, 32, "pairs"),
+        "avx-vnni": (8, 16, "vnni"),
+        "avx2": (8, 16, "pairs"),
+        "neon": (4, 32, "signed"),
+    }.items()
+}
+SQUARE = ConvSpec(2, 80, 80, (9, 10), (3, 3), padding=padded(1))
+every_kernel = pytest.mark.parametrize("kind", IMPLEMENTATIONS, ids=lambda kind: kind.__name__)
+
+
+def check(implementation, layer, tilings=slice(None)):
+    spec, weight, bias, inputs = layer
+    expected = exact(spec, weight, bias, inputs)
+    for tiling in implementation.tilings(spec, 1.0)[tilings]:
+        actual = build_step(implementation, spec, weight, bias, tiling)(*inputs)
+        error = scaled_error(actual, spec.int8.output.rounded_towards(expected, actual))
+        assert error < 2e-6, (spec, tiling, error)
+
+
+def square_for(implementation, **changes):
+    specs = (replace(SQUARE, groups=groups, **changes) for groups in (1, SQUARE.in_channels))
+    return next(spec for spec in specs if implementation.decline(spec) is None)
+
+
+@every_kernel
+@pytest.mark.parametrize("target", TARGETS)
+def test_cases(kind, target):
+    implementation = kind(TARGETS[target])
+    variants = itertools.cycle(itertools.product(ELEMENTS, ELEMENTS, (16, 0, 2)))
+    specs = [spec for spec in (*CASES.values(), SQUARE) if implementation.decline(spec) is None]
+    for number, spec in enumerate(specs):
+        source, result, run = next(itertools.islice(variants, 7, None))
+        check(implementation, int8_layer(spec, source, result, run), slice(number % 2, None, 2))
+    assert len(specs) > 1
+
+
+@every_kernel
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("run", [0, 1, 16])
+def test_the_largest_sums_do_not_saturate(kind, target, run):
+    implementation = kind(TARGETS[target])
+    check(implementation, int8_layer(square_for(implementation), run=run), slice(1))
+
+
+def test_winograd_takes_the_inputs_and_weights_that_its_transforms_enlarge_most():
+    signs = torch.tensor([1, -1, 1])
+    integers = (127 * signs[:, None] * signs).expand(SQUARE.weight_shape)
+    spec, weight, bias, (x,) = int8_layer(SQUARE, integers=integers)
+    checkers = (torch.arange(9)[:, None] // 2 + torch.arange(10) // 2) % 2 * 255.0
+    x[1:] = spec.int8.layer.input.decode(checkers.expand(1, 80, 9, 10))
+    check(Int8Winograd(host_target()), (spec, weight, bias, [x]))
+
+
+def test_sums_that_could_overflow_are_refused():
+    for kind, channels in ((Int8Winograd, 120), (Int8Direct, 7400)):
+        spec, weight, bias, _ = int8_layer(ConvSpec(1, channels, 2, (3, 3), (3, 3)), run=0)
+        implementation = kind(host_target())
+        with pytest.raises(InputError, match="sums could exceed"):
+            implementation.build(spec, weight, bias, implementation.tilings(spec, 1.0)[0])
+
+
+@pytest.mark.parametrize("kind", ACTIVATION_KINDS)
+def test_epilogues(kind):
+    activation = Activation(kind, low=-0.5, high=1.5, slope=0.1)
+    for residual, result in ((False, torch.uint8), (True, torch.uint8), (True, torch.bfloat16)):
+        spec = ConvSpec(1, 8, 48, (1, 2), (1, 1), residual=residual, activation=activation)
+        check(Int8Direct(host_target()), int8_layer(spec, result=result), slice(1))
+
+
+@pytest.mark.parametrize("target", ["avx512-vnni", "avx2", "neon"])
+def test_inputs_beyond_the_range_clamp_and_nan_is_the_lowest(target):
+    spec, weight, bias, (x,) = int8_layer(ConvSpec(1, 112, 8, (1, 6), (1, 1)), torch.float32)
+    x[:] = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e10])
+    check(Int8Direct(TARGETS[target]), (spec, weight, bias, [x]), slice(1))
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(random_specs(), st.sampled_from(list(TARGETS)), st.sampled_from(ELEMENTS), st.integers(1, 5))
+def test_random_layers(spec, target, source, threads):
+    for kind in IMPLEMENTATIONS:
+        implementation = kind(replace(TARGETS[target], threads=threads))
+        if implementation.decline(spec) is None:
+            check(implementation, int8_layer(spec, source), slice(-1, None))
+
+
+@every_kernel
+@pytest.mark.parametrize("result", ELEMENTS, ids=str)
+def test_the_planners_probe_tells_right_from_wrong(kind, result):
+    implementation = kind(host_target())
+    spec, weight, bias, _ = int8_layer(square_for(implementation), torch.bfloat16, result)
+    probe, tiling = Probe(spec, weight, bias), implementation.tilings(spec, 1.0)[0]
+    assert probe.error(build_step(implementation, spec, weight, bias, tiling)) <= probe.tolerance
+    wrong = build_step(implementation, spec, weight.flip(3), bias, tiling)
+    assert probe.error(wrong) > probe.tolerance
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx512-vnni", r"vpdp(busd|wssd)\s.*%zmm"),
+        ("avx512", r"vpmadd(ubsw|wd)\s.*%zmm"),
+        ("avx2", r"vpmadd(ubsw|wd)\s.*%ymm"),
+        ("aarch64", r"\b(sdot|smull|smlal)"),
+    ],
+)
+def test_each_target_has_its_own_instructions(kind, name, instruction):
+    implementation = kind(named_target(name))
+    spec, weight, bias, _ = int8_layer(square_for(implementation), torch.bfloat16, torch.uint8)
+    built = implementation.build(spec, weight, bias, implementation.tilings(spec, 1.0)[0])
+    text = assembly(built.kernel.source, implementation.target)
+    assert re.search(instruction, text)
+    assert not re.search(r"^\s+(callq?|bl)\s", text, re.MULTILINE)
