@@ -83,12 +83,12 @@ def measure(spec: ConvSpec, case: Case) -> Row:
     }
     # Each call is timed after an untimed one, as in a loop, and not in another's wake.
     seconds = time_interleaved(calls, budget=2 / len(case.specs), lead_in=1)
-    stock = min(seconds["nchw"], seconds["channels_last"], key=lambda spread: spread.median)
+    in_torch = min(seconds["nchw"], seconds["channels_last"], key=lambda spread: spread.median)
     return {
         "ran": choice.implementation,
-        "torch": 1e3 * stock.median,
+        "torch": 1e3 * in_torch.median,
         "ours": 1e3 * seconds["ours"].median,
-        "ratio": seconds["ours"].speedup_over(stock).median,
+        "ratio": seconds["ours"].speedup_over(in_torch).median,
     }
 
 

@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from convswap.support.errors import ConvswapError
+from convswap.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from convswap import functional
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from convswap.pipeline.api import optimize
     from convswap.saving import load, save
 
-__version__ = "0.1.0"
 __all__ = ["ELLR", "ConvswapError", "functional", "keep_zeros", "load", "optimize", "prune", "save"]
 
 # Imported on first use, so that the command line can answer --help without loading torch.

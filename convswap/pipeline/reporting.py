@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import convswap
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import Capture
 from convswap.ir.plan import LayerDecision
@@ -24,6 +23,7 @@ from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
 from convswap.report.public import Report
 from convswap.support.gpu import uses_tf32
 from convswap.support.threads import quota_warning
+from convswap.support.version import __version__
 
 _OTHER_CONVS = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _IN_PYTHON = "called from code that stays Python"
@@ -142,7 +142,7 @@ def environment(dtype: torch.dtype, device: torch.device) -> Environment:
         hardware=torch.cuda.get_device_name(device) if on_gpu else _processor(),
         tf32=uses_tf32(dtype, device.type) if on_gpu else None,
         versions={
-            "convswap": convswap.__version__,
+            "convswap": __version__,
             "torch": str(torch.__version__),
             "llvmlite": metadata.version("llvmlite"),
         },

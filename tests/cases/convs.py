@@ -1,15 +1,20 @@
 """Convolutions that every implementation must get right, and the check itself."""
 
+import random
 from dataclasses import replace
 
 import torch
 
-from convswap.ir.activations import Activation
+from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
+from convswap.kernels.cpu.generated import Native
 from convswap.runtime.steps import build_step
+from convswap.support.errors import InputError
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 RELU = Activation("relu")
+ACTIVATIONS = [Activation(kind, low=-0.5, high=1.5, slope=0.1) for kind in ACTIVATION_KINDS]
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 
 def padded(pixels):
@@ -49,9 +54,36 @@ CASES = {
 CASES["linear"] = ConvSpec(19, 70, 13, (1, 1), (1, 1), residual=True, activation=RELU)
 
 
+def random_specs(count, largest=12, **fixed):
+    rng = random.Random(count)
+    specs = []
+    while len(specs) < count:
+        groups = rng.choice([1, 1, 2, 3])
+        size = (rng.randint(1, largest), rng.randint(1, largest))
+        fields = {
+            "batch": rng.randint(1, 3),
+            "in_channels": groups * rng.randint(1, 4),
+            "out_channels": groups * rng.randint(1, 4),
+            "in_size": size,
+            "kernel": (rng.randint(1, 5), rng.randint(1, 5)),
+            "stride": (rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 3])),
+            "padding": tuple(rng.randint(0, 4) for _ in range(4)),
+            "dilation": (rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2])),
+            "groups": groups,
+            "residual": rng.random() < 0.5,
+            "activation": rng.choice(ACTIVATIONS),
+        }
+        try:
+            specs.append(ConvSpec(**(fields | fixed)))
+        except InputError:
+            continue
+    return specs
+
+
 def random_layer(spec, zeros=0.5):
     """Weight, bias and the step's arguments: signed, with an empty row whenever there are zeros."""
     weight = torch.randn(spec.weight_shape) * (torch.rand(spec.weight_shape) >= zeros)
+    weight *= spec.weight_shape[1] ** -0.5 / spec.kernel[0]  # sums near 1 exercise an activation
     if zeros and spec.out_channels > 1:
         weight[1] = 0
     inputs = [torch.randn(spec.in_shape), torch.randn(spec.out_shape)][: 1 + spec.residual]
@@ -65,13 +97,27 @@ def exact(spec, weight, bias, inputs):
     return spec.reference(x, weight.double(), None if bias is None else bias.double(), *residual)
 
 
-def check(implementation, spec, tiling, zeros=0.5, tolerance=LAYER_TOLERANCE):
+def check(implementation, spec, tiling, zeros=0.5, tolerance=None):
     """Compare with float64 on contiguous inputs, and on strided ones of another batch size."""
+    if tolerance is None:
+        # Generated kernels include Winograd's, and a GPU's libraries may choose it.
+        transforms = isinstance(implementation, Native) or spec.device != "cpu"
+        tolerance = LAYER_TOLERANCE if transforms else TOLERANCES[spec.dtype]
     weight, bias, inputs = random_layer(spec, zeros)
+    bias = bias if spec.in_size[0] % 4 else None
     step = build_step(implementation, spec, weight, bias, tiling)
     _, _, others = random_layer(replace(spec, batch=spec.batch + 1))
-    strided = [torch.stack([tensor, tensor], -1)[..., 1] for tensor in others]
+    strided = [torch.stack([tensor.mT, tensor.mT], -1)[..., 1].mT for tensor in others]
     for arguments in (inputs, strided):
-        error = scaled_error(step(*arguments), exact(spec, weight, bias, arguments))
-        assert error <= tolerance, (implementation.name, implementation.method, tiling, error)
+        before = [tensor.clone() for tensor in arguments]
+        actual = step(*arguments)
+        assert actual.dtype == spec.dtype
+        assert all(map(torch.equal, arguments, before))
+        error = scaled_error(actual, exact(spec, weight, bias, arguments))
+        assert error <= tolerance, (implementation.name, implementation.method, spec, tiling, error)
     return step
+
+
+def check_every_tiling(implementation, spec, zeros=0.5, tilings=None):
+    for tiling in tilings or implementation.tilings(spec, 1 - zeros):
+        check(implementation, spec, tiling, zeros)

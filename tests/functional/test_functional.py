@@ -13,7 +13,7 @@ from convswap.kernels.cpu.generated import Generated
 from convswap.kernels.torch.fft import pipeline
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from tests.cases.torch_convs import TOLERANCES
+from tests.cases.convs import TOLERANCES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 

@@ -16,7 +16,7 @@ from convswap.kernels.registry import implementations, refusal
 from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from tests.cases.convs import CASES, RELU, check, exact, padded, random_layer
+from tests.cases.convs import CASES, RELU, check, check_every_tiling, exact, padded, random_layer
 
 PLAIN = ConvSpec(1, 16, 16, (9, 9), (3, 3), padding=padded(1))
 
@@ -33,11 +33,6 @@ ON_CPU = [each for each in implementations() if accepted(each, CASES.values())]
 GENERATED = [each for each in ON_CPU if isinstance(each, Generated)]
 every_implementation = pytest.mark.parametrize("implementation", ON_CPU, ids=label)
 every_generated = pytest.mark.parametrize("implementation", GENERATED, ids=label)
-
-
-def check_every_tiling(implementation, spec, zeros=0.5):
-    for tiling in implementation.tilings(spec, 1 - zeros):
-        check(implementation, spec, tiling, zeros)
 
 
 def plain_layer(implementation, **changes):

@@ -7,7 +7,13 @@ from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.torch.common import MEMORY_FORMATS
 from convswap.runtime.steps import build_step
-from tests.cases.torch_convs import ACTIVATIONS, TOLERANCES, check, random_specs, tensors_for
+from tests.cases.convs import (
+    ACTIVATIONS,
+    TOLERANCES,
+    check_every_tiling,
+    random_layer,
+    random_specs,
+)
 
 
 def steps(spec, weight, bias):
@@ -22,12 +28,12 @@ def test_every_method_matches_float64(dtype):
         methods, _ = registry.accepting("torch", spec)
         assert "eager" in [each.method for each in methods]
         for method in methods:
-            check(method, spec)
+            check_every_tiling(method, spec)
 
 
 def test_the_output_has_the_tilings_layout_at_any_batch_size():
     for spec in random_specs(20):
-        weight, bias, inputs = tensors_for(spec)
+        weight, bias, inputs = random_layer(spec)
         for tiling, step in steps(spec, weight, bias):
             for repeats in (0, 1, 3):
                 batch = [each.repeat(repeats, 1, 1, 1) for each in inputs]
@@ -40,7 +46,7 @@ def test_the_output_has_the_tilings_layout_at_any_batch_size():
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.kind)
 def test_nan_survives_the_epilogue(activation, residual):
     spec = ConvSpec(1, 16, 16, (6, 6), (3, 3), residual=residual, activation=activation)
-    weight, bias, inputs = tensors_for(spec, density=1)
+    weight, bias, inputs = random_layer(spec, zeros=0)
     inputs[0][0, 3, 0, 0] = math.nan
     expected = spec.reference(inputs[0], weight, bias, *inputs[1:])
     assert expected.isnan().any()
@@ -59,4 +65,4 @@ def test_nan_survives_the_epilogue(activation, residual):
 )
 def test_shapes_that_onednn_gets_wrong(spec):
     for method in registry.accepting("torch", spec)[0]:
-        check(method, spec)
+        check_every_tiling(method, spec)

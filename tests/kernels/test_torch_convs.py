@@ -9,7 +9,7 @@ from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.torch.picker import picker_matrix
 from convswap.kernels.torch.taps import live_taps, reaching_taps
-from tests.cases.torch_convs import TOLERANCES, check, random_specs, tensors_for
+from tests.cases.convs import TOLERANCES, check_every_tiling, random_layer, random_specs
 
 
 @pytest.fixture(params=["shift", "picker", "ellr"])
@@ -20,13 +20,13 @@ def ops(request):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_matches_float64(ops, dtype):
     for spec in random_specs(50, dtype=dtype):
-        check(ops, spec)
+        check_every_tiling(ops, spec)
 
 
-@pytest.mark.parametrize("density", [0, 0.02, 1])
-def test_any_density(ops, density):
+@pytest.mark.parametrize("zeros", [1, 0.98, 0])
+def test_any_density(ops, zeros):
     for spec in random_specs(10):
-        check(ops, spec, density=density)
+        check_every_tiling(ops, spec, zeros)
 
 
 @pytest.mark.parametrize(
@@ -40,18 +40,18 @@ def test_any_density(ops, density):
     ids=["bands of rows", "runs of images", "depthwise", "one long row"],
 )
 def test_inputs_larger_than_a_piece(ops, spec):
-    check(ops, spec)
+    check_every_tiling(ops, spec)
 
 
 def test_an_empty_batch(ops):
     spec = ConvSpec(1, 2, 3, (5, 5), (3, 3))
-    weight, bias, (x,) = tensors_for(spec)
+    weight, bias, (x,) = random_layer(spec)
     assert ops.build(spec, weight, bias, {})(x[:0]).shape == (0, 3, 3, 3)
 
 
 def test_nan_reaches_the_same_outputs_as_in_eager(ops):
     spec = ConvSpec(2, 4, 4, (8, 8), (3, 3), padding=(1, 1, 1, 1), groups=2)
-    weight, bias, (x,) = tensors_for(spec, density=1)
+    weight, bias, (x,) = random_layer(spec, zeros=0)
     x[1, 0, 2, 7] = math.nan
     actual = ops.build(spec, weight, bias, {})(x)
     torch.testing.assert_close(actual, spec.reference(x, weight, bias), equal_nan=True)

@@ -13,7 +13,13 @@ from convswap.kernels.torch.fft.small_maps import SmallMapPipeline
 from convswap.kernels.torch.fft.spectrum import Rings
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from tests.cases.torch_convs import ACTIVATIONS, TOLERANCES, check, random_specs, tensors_for
+from tests.cases.convs import (
+    ACTIVATIONS,
+    TOLERANCES,
+    check_every_tiling,
+    random_layer,
+    random_specs,
+)
 
 FFT = registry.find("fft", "ops")
 EVERY_WAY = [
@@ -28,19 +34,19 @@ SAME = ConvSpec(3, 2, 4, (15, 15), (3, 3), padding=(1, 1, 1, 1), dtype=torch.flo
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_every_tuned_tiling_matches_float64(dtype):
     for spec in random_specs(25, largest=30, dtype=dtype):
-        check(FFT, spec)
+        check_every_tiling(FFT, spec)
 
 
 @pytest.mark.parametrize("largest", [3, 14])
 def test_tiles_sizes_and_channel_sums(largest):
     for spec in random_specs(80, largest, dtype=torch.float64):
-        check(FFT, spec, EVERY_WAY)
+        check_every_tiling(FFT, spec, tilings=EVERY_WAY)
 
 
 def test_one_band_of_tiles_at_a_time(monkeypatch):
     monkeypatch.setattr(pipeline.Pipeline, "pieces", single_bands)
     for spec in random_specs(40, dtype=torch.float64):
-        check(FFT, spec, [{"tile": 4}])
+        check_every_tiling(FFT, spec, tilings=[{"tile": 4}])
 
 
 def single_bands(self, batch):
@@ -50,7 +56,7 @@ def single_bands(self, batch):
 @pytest.mark.parametrize("rate", [0, 50])
 def test_small_maps_give_what_the_fft_does(rate):
     for spec in random_specs(60, largest=6, dtype=torch.float64, groups=1):
-        weight, _, (x, *_) = tensors_for(spec)
+        weight, _, (x, *_) = random_layer(spec)
         grad = torch.randn(spec.out_shape, dtype=x.dtype)
         results = []
         for kind in (SmallMapPipeline, pipeline.Pipeline):
@@ -76,7 +82,7 @@ def test_small_maps_get_the_smallest_circular_size(pixels, size):
 def test_non_finite_input_never_comes_out_finite(pixels, poison, options):
     for activation in ACTIVATIONS:
         spec = replace(SAME, in_size=(pixels, pixels), activation=activation, dtype=torch.float32)
-        weight, bias, (x,) = tensors_for(spec, density=1)
+        weight, bias, (x,) = random_layer(spec, zeros=0)
         x[1, 0, 0, 0] = poison
         y = FFT.build(spec, weight, bias, options)(x)
         assert y[1, :, :2, :2].isnan().all()
@@ -97,7 +103,7 @@ def circular_conv(x, weight, bias):
 @pytest.mark.parametrize("channel_sum", ["gemm", "direct"])
 @pytest.mark.parametrize("rate", [10, 50, 99.9])
 def test_compress_rate_is_a_low_pass_filter(rate, channel_sum):
-    weight, bias, (x,) = tensors_for(SAME)
+    weight, bias, (x,) = random_layer(SAME)
     kept = math.ceil(256 * (1 - rate / 100))
     filtered = low_passed(x, lambda distance: distance <= distance.flatten().kthvalue(kept).values)
     step = FFT.build(SAME, weight, bias, {"compress_rate": rate, "channel_sum": channel_sum})
@@ -113,7 +119,7 @@ def test_compress_rate_discards_that_share(size):
 
 @pytest.mark.parametrize("percent", [50, 95])
 def test_preserve_energy_keeps_each_samples_own_share(percent):
-    weight, bias, (x,) = tensors_for(SAME)
+    weight, bias, (x,) = random_layer(SAME)
     x[0] = 1000 * x[0].cumsum(1).cumsum(2)
     y = FFT.build(SAME, weight, bias, {"preserve_energy": percent})(x)
     for sample, actual in zip(x.split(1), y.split(1), strict=True):
@@ -126,7 +132,7 @@ def test_preserve_energy_keeps_each_samples_own_share(percent):
 @pytest.mark.parametrize("tile", [0, 8])
 @pytest.mark.parametrize("options", LOSSY, ids=str)
 def test_a_sample_does_not_depend_on_its_batch_mates(options, tile):
-    weight, bias, (x,) = tensors_for(SAME)
+    weight, bias, (x,) = random_layer(SAME)
     x[1] = 1e6
     x[2] = 0
     step = FFT.build(SAME, weight, bias, options | {"tile": tile})
@@ -146,7 +152,7 @@ def test_a_sample_does_not_depend_on_its_batch_mates(options, tile):
 )
 def test_bad_percentages_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
-        FFT.build(SAME, *tensors_for(SAME)[:2], options)
+        FFT.build(SAME, *random_layer(SAME)[:2], options)
 
 
 def test_the_memory_bound():
@@ -159,7 +165,7 @@ def test_the_memory_bound():
 
 
 def test_every_phase_is_timed():
-    weight, bias, (x,) = tensors_for(SAME)
+    weight, bias, (x,) = random_layer(SAME)
     phases = time_phases(SAME, weight, bias, {}, x, rounds=2)
     assert list(phases) == ["pad", "forward transform", "product", "inverse transform", "crop"]
     assert all(len(spread.samples) == 2 and spread.median > 0 for spread in phases.values())

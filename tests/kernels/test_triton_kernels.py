@@ -20,8 +20,7 @@ from convswap.support.errors import InputError
 from convswap.support.timer import Spread
 from convswap.support.tolerance import scaled_error
 from convswap.tuning import trials
-from tests.cases import torch_convs as ops_cases
-from tests.cases.convs import CASES, RELU, check, exact, padded, random_layer
+from tests.cases.convs import ACTIVATIONS, CASES, RELU, check, exact, padded, random_layer
 from tests.cases.gpu_models import SmallResidual
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -102,7 +101,7 @@ def test_dense_and_empty_weights(kernel, zeros):
     check(kernel, SMALL, largest(kernel.tilings(SMALL, 1 - zeros)), zeros)
 
 
-@pytest.mark.parametrize("activation", ops_cases.ACTIVATIONS, ids=lambda each: each.kind)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.kind)
 def test_activations_keep_nan(kernel, activation):
     spec = ConvSpec(1, 2, 3, (3, 4), (1, 1), activation=activation, device=DEVICE)
     weight, _, (x,) = random_layer(spec, zeros=0)

@@ -144,8 +144,12 @@ def test_an_entry_under_another_key_is_refused(own_cache):
 @pytest.mark.parametrize(("conversion", "middle"), [(0.0, "torch"), (0.3, "shift")])
 def test_a_layout_change_must_pay_for_itself(conversion, middle):
     native = Choice("shift", "strips")
-    stock = Choice("torch", "eager", {"layout": "channels_last"})
-    contenders = [[(1.0, native), (2.0, stock)], [(0.5, stock), (1.0, native)], [(1.0, native)]]
+    in_torch = Choice("torch", "eager", {"layout": "channels_last"})
+    contenders = [
+        [(1.0, native), (2.0, in_torch)],
+        [(0.5, in_torch), (1.0, native)],
+        [(1.0, native)],
+    ]
     path = cheapest_path(contenders, [conversion] * 4, Kind.NCHW)
     assert [choice.implementation for choice in path] == ["shift", middle, "shift"]
 
