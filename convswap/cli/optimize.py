@@ -12,6 +12,7 @@ from convswap.cli.machine import use_machine
 from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
 from convswap.report.progress import progress_bars
 from convswap.report.text import Fact
+from convswap.support.errors import InputError
 
 Output = Annotated[
     Path | None,
@@ -25,6 +26,7 @@ def optimize(
     random_weights: options.RandomWeights = False,
     input_size: options.InputSize = None,
     batch_size: options.BatchSize = 1,
+    precision: pruning_options.Precision = None,
     prune: options.Prune = None,
     pattern: pruning_options.Pattern = None,
     max_drop: pruning_options.MaxDrop = None,
@@ -51,8 +53,20 @@ def optimize(
 ) -> None:
     """Give each convolution its fastest correct implementation, and report the speedup."""
     pruning = pruning_options.PruningFlags(
-        prune, pattern, max_drop, keep, calibration, eval_folder, classes, mean, std, seed
+        prune,
+        pattern,
+        max_drop,
+        keep,
+        calibration,
+        eval_folder,
+        classes,
+        mean,
+        std,
+        seed,
+        precision,
     ).arguments()
+    if precision and (device, dtype) != ("cpu", "float32"):
+        raise InputError("--precision int8 needs --device cpu and --dtype float32")
     inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
     check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
     use_machine(device, threads)
@@ -74,6 +88,7 @@ def optimize(
             preserve_energy=preserve_energy,
             next_power2=next_power2 or None,
             progress=progress,
+            precision=precision,
             prune=prune,
             **pruning,
         )

@@ -20,7 +20,7 @@ DTYPES = ("float32", "float16", "bfloat16", "float64")
 MODEL_PANEL = "Model and input"
 MACHINE_PANEL = "Machine"
 CHOICE_PANEL = "Choice of implementations"
-PRUNING_PANEL = "Pruning (lossy)"
+PRUNING_PANEL = "Pruning and int8 (lossy)"
 OUTPUT_PANEL = "Output"
 
 

@@ -1,4 +1,4 @@
-"""The options of pruning, which `optimize` and `prune` share."""
+"""The options of the lossy steps, most of which `optimize` and `prune` share."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ def _option(flag: str, metavar: str, help: str, **settings: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=PRUNING_PANEL, **settings)
 
 
+Precision = Annotated[
+    str | None,
+    _option("--precision", "int8", "Quantise the layers that gain from it. CPU only."),
+]
 Pattern = Annotated[
     str | None, _option("--pattern", "N:M", "Keep N of every M consecutive weights, such as 2:4.")
 ]
@@ -32,7 +36,7 @@ MaxDrop = Annotated[
     ),
 ]
 Keep = Annotated[
-    list[str] | None, _option("--keep", "GLOB", "Leave these layers unpruned. Repeatable.")
+    list[str] | None, _option("--keep", "GLOB", "Leave these layers as they are. Repeatable.")
 ]
 Calibration = Annotated[
     str | None,
@@ -60,7 +64,7 @@ Mean = Annotated[
     _option("--mean", "R,G,B", "Subtracted from pixels in 0 to 1; by default the model's own."),
 ]
 Std = Annotated[str | None, _option("--std", "R,G,B", "Pixels are then divided by this.")]
-Seed = Annotated[int, _option("--seed", "N", "The same seed gives the same pruning.")]
+Seed = Annotated[int, _option("--seed", "N", "The same seed gives the same weights.")]
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,14 @@ class PruningFlags:
     mean: str | None
     std: str | None
     seed: int
+    precision: str | None = None
 
     @property
     def prunes(self) -> bool:
         return (self.amount, self.pattern, self.max_drop) != (None, None, None)
 
     def arguments(self) -> dict[str, Any]:
-        """As keywords, all but the amount. Mistakes that need no model are caught here, at once."""
+        """As keywords, all but amount and precision. Mistakes that need no model show here."""
         self._check_combination()
         calibration: str | Path | None = self.calibration
         if calibration is not None and calibration not in _CALIBRATION_WORDS:
@@ -101,6 +106,8 @@ class PruningFlags:
         }
 
     def _check_combination(self) -> None:
+        if self.precision not in (None, "int8"):
+            raise InputError(f"--precision takes int8, got {self.precision!r}; floats are --dtype")
         if self.max_drop is not None and self.amount is not None:
             raise InputError("--max-drop chooses how much to prune; leave out --prune")
         if self.max_drop is not None and self.eval_folder is None:
@@ -111,8 +118,10 @@ class PruningFlags:
         if self.eval_folder is None:
             idle |= {"--mean": self.mean, "--std": self.std}
         for flag, value in idle.items():
-            if value and not self.prunes:
-                raise InputError(f"{flag} has no effect without --prune, --pattern or --max-drop")
+            if value and not self.prunes and self.precision is None:
+                raise InputError(
+                    f"{flag} has no effect without --prune, --pattern, --max-drop or --precision"
+                )
 
 
 def _folder(flag: str, typed: str | Path) -> Path:

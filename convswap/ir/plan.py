@@ -66,6 +66,7 @@ class RegionPlan:
     quantized: Mapping[int, QuantizedLayer] = field(default_factory=dict)
 
     def exact(self) -> RegionPlan:
-        """This plan with every lossy option turned off."""
-        choices = {value: replace(choice, lossy={}) for value, choice in self.choices.items()}
+        """This plan with every lossy option turned off. torch runs what were int8 layers."""
+        floats = [value for value in self.choices if value not in self.quantized]
+        choices = {value: replace(self.choices[value], lossy={}) for value in floats}
         return replace(self, choices=choices, quantized={})

@@ -12,6 +12,7 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
 from convswap.pipeline.baseline import fold
+from convswap.pipeline.int8_parity import check_int8
 from convswap.pipeline.parity import check_parity, distance
 from convswap.pipeline.planning import ModelPlan
 from convswap.pipeline.timing import time_against_baselines
@@ -20,7 +21,7 @@ from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
 
 # Smaller differences are within what two timings of one model differ by.
-_NOISE = 1.02
+NOISE = 1.02
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def rewrite_and_check(
     for example in examples:
         progress("Checking parity", len(parities), len(examples))
         parities.append(check_parity(fast, model, example))
+    if planned.quantized and all(parity.passed for parity in parities):
+        fast = build(planned.plans)
+        parities = [check_int8(fast, *each) for each in zip(examples, parities, strict=True)]
     progress("Checking parity", len(examples), len(examples))
     if failed := next((parity for parity in parities if not parity.passed), None):
         failure = (
@@ -104,5 +108,5 @@ def _time(
 def _measurably_faster(timings: Sequence[Timing]) -> bool:
     """At one size at least, and slower at none."""
     speedups = [timing.speedup for timing in timings]
-    faster = any(speedup.median >= _NOISE and speedup.low > 1 for speedup in speedups)
-    return faster and all(speedup.median * _NOISE >= 1 for speedup in speedups)
+    faster = any(speedup.median >= NOISE and speedup.low > 1 for speedup in speedups)
+    return faster and all(speedup.median * NOISE >= 1 for speedup in speedups)

@@ -16,6 +16,7 @@ from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.planning import Preferences
+from convswap.pipeline.precision import check_precision
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.pipeline.timing import time_models
 from convswap.report.public import Report
@@ -31,6 +32,7 @@ def optimize(
     shapes: Sequence[Sequence[int]] = (),
     force: str | None = None,
     rules: str | os.PathLike[str] | None = None,
+    precision: str | None = None,
     prune: float | None = None,
     calibration: Any = None,
     pattern: str | None = None,
@@ -54,32 +56,49 @@ def optimize(
     valid, and `rules` a rule file. `progress` is True for bars, or a function of the stage, the
     steps done and their total.
 
-    The result is exact unless a lossy option is given: `prune`, `pattern` or `max_drop`, which go
-    with the arguments from `calibration` to `evaluate`; or FFT's `compress_rate` and
-    `preserve_energy`. Its `report` says what was chosen, and what that gained and cost.
+    The result is exact unless a lossy option is given: `precision="int8"`, `prune`, `pattern` or
+    `max_drop`, which go with the arguments from `calibration` to `evaluate`; or FFT's
+    `compress_rate` and `preserve_energy`. Its `report` says what was chosen, and what that gained
+    and cost.
     """
     fft = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
     preferences = Preferences.checked(rules, force, **fft, next_power2=next_power2)
     prunes = not (prune is None and pattern is None and max_drop is None)
-    if not prunes and (calibration is not None or keep):
-        raise InputError("calibration and keep apply to pruning: give prune, pattern or max_drop")
+    if not prunes and precision is None and (calibration is not None or keep):
+        raise InputError(
+            "calibration and keep apply to pruning and int8: "
+            "give prune, pattern, max_drop or precision"
+        )
+    if precision is not None and (compress_rate, preserve_energy) != (None, None):
+        raise InputError("int8 has no FFT: give precision or the lossy FFT options, not both")
     with plain_torch(), _reporter(progress) as reporter:
         model = plain_copy(model)
+        if precision is not None:
+            check_precision(precision, model, calibration)
         example = example_for(model, example_inputs).copy()
         examples = [example, *map(example.resized, () if shapes is None else shapes)]
         for each in examples:  # before any slow work
             with trial(model):
                 run_or_explain(model, each)
+        options: dict[str, Any] = {
+            "example_inputs": example, "calibration": calibration, "keep": keep, "mean": mean,
+            "std": std, "seed": seed, "eval_data": eval_data, "classes": classes,
+            "evaluate": evaluate, "progress": reporter,
+        }  # fmt: skip
+        pruning: dict[str, Any] = {
+            "amount": prune if prunes else 0.0, "pattern": pattern, "max_drop": max_drop,
+            "latency": _Latency(example, preferences),
+        }  # fmt: skip
+        if precision is not None:
+            from convswap.pipeline.int8 import optimize_int8
+
+            options |= {"precision": precision, **(pruning if prunes else {})}
+            return optimize_int8(model, examples, preferences, options)
         original, summary = model, None
         if prunes or eval_data is not None or evaluate is not None:
             from convswap.compress.prune import prune_with_summary
 
-            model, summary = prune_with_summary(
-                model, prune if prunes else 0.0, example_inputs=example, calibration=calibration,
-                pattern=pattern, keep=keep, mean=mean, std=std, seed=seed, eval_data=eval_data,
-                classes=classes, evaluate=evaluate, max_drop=max_drop, progress=reporter,
-                latency=_Latency(example, preferences),
-            )  # fmt: skip
+            model, summary = prune_with_summary(model, **pruning, **options)
         fast = swap_convolutions(model, examples, preferences, reporter)
         starts = [(step, original) for step in pruning_steps(summary)]
         starts += [(step, model) for step in fast.report.fft_steps()]

@@ -26,7 +26,7 @@ def measure_gains(
     preferences: Preferences,
     progress: Progress,
 ) -> tuple[LossyStep, ...]:
-    """Each step comes with the plain model that it started from, and `fast` has had them all."""
+    """Each step comes with the model that it started from, and `fast` has had them all."""
     unmeasured = tuple(step for step, _ in steps)
     if not steps or fast.report.kept_original:
         return unmeasured
@@ -36,7 +36,12 @@ def measure_gains(
 
     exact = replace(preferences, options={})
     try:
-        models = [swap_convolutions(before, [example], exact, advance) for _, before in steps]
+        models = [
+            before
+            if isinstance(before, OptimizedModel)
+            else swap_convolutions(before, [example], exact, advance)
+            for _, before in steps
+        ]
     except ParityError:  # a forced implementation, on weights that are not being returned
         return unmeasured
     with on_device(example.image.device):

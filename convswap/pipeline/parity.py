@@ -85,7 +85,7 @@ def _compare_on_inputs(
     )
     precise = plain_copy(original).double() if coarse else None
     total, seen = Difference(), []
-    for inputs in (example, *_fresh(example)):
+    for inputs in (example, *fresh_inputs(example)):
         try:
             expected = _run(original, inputs)
         except Exception:
@@ -192,7 +192,7 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _fresh(example: Example) -> Iterator[Example]:
+def fresh_inputs(example: Example) -> Iterator[Example]:
     """The example's values in another order, which keeps their range, then signed noise."""
     generator = torch.Generator().manual_seed(1)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from convswap.frontend.module.forward import Plans
 from convswap.ir.plan import LayerDecision, Tiling
+from convswap.ir.quantization import QuantizedLayer
 from convswap.kernels.registry import implementation_names
 from convswap.pipeline.inventory import RegionInventory, RegionVisit
 from convswap.support.errors import InputError
@@ -36,6 +38,12 @@ class Preferences:
         check_options("fft", given)
         return cls(load_rules(rules), force, {"fft": given} if given else {})
 
+    def pin(self, decision: LayerDecision) -> str | None:
+        return self.rules.propose(decision.name, decision.spec, decision.sparsity).pinned
+
+    def insist_on(self, decision: LayerDecision) -> bool:
+        return decision.choice.implementation == (self.force or self.pin(decision))
+
 
 @dataclass(frozen=True)
 class ModelPlan:
@@ -49,11 +57,19 @@ class ModelPlan:
 
     @property
     def lossy(self) -> bool:
-        return self.exact != self.plans
+        """Whether an FFT option is on."""
+        return any(each.choice.lossy for decisions in self.decisions for each in decisions)
+
+    @property
+    def quantized(self) -> bool:
+        return any(plan.quantized for plans in self.plans for sizes in plans for plan in sizes)
 
 
 def plan(
-    inventory: RegionInventory, preferences: Preferences, progress: Progress | None
+    inventory: RegionInventory,
+    preferences: Preferences,
+    progress: Progress | None,
+    quantized: Mapping[str, QuantizedLayer],
 ) -> ModelPlan:
     visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
     results = plan_regions(
@@ -62,6 +78,7 @@ def plan(
         force=preferences.force,
         options=preferences.options or None,
         progress=progress,
+        quantized=quantized,
     )
     plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
     decisions: dict[RegionVisit, list[LayerDecision]] = {}
@@ -72,8 +89,7 @@ def plan(
         [regions if all(regions) else [] for regions in plans],
         [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
         any(
-            preferences.rules.propose(each.name, each.spec, each.sparsity).pinned
-            not in (None, "torch")
+            preferences.pin(each) not in (None, "torch")
             for layers in decisions.values()
             for each in layers
         ),

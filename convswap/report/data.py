@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from convswap.compress.analysis.summary import PruningSummary
+from convswap.compress.quantize.summary import QuantizationSummary
 from convswap.report.steps import FFT, LossyStep, pruning_steps
 from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
@@ -168,7 +169,7 @@ class LayerRow:
             groups=spec.groups,
             residual=spec.residual,
             activation=spec.activation.kind,
-            precision=str(spec.dtype).removeprefix("torch."),
+            precision=spec.precision,
         )
 
     @property
@@ -244,8 +245,9 @@ class ReportData:
     lossy: LossyError | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    seconds: float | None = None  # spent optimising, pruning aside
+    seconds: float | None = None  # spent optimising, pruning and quantising aside
     steps: tuple[LossyStep, ...] = ()  # in the order in which they were applied
+    quantization: QuantizationSummary | None = None
     native_share: float | None = None  # of a call's time, in generated code; None on a GPU
     torch_costs: tuple[TorchCost, ...] = ()  # largest first
     weights_changed: bool = False  # since `optimize`, so that nothing has been measured on them

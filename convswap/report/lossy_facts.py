@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from convswap.compress.analysis.summary import Accuracy, OutputChange, PruningSummary, Score, Search
+from convswap.report.data import ReportData
 from convswap.report.steps import FFT, QUANTISATION, LossyStep
 from convswap.report.text import Fact, counted, milliseconds
+from convswap.support.suggest import some_of
 
 SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
 _LABELS = {FFT: "Lossy FFT", QUANTISATION: "Quantising"}
@@ -40,6 +42,16 @@ def pruning_details(summary: PruningSummary) -> list[Fact]:
         Fact("Method", f"{summary.method}, {summary.seconds:.0f} s"),
         Fact("Calibration", summary.calibration_description),
     ]
+
+
+def method_details(report: ReportData) -> list[Fact]:
+    facts = pruning_details(report.pruning) if report.pruning and report.steps else []
+    if (summary := report.quantization) is None:
+        return facts
+    facts = facts or [Fact("Calibration", summary.calibration_description)]
+    facts.append(Fact("Quantised", f"in {summary.seconds:.0f} s"))
+    floats = summary.float_layers().items()
+    return facts + [Fact("In float32", f"{some_of(names)}: {why}") for why, names in floats]
 
 
 def search_facts(summary: PruningSummary | None) -> list[Fact]:

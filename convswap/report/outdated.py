@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from convswap.report.data import LayerRow, LossyError, Parity, ReportData, SizeResult
-from convswap.report.steps import PRUNING, LossyStep
+from convswap.report.steps import PRUNING, QUANTISATION, LossyStep
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,9 +44,15 @@ def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
         other_sizes=tuple(SizeResult(s.input_shapes, rows(s.layers)) for s in report.other_sizes),
         lossy=report.lossy and LossyError(math.nan),
         # Pruning lives in the weights alone. The other steps are part of the plan.
-        steps=tuple(LossyStep(s.kind, s.description) for s in report.steps if s.kind != PRUNING),
+        steps=tuple(_unmeasured(s) for s in report.steps if s.kind != PRUNING),
         weights_changed=True,
     )
+
+
+def _unmeasured(step: LossyStep) -> LossyStep:
+    if step.kind == QUANTISATION:
+        return LossyStep(step.kind, "int8 only in those layers whose weights are as they were")
+    return LossyStep(step.kind, step.description)
 
 
 def _sparsity(module: nn.Module | None) -> float:

@@ -120,7 +120,7 @@ def _more(screen: _Screen) -> Text:
 
 
 def _in_full(report: ReportData, file: Sequence[Fact], width: int) -> Iterator[Iterable[Text]]:
-    method = lossy_facts.pruning_details(report.pruning) if report.pruning and report.steps else []
+    method = lossy_facts.method_details(report)
     yield labelled([*facts.setting(report), *method], width)
     remarks = [*verdict.other_sizes(report), *verdict.warnings(report), *verdict.notes(report)]
     yield labelled([*verdict.verdict(report), *file, *remarks], width)

@@ -57,7 +57,10 @@ def other_sizes(report: ReportData) -> list[Fact]:
 
 
 def warnings(report: ReportData) -> list[Fact]:
-    texts = [*(report.pruning.warnings if report.pruning else ()), *report.warnings]
+    lossy = [
+        text for each in (report.pruning, report.quantization) if each for text in each.warnings
+    ]
+    texts = [*dict.fromkeys(lossy), *report.warnings]  # two steps may say the same of their data
     failed = defaultdict(list)
     for layers_at_size in (report.layers, *(size.layers for size in report.other_sizes)):
         for layer in layers_at_size:

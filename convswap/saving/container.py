@@ -16,7 +16,8 @@ from convswap.support.files import atomic_path
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT, VERSION = "convswap", 1
+FORMAT, VERSION = "convswap", 2  # the newest that can be read
+FLOAT_VERSION, INT8_VERSION = 1, 2  # a file has the lowest that holds it
 _LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _BLANK = "0" * 64
@@ -37,11 +38,16 @@ class Container:
             raise InputError(f"its tensors are malformed: {error}") from None
 
 
-def write(path: str | os.PathLike[str], manifest: object, tensors: dict[str, Tensor]) -> None:
+def write(
+    path: str | os.PathLike[str],
+    manifest: object,
+    tensors: dict[str, Tensor],
+    version: int = FLOAT_VERSION,
+) -> None:
     from safetensors.torch import save
 
     text = json.dumps(manifest, separators=(",", ":"), allow_nan=False)
-    metadata = {"format": FORMAT, "version": str(VERSION), "manifest": text, "sha256": _BLANK}
+    metadata = {"format": FORMAT, "version": str(version), "manifest": text, "sha256": _BLANK}
     content = memoryview(save(tensors, metadata))
     start, end = _checksum_span(content)
     with atomic_path(path) as partial, partial.open("wb") as file:

@@ -14,6 +14,7 @@ from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.plan import Choice, RegionPlan
+from convswap.ir.quantization import QuantizedLayer
 from convswap.ops.conv import Conv
 from convswap.ops.region import Region
 from convswap.saving.schema import LayerHint, RegionHint
@@ -35,7 +36,8 @@ def _placed_regions(trace: Trace, module: nn.Module) -> list[PlacedRegion]:
     return [item for item in schedule(Fusion(trace, module)) if isinstance(item, PlacedRegion)]
 
 
-def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
+def _planned_regions(fast: OptimizedModel) -> Iterator[tuple[PlacedRegion, RegionPlan, str]]:
+    """Each with the path of its traced module."""
     for graph in graphs_of(fast):
         if not graph.plans or graph.review().outdated:
             continue
@@ -43,12 +45,26 @@ def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
             _placed_regions(graph.trace, graph.module), graph.plans, strict=True
         ):
             for plan in plans:
-                layers = tuple(
-                    _layer_hint(conv.name, plan.choices.get(value))
-                    for value, conv in placed.region.convs.items()
-                )
-                settings = {name: getattr(plan, name) for name in _SCHEDULE}
-                yield RegionHint(graph.trace.path, plan.input_shapes, layers, settings)
+                yield placed, plan, graph.trace.path
+
+
+def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
+    for placed, plan, path in _planned_regions(fast):
+        layers = tuple(
+            _layer_hint(conv.name, plan.choices.get(value))
+            for value, conv in placed.region.convs.items()
+        )
+        settings = {name: getattr(plan, name) for name in _SCHEDULE}
+        yield RegionHint(path, plan.input_shapes, layers, settings)
+
+
+def int8_layers(fast: OptimizedModel) -> dict[str, QuantizedLayer]:
+    """By the name of their weight. Unlike the hints, they decide what the model computes."""
+    return {
+        placed.region.convs[value].weight_name: layer
+        for placed, plan, _ in _planned_regions(fast)
+        for value, layer in plan.quantized.items()
+    }
 
 
 def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
@@ -70,10 +86,31 @@ def check(hints: Sequence[RegionHint]) -> None:
             check_options("fft", layer.lossy)
 
 
-def plans_for(trace: Trace, module: nn.Module, hints: Sequence[RegionHint]) -> Plans:
+def plans_for(
+    trace: Trace,
+    module: nn.Module,
+    hints: Sequence[RegionHint],
+    quantized: Mapping[str, QuantizedLayer],
+) -> Plans:
     """No plans, which leave the graph as it was traced, if the file has none for this module."""
     own = [hint for hint in hints if hint.module == trace.path]
-    return [_region_plans(placed, own) for placed in _placed_regions(trace, module)] if own else []
+    plans = []
+    for placed in _placed_regions(trace, module) if own else ():
+        layers = _int8_in(placed.region, quantized)
+        plans.append(
+            [dataclasses.replace(plan, quantized=layers) for plan in _region_plans(placed, own)]
+        )
+    return plans
+
+
+def _int8_in(region: Region, quantized: Mapping[str, QuantizedLayer]) -> dict[int, QuantizedLayer]:
+    layers = {}
+    for value, conv in region.convs.items():
+        if layer := quantized.get(conv.weight_name):
+            if len(layer.input.gain) != conv.weight_shape[1] * conv.groups:
+                raise InputError(f"the gains of {conv.name[:80]!r} do not fit its input channels")
+            layers[value] = layer
+    return layers
 
 
 def _region_plans(placed: PlacedRegion, hints: Sequence[RegionHint]) -> list[RegionPlan]:

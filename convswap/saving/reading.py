@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,16 +19,18 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import capture, run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.ir.quantization import QuantizedLayer
+from convswap.pipeline.int8_parity import compare_regions
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.reporting import environment
-from convswap.pipeline.swap import plain_torch, swap_convolutions
+from convswap.pipeline.swap import by_every_name, plain_torch, swap_convolutions
 from convswap.report.data import Environment
 from convswap.report.public import Report
 from convswap.report.steps import FFT
 from convswap.report.text import dimensions, printable
 from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.support.codec import decode
-from convswap.support.errors import ConvswapError, InputError
+from convswap.support.errors import ConvswapError, InputError, ParityError
 from convswap.support.progress import silent
 from convswap.support.threads import warn_of_quota
 
@@ -56,11 +58,15 @@ def load(
             raise InputError(NEEDS_MODEL.format(manifest.needs_model).replace("The file", "it", 1))
         shapes = _shapes_to_retune(report) if retune else []
         tensors = found.tensors()
-        model, call = _restore(manifest, tensors, model)
+        loaded, quantized = weights.unpack(manifest.weights, tensors)
+        model, call = _restore(manifest, loaded, tensors, model)
+        quantized = by_every_name(model, quantized)
+        if quantized and not call.image.is_cpu:
+            raise InputError("it has int8 layers, which run only on the CPU")
         if retune:
             probe.check(model, call, manifest.probe, tensors)
-            return _retuned(model, list(map(call.resized, shapes)), manifest, report)
-        fast, replaced = _planned(model, call, manifest, tensors)
+            return _retuned(model, list(map(call.resized, shapes)), manifest, report, quantized)
+        fast, replaced = _planned(model, call, manifest, tensors, quantized)
     if call.image.is_cpu:
         warn_of_quota()
     here = environment(call.image.dtype, call.image.device)
@@ -92,10 +98,12 @@ def _refusing(path: Path) -> Iterator[None]:
 
 
 def _restore(
-    manifest: schema.Manifest, tensors: dict[str, Tensor], given: nn.Module | None
+    manifest: schema.Manifest,
+    loaded: weights.WeightTensors,
+    tensors: dict[str, Tensor],
+    given: nn.Module | None,
 ) -> tuple[nn.Module, Example]:
     """The model in plain PyTorch, and the probe's call."""
-    loaded = weights.unpack(manifest.weights, tensors)
     if given is None:
         assert manifest.graph is not None
         on_gpu = manifest.device == "cuda" and torch.cuda.is_available()
@@ -109,21 +117,32 @@ def _restore(
 
 
 def _planned(
-    model: nn.Module, call: Example, manifest: schema.Manifest, tensors: dict[str, Tensor]
+    model: nn.Module,
+    call: Example,
+    manifest: schema.Manifest,
+    tensors: dict[str, Tensor],
+    quantized: Mapping[str, QuantizedLayer],
 ) -> tuple[OptimizedModel, int]:
     """The model on its saved plan, and how many of its layers could not follow that."""
     traces = capture(model, call).traces
-    plans = [hints.plans_for(t, model.get_submodule(t.path), manifest.plan) for t in traces]
+    plans = [
+        hints.plans_for(t, model.get_submodule(t.path), manifest.plan, quantized) for t in traces
+    ]
     exact = [[[plan.exact() for plan in sizes] for sizes in regions] for regions in plans]
     # The probe's output is exact, so lossy options are off while it is checked.
     twin = None if exact == plans else plain_copy(model, share_parameters=True)
     checked = assemble(model if twin is None else twin, traces, exact, call)
     probe.check(checked, call, manifest.probe, tensors)
-    with trial(checked):
-        ran = call.run(partial(implementations, checked))
+    fast = checked if twin is None else assemble(model, traces, plans, call)
+    if quantized and not (found := compare_regions(fast, call)).passed:
+        raise ParityError(
+            f"its int8 layers are off by {found.largest:.1e} here, and {found.bound:.1e} is allowed"
+        )
+    with trial(fast):
+        ran = call.run(partial(implementations, fast))
     saved = {(layer.name, layer.implementation) for hint in manifest.plan for layer in hint.layers}
     replaced = {name for name, _ in set(ran) - saved}
-    return checked if twin is None else assemble(model, traces, plans, call), len(replaced)
+    return fast, len(replaced)
 
 
 def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[str]:
@@ -153,7 +172,11 @@ def _shapes_to_retune(saved: Report) -> list[tuple[int, ...]]:
 
 
 def _retuned(
-    model: nn.Module, examples: list[Example], manifest: schema.Manifest, saved: Report
+    model: nn.Module,
+    examples: list[Example],
+    manifest: schema.Manifest,
+    saved: Report,
+    quantized: Mapping[str, QuantizedLayer],
 ) -> OptimizedModel:
     lossy: dict[str, Any] = {}
     for hint in manifest.plan:
@@ -163,10 +186,16 @@ def _retuned(
     for example in examples:
         with trial(model):
             run_or_explain(model, example)
-    fast = swap_convolutions(model, examples, preferences, silent)
+    fast = swap_convolutions(model, examples, preferences, silent, quantized)
     # The weights from before each step are gone, so what it adds here cannot be measured.
     steps = [replace(step, gain=None) for step in saved.steps if step.kind != FFT]
     report = fast.report
     steps += report.fft_steps()
-    fast.report = replace(report, model=saved.model, pruning=saved.pruning, steps=tuple(steps))
+    fast.report = replace(
+        report,
+        model=saved.model,
+        pruning=saved.pruning,
+        quantization=saved.quantization,
+        steps=tuple(steps),
+    )
     return fast

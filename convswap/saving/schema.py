@@ -18,6 +18,7 @@ class Weight:
     shape: tuple[int, ...]
     encoding: str = "dense"  # or "bitmask" or "complex"
     trainable: bool = False
+    quantized: bool = False  # if so, what is encoded is its integers
 
 
 @dataclass(frozen=True)

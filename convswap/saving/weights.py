@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from convswap.frontend.capture.state import derived_weights
+from convswap.ir.quantization import QuantizedLayer
+from convswap.saving import integers
 from convswap.saving.arguments import DTYPES
 from convswap.saving.schema import Weight
 from convswap.support.errors import InputError
@@ -37,7 +39,9 @@ def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
                     yield full_name, "transient" if name in transient else role, value
 
 
-def pack(model: nn.Module) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
+def pack(
+    model: nn.Module, quantized: Mapping[str, QuantizedLayer]
+) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
     weights: dict[tuple[int, str], Weight] = {}
     stored: dict[str, Tensor] = {}
     for name, role, tensor in _held(model):
@@ -49,24 +53,30 @@ def pack(model: nn.Module) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
             raise InputError(f"{name} is not a plain dense tensor")
         if tensor.dtype not in DTYPES.values():
             raise InputError(f"{name} is {tensor.dtype}, which a file cannot hold")
-        dense = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        encoding, parts = _encoded(dense)
+        found = integers.split(tensor, quantized[name]) if name in quantized else None
+        dense, scales = found or (tensor.detach(), {})
+        encoding, parts = _encoded(
+            dense.to("cpu", memory_format=torch.contiguous_format, copy=True), bool(scales)
+        )
+        parts |= scales
         stored |= {f"weights/{name}{part}": value for part, value in parts.items()}
-        weight = Weight((name,), role, tuple(tensor.shape), encoding, tensor.requires_grad)
+        weight = Weight(
+            (name,), role, tuple(tensor.shape), encoding, tensor.requires_grad, bool(scales)
+        )
         weights[id(tensor), role] = weight
     return tuple(weights.values()), stored
 
 
-def _encoded(dense: Tensor) -> tuple[str, dict[str, Tensor]]:
+def _encoded(dense: Tensor, quantized: bool) -> tuple[str, dict[str, Tensor]]:
     if dense.is_complex():  # safetensors lacks complex128, and its older releases complex64
         return "complex", {".pairs": torch.view_as_real(dense)}
-    parts = _as_bitmask(dense)
+    parts = _as_bitmask(dense) if dense.is_floating_point() or quantized else None
     return ("bitmask", parts) if parts else ("dense", {"": dense})
 
 
 def _as_bitmask(dense: Tensor) -> dict[str, Tensor] | None:
     """None where that would be no smaller."""
-    if not dense.is_floating_point() or dense.dim() < 2:
+    if dense.dim() < 2:
         return None
     flat = dense.flatten()
     nonzero = flat != 0
@@ -81,17 +91,25 @@ def _pack_bits(bits: Tensor) -> Tensor:
     return torch.from_numpy(np.packbits(bits.numpy(), bitorder="little"))
 
 
-def unpack(weights: Sequence[Weight], stored: dict[str, Tensor]) -> WeightTensors:
+def unpack(
+    weights: Sequence[Weight], stored: dict[str, Tensor]
+) -> tuple[WeightTensors, dict[str, QuantizedLayer]]:
+    """With the int8 layers, by each name of their weight."""
     names = [name for weight in weights for name in weight.names]
     if len(set(names)) != len(names) or not all(weight.names for weight in weights):
         raise InputError("its weights do not have distinct names")
-    loaded = []
+    loaded: WeightTensors = []
+    layers: dict[str, QuantizedLayer] = {}
     for weight in weights:
         try:
-            loaded.append((weight, _unpack(weight, stored)))
+            tensor = _unpack(weight, stored)
+            if weight.quantized:
+                tensor, layer = integers.join(tensor, f"weights/{weight.names[0]}", stored)
+                layers |= dict.fromkeys(weight.names, layer)
+            loaded.append((weight, tensor))
         except InputError as error:
             raise InputError(f"the weight {weight.names[0][:80]!r} is malformed: {error}") from None
-    return loaded
+    return loaded, layers
 
 
 def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
@@ -103,7 +121,10 @@ def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
     values = stored.get(key + _VALUES[weight.encoding])
     if values is None or values.dtype not in DTYPES.values():
         raise InputError("its values are missing")
-    if weight.trainable and not (values.is_floating_point() or values.is_complex()):
+    real = values.dtype == torch.int8 if weight.quantized else values.is_floating_point()
+    if weight.quantized and not real:
+        raise InputError("its values are not integers")
+    if weight.trainable and not (real or values.is_complex()):
         raise InputError(f"{values.dtype} cannot be trainable")
     if weight.encoding == "complex":
         if values.shape[-1:] != (2,) or values.dtype not in (torch.float32, torch.float64):
@@ -115,10 +136,10 @@ def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
         return values.clone()  # in torch's own aligned memory
     # The mask's length, which is in the file, bounds the size before anything is allocated.
     nonzero = _unpack_bits(stored.get(f"{key}.mask"), math.prod(weight.shape))
-    if values.shape != (np.count_nonzero(nonzero),) or not values.is_floating_point():
+    if values.shape != (np.count_nonzero(nonzero),) or not real:
         raise InputError("its mask and its values do not agree")
     flat = values.new_zeros(len(nonzero))
-    bits = flat.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.itemsize])
+    bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.itemsize])
     bits.numpy()[np.flatnonzero(nonzero)] = values.view(bits.dtype).numpy()
     if (signs := stored.get(f"{key}.signs")) is not None:
         zeros = np.flatnonzero(~nonzero)

@@ -14,7 +14,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import OptimizedModel, example_of, plain_copy
-from convswap.pipeline.swap import plain_torch
+from convswap.pipeline.swap import by_every_name, plain_torch
 from convswap.report.data import Environment
 from convswap.report.public import Report
 from convswap.report.verdict import WEIGHTS_CHANGED
@@ -51,17 +51,21 @@ def write(fast: nn.Module, path: Path) -> str:
     note = NEEDS_MODEL.format(manifest.needs_model) if manifest.graph is None else ""
     notes = [each for each in report.notes if not each.startswith(ADAPTED) and each != note]
     report = replace(report, notes=(*notes, note) if note else tuple(notes))
-    container.write(path, encode(replace(manifest, report=report.to_dict())), tensors)
+    in_int8 = any(weight.quantized for weight in manifest.weights)
+    version = container.INT8_VERSION if in_int8 else container.FLOAT_VERSION
+    container.write(path, encode(replace(manifest, report=report.to_dict())), tensors, version)
     outdated = f"The model is saved, but {WEIGHTS_CHANGED}." if report.weights_changed else ""
     return " ".join(filter(None, [outdated, note]))
 
 
 def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
-    saved_weights, tensors = weights.pack(model)
+    quantized = by_every_name(model, hints.int8_layers(fast))
+    saved_weights, tensors = weights.pack(model, quantized)
     shapes, device = _current_call(fast, report.environment)
     # In half precision each machine is off by up to the tolerance, in its own direction.
-    allowed = report.parity.tolerance
+    # The probe runs int8 layers in float32.
+    allowed = MODEL_TOLERANCE if quantized else report.parity.tolerance
     tolerance = 2 * allowed if allowed > MODEL_TOLERANCE else MODEL_TOLERANCE
     saved_probe, probe_tensors = probe.make(model, shapes, device, tolerance)
     tensors |= probe_tensors
@@ -90,7 +94,7 @@ def _proven_graph(
     """The graph, once a model rebuilt from it has passed what `load` will ask of it."""
     call = probe.example(manifest.probe, tensors, device)
     described = graph.describe(_whole_trace(model, call), call)
-    rebuilt = graph.rebuild(described, weights.unpack(manifest.weights, tensors), call)
+    rebuilt = graph.rebuild(described, weights.unpack(manifest.weights, tensors)[0], call)
     probe.check(rebuilt, call, manifest.probe, tensors)
     _whole_trace(rebuilt, call)
     return described

@@ -70,6 +70,20 @@ assert not {"torch", "numpy", "timm", "llvmlite"} & set(sys.modules)
     assert "optimize" in result.stdout and convswap.__version__ in result.stdout
 
 
+def test_int8_from_the_built_in_photographs_to_a_file():
+    options = "--precision int8 --mean 0.5 --std 0.25 --keep 7 --force shift -o int8.safetensors"
+    report = report_of(f"optimize {NET} {options}")
+    assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8"]
+    assert "2 of 3 layers in int8" in run("inspect int8.safetensors")
+    assert "7: kept on request" in run("inspect int8.safetensors --layers")
+
+
+@pytest.mark.parametrize("options", ["--precision fp16", "--precision int8 --dtype float16"])
+def test_a_precision_that_cannot_work_is_refused(options):
+    result = CliRunner().invoke(app, f"optimize {NET} {options}".split())
+    assert result.exit_code != 0 and "--precision" in result.output
+
+
 def test_the_public_names():
     assert all(getattr(convswap, name) for name in convswap.__all__)
     assert not hasattr(convswap, "optimise")

@@ -35,7 +35,7 @@ def quantize(model, calibration=None, **options):
         precision="int8", example_inputs=example, calibration=calibration, **options
     )
     with open_job(model, options) as job:
-        return Quantizer(job, job.original).quantize()
+        return Quantizer(job, job.original, job.weights(job.original)).quantize()
 
 
 def rounding_of(layer, x):

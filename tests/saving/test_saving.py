@@ -280,7 +280,7 @@ def test_the_example_is_not_in_the_file(saved):
 def test_weights_are_kept_bit_for_bit(values, dtype):
     model = nn.Module()
     model.register_buffer("w", torch.tensor([values], dtype=dtype))
-    ((_, restored),) = weights.unpack(*weights.pack(model))
+    ((_, restored),), _ = weights.unpack(*weights.pack(model, {}))
     assert (restored.shape, restored.dtype) == (model.w.shape, dtype)
     assert restored.view(torch.uint8).tolist() == model.w.view(torch.uint8).tolist()
 
@@ -289,7 +289,7 @@ def test_weights_are_kept_bit_for_bit(values, dtype):
 def test_zeros_take_almost_no_room(zeros, share):
     conv = nn.Conv2d(64, 64, 3)
     conv.weight.data *= torch.rand_like(conv.weight) >= zeros
-    stored = weights.pack(conv)[1]
+    stored = weights.pack(conv, {})[1]
     assert sum(t.nbytes for k, t in stored.items() if "bias" not in k) <= share * conv.weight.nbytes
 
 

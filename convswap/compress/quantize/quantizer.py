@@ -66,15 +66,17 @@ def _assemble(
 
 
 class Quantizer:
-    """`model` is the job's original, or an earlier step's result."""
+    """`model` is the job's original, or an earlier step's result.
 
-    def __init__(self, job: CompressionJob, model: nn.Module) -> None:
+    `weights` names the candidates as `job.weights` does, each with its exemption if it has one.
+    """
+
+    def __init__(self, job: CompressionJob, model: nn.Module, weights: Mapping[str, str]) -> None:
         self._source, self._progress = model, job.progress
         self._generator = torch.Generator().manual_seed(job.seed)
         self._model = job.record(model).model
-        found = job.weights(model)
-        self._exemptions = {name: reason for name, reason in found.items() if reason}
-        self._names = [name for name in found if name not in self._exemptions]
+        self._exemptions = {name: reason for name, reason in weights.items() if reason}
+        self._names = [name for name in weights if name not in self._exemptions]
         size, batches = job.signature.batch_size, job.calibration.batches
         count, probes = math.ceil(_IMAGES / size), math.ceil(_PROBE_IMAGES / size)
         self._batches = batches[:count]

@@ -1,0 +1,167 @@
+"""`optimize(..., precision="int8")` from the arguments to the report."""
+
+import copy
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import convswap
+from convswap.compress.quantize.simulation import simulation
+from convswap.frontend.module.wrapper import plain_copy
+from convswap.pipeline import int8
+from convswap.report.public import Report
+from convswap.runtime.runner import RegionRunner
+from convswap.saving.hints import int8_layers
+from convswap.support.errors import InputError, ParityError
+from tests.cases.int8_models import in_int8, int8_names
+from tests.cases.pruning import Net, convs, images, relative_error, zero_share
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    torch.manual_seed(0)
+    model = Net(width=16, blocks=1)
+    return model, in_int8(model)
+
+
+def test_it_computes_in_int8_and_stays_close(optimised, launches):
+    (model, fast), x = optimised, images(32)
+    assert int8_names(fast) == {"stem.0", "blocks.0.first.0", "blocks.0.second.0", "head"}
+    result = fast(x)
+    assert launches and result.dtype == torch.float32
+    assert relative_error(result, model(x)) < 0.15
+    # Only rounded inputs saturate.
+    bright, simulated = 50 * x, simulation(fast, int8_layers(fast))
+    assert relative_error(fast(bright), simulated(bright)) < 0.05
+    assert relative_error(fast(bright), plain_copy(fast)(bright)) > 0.5
+
+
+def test_the_report_gives_the_cost_apart_from_parity(optimised):
+    report = optimised[1].report
+    assert {row.precision for row in report.layers} == {"int8"}
+    (step,) = report.steps
+    assert (step.kind, step.description) == ("quantisation", "4 of 4 layers in int8")
+    assert step.gain > 0 and report.exact_speedup > 0 and step.change.relative_error > 0
+    assert report.parity.passed and report.parity.tolerance < 0.2 and report.lossy is None
+    assert "4 of 4 layers in int8" in report.to_html()
+    assert "against the quantised model" in report.to_text(layers=True)
+    restored = Report.from_dict(json.loads(json.dumps(report.to_dict())))
+    assert restored.quantization == report.quantization
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e30])
+def test_wild_inputs_saturate_and_leave_other_images_alone(optimised, value):
+    fast, x = optimised[1], images(2)
+    wild, saturated = x.clone(), x.clone()
+    wild[0, :, 3, 3], saturated[0, :, 3, 3] = value, 1e4 if value > 0 else -1e4
+    assert torch.equal(fast(wild), fast(saturated))
+    assert torch.equal(fast(wild)[1], fast(x)[1])
+
+
+def test_gradients_and_the_state_dict_are_those_of_the_rounded_weights(optimised):
+    model, fast = optimised
+    rounded = copy.deepcopy(model)
+    rounded.load_state_dict(fast.state_dict())
+    x = images(2).requires_grad_()
+    ours, theirs = (torch.autograd.grad(each(x).sum(), x)[0] for each in (fast, rounded))
+    assert torch.equal(ours, theirs)
+
+
+def test_pruning_comes_first_and_keeps_its_zeros():
+    model, labelled = Net(width=16, blocks=1), iter([(images(8), torch.zeros(8).long())])
+    options = {"calibration": images(32), "keep": ["head", "stem"]}
+    fast = in_int8(model, prune=0.5, eval_data=labelled, **options)
+    pruned = convswap.prune(model, 0.5, **{**options, "keep": "stem"}, example_inputs=images(1))
+    assert zero_share(fast) >= 0.5
+    for ours, theirs in zip(convs(fast), convs(pruned), strict=True):
+        assert not ours.weight[theirs.weight == 0].any()
+    report = fast.report
+    assert [step.kind for step in report.steps] == ["pruning", "quantisation"]
+    assert all(step.accuracy.images == 8 and step.gain for step in report.steps)
+    assert report.quantization.float_layers() == {"kept on request": ["stem.0", "head"]}
+    assert [row.precision for row in report.layers] == ["float32", "int8", "int8"]
+
+
+def test_the_users_measure_sees_rounded_inputs():
+    bright = 100 * images(1)
+    fast = in_int8(Net(blocks=0), evaluate=lambda model: float(model(bright).norm()))
+    score = fast.report.steps[0].accuracy.score
+    assert score.after == pytest.approx(float(fast(bright).norm()), rel=0.05)
+    assert score.after < score.before / 2
+    assert "Quantising has damaged the model" in fast.report.quantization.warnings[0]
+
+
+def test_a_layer_that_gains_nothing_keeps_its_own_weights(monkeypatch):
+    def slow(wide, narrow):
+        return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.int8}
+
+    monkeypatch.setattr(int8, "no_faster_in_int8", slow)
+    monkeypatch.setattr(int8.Preferences, "insist_on", lambda *_: False)
+    model = Net(blocks=1)
+    fast = in_int8(model)
+    assert fast.report.quantization.float_layers() == {int8.NO_FASTER: ["stem.0"]}
+    assert torch.equal(fast.stem[0].weight, model.stem[0].weight)
+
+
+def test_the_exact_model_is_returned_if_int8_is_no_faster(monkeypatch):
+    monkeypatch.setattr(int8, "_faster", lambda *_: False)
+    model, x = Net(blocks=0), images(2)
+    fast = in_int8(model, force=None)
+    assert not fast.report.steps and not int8_names(fast)
+    assert "No layer runs in int8" in fast.report.to_text()
+    torch.testing.assert_close(fast(x), model(x))
+
+
+class Unusual(nn.Module):
+    """A tied layer below Python code, a linear layer outside any region, and a discrete output."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared = nn.Conv2d(3, 3, 3, padding=1)
+        self.body = nn.Sequential(self.shared, nn.ReLU(), self.shared)
+        self.head = nn.Linear(12, 4)
+
+    def forward(self, x):
+        y = self.body(x)
+        y = y if y.sum() > -1e9 else -y
+        return y, self.head(y).argmax(-1)
+
+
+def test_tied_layers_and_python_parts():
+    fast = in_int8(Unusual())
+    assert [row.precision for row in fast.report.layers] == ["int8", "int8"]
+    assert fast.report.quantization.float_layers() == {int8.IN_PYTORCH: ["head"]}
+    assert fast.report.parity.passed
+
+
+@pytest.mark.parametrize("fault", [lambda y: y * 1.1, lambda y: y.roll(1, 1)])
+def test_parity_catches_a_wrong_int8_result(monkeypatch, fault):
+    call = RegionRunner.__call__
+
+    def faulty(runner, *inputs, **options):
+        outputs = call(runner, *inputs, **options)
+        return tuple(map(fault, outputs)) if runner.plans[0].quantized else outputs
+
+    monkeypatch.setattr(RegionRunner, "__call__", faulty)
+    with pytest.raises(ParityError, match="failed parity"):
+        in_int8(Net(blocks=1))
+
+
+@pytest.mark.parametrize(
+    "convert, options, message",
+    [
+        (nn.Module.half, {}, "float32 weights, and this model's are float16"),
+        (nn.Module.bfloat16, {}, "are bfloat16"),
+        (lambda model: model.to("meta"), {}, "only on the CPU"),
+        (nn.Module.float, {"precision": "int4"}, "unknown precision 'int4'"),
+        (nn.Module.float, {"calibration": "none"}, "int8 needs images"),
+        (nn.Module.float, {"compress_rate": 0.5}, "not both"),
+        (nn.Module.float, {"keep": "tail"}, "matches no convolution or linear layer"),
+    ],
+)
+def test_mistakes_are_named(convert, options, message):
+    with pytest.raises(InputError, match=message):
+        convswap.optimize(convert(Net()), images(1), **{"precision": "int8", **options})
