@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from convswap.codegen.target import Target
-from convswap.codegen.values import Integers
+from convswap.codegen.values import Integers, Pointer
 
 # (sums, inputs, weights) to the new sums
 MultiplyAdd = Callable[[Integers, Integers, Integers], Integers]
@@ -24,6 +24,7 @@ class Dot:
     of_words: MultiplyAdd  # two signed 16-bit numbers by two
     # With 16, a lane has two sums, which the weights must keep from overflowing until `widened`.
     sum_width: int = 32
+    spare_registers: int = 1  # for the inputs, and for a product that is added separately
     flip: int = 0  # inputs are exclusive-ored with this, where the instruction takes them as signed
 
 
@@ -33,6 +34,35 @@ def dot_for(target: Target) -> Dot:
 
 def widened(narrow_sums: Integers) -> Integers:
     return _word_pairs(narrow_sums, narrow_sums.filled(1))
+
+
+def picking_span(target: Target) -> int:
+    """How many neighbouring bytes one instruction can pick from, for every lane."""
+    return 64 if target.lanes == 16 and target.has("avx512vbmi") else 16
+
+
+def load_span(address: Pointer) -> Integers:
+    b = address.builder
+    span = picking_span(b.target)
+    return address.load_integers(span, 8).shuffle([i % span for i in range(4 * b.lanes)])
+
+
+def pick(span: Integers, positions: Integers) -> Integers:
+    """For each byte of `positions`, that byte of what `load_span` gave."""
+    b, positions = span.builder, positions.regrouped(8)
+    name = b.target.x86_intrinsic("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512")
+    if picking_span(b.target) == 64:
+        name = "llvm.x86.avx512.permvar.qi.512"
+    elif not b.target.x86:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+    if name:
+        return b.call(Integers, span.type, name, span, positions)
+    picked = span
+    for lane in range(span.count):
+        position = b.assign(f"extractelement {positions}, i32 {lane}")
+        byte = b.assign(f"extractelement {span}, i8 {position}")
+        picked = b.emit(Integers, span.type, f"insertelement {picked}, i8 {byte}, i32 {lane}")
+    return picked
 
 
 def _vnni_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
@@ -94,6 +124,8 @@ def _plain(inputs: Integers, weights: Integers, width: int, terms: int, signed: 
 
 _TABLE = {
     "vnni": Dot(_vnni_bytes, _vnni_words),  # AVX-512 VNNI and AVX-VNNI
-    "pairs": Dot(_pair_bytes, _pair_words, sum_width=16),  # SSSE3, AVX2 and AVX-512 without VNNI
-    "signed": Dot(_signed_bytes, _pair_words, flip=0x80),  # NEON
+    "pairs": Dot(
+        _pair_bytes, _pair_words, sum_width=16, spare_registers=2
+    ),  # SSSE3, AVX2 and AVX-512 without VNNI
+    "signed": Dot(_signed_bytes, _pair_words, spare_registers=3, flip=0x80),  # NEON
 }

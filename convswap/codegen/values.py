@@ -325,9 +325,10 @@ class Pointer(Value):
                 else:
                     b.call(Value, "void", name, vector, self, "i32 4", mask)
 
-    def load_integers(self, count: int, width: int) -> Integers:
-        type_ = f"<{count} x i{width}>"
-        return self.builder.emit(Integers, type_, f"load {type_}, {self}, align 1")
+    def load_integers(self, count: int, width: int, *, afresh: bool = False) -> Integers:
+        """`afresh` keeps the compiler from holding an earlier load of it in a register."""
+        type_, load = f"<{count} x i{width}>", "load volatile" if afresh else "load"
+        return self.builder.emit(Integers, type_, f"{load} {type_}, {self}, align 1")
 
     def store_integers(self, integers: Integers) -> None:
         self.builder.do(f"store {integers}, {self}, align 1")

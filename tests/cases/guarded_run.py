@@ -4,6 +4,7 @@ A stray access kills the process, so `test_generated_code.py` runs this as a scr
 """
 
 import ctypes
+import itertools
 import mmap
 from dataclasses import replace
 
@@ -12,12 +13,14 @@ import torch
 
 from convswap.codegen.target import host_target
 from convswap.kernels.cpu.generated import Generated, distinct
+from convswap.kernels.cpu.int8 import IMPLEMENTATIONS as INT8
 from convswap.kernels.registry import implementations, refusal
 from convswap.ops.registry import operators
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.operations import sample_maps
 from tests.cases.convs import CASES, exact, random_layer
-from tests.cases.operations import typed_examples
+from tests.cases.int8 import int8_layer
+from tests.cases.operations import ELEMENTS, typed_examples
 
 GUARD = 64 * mmap.PAGESIZE
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -65,6 +68,13 @@ def steps(target):
                 ):
                     step = implementation.build(spec, weight, bias, tiling)
                     yield (spec, tiling), step, inputs, exact(spec, weight, bias, inputs)
+    elements = itertools.cycle(ELEMENTS + ELEMENTS[-1:])
+    for implementation, case in itertools.product(INT8, CASES.values()):
+        kernel = implementation(target)
+        if kernel.decline(case) is None:
+            spec, weight, bias, inputs = int8_layer(case, next(elements), ELEMENTS[case.batch % 3])
+            step = kernel.build(spec, weight, bias, kernel.tilings(spec, 1.0)[0])
+            yield spec, step, inputs, exact(spec, weight, bias, inputs)
     for operator in operators():
         for operation, batch, types, output in typed_examples(operator):
             inputs = sample_maps(types, batch)

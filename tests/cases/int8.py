@@ -19,11 +19,11 @@ def integer_weights(spec, run):
     return q
 
 
-def int8_layer(spec, source=torch.uint8, result=torch.float32, run=16, integers=None):
+def int8_layer(spec, source=torch.uint8, result=torch.float32, run=16, integers=None, signed=True):
     """The spec, weight, bias and inputs. The first image's bytes are all 255."""
     channels = spec.in_channels
     gain = 2.0 ** torch.randint(3, 7, (channels,))
-    rounding = Quantization(gain, torch.randint(0, 256, (channels,)) * (gain > 8).float())
+    rounding = Quantization(gain, torch.randint(0, 256, (channels,)) * (gain > 8).float() * signed)
     q = integer_weights(spec, run) if integers is None else integers
     layer = QuantizedLayer(rounding, q.flatten(1).abs().amax(1).float())
     step = 1 / (q.flatten(1).float().norm(dim=1).clamp(min=1) * 100)

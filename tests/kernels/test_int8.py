@@ -14,7 +14,8 @@ from convswap.codegen.target import host_target, named_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.int8 import IMPLEMENTATIONS
-from convswap.kernels.cpu.int8.direct import Int8Direct
+from convswap.kernels.cpu.int8.ellr import Int8Ellr
+from convswap.kernels.cpu.int8.shift import Int8Shift
 from convswap.kernels.cpu.int8.winograd import Int8Winograd
 from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
@@ -39,6 +40,14 @@ TARGETS = {
 }
 SQUARE = ConvSpec(2, 80, 80, (9, 10), (3, 3), padding=padded(1))
 every_kernel = pytest.mark.parametrize("kind", IMPLEMENTATIONS, ids=lambda kind: kind.__name__)
+every_kernel_and_target = pytest.mark.parametrize(
+    ("kind", "target"),
+    [
+        (kind, name)
+        for kind, name in itertools.product(IMPLEMENTATIONS, TARGETS)
+        if kind is not Int8Ellr or TARGETS[name].dot != "pairs"
+    ],
+)
 
 
 def check(implementation, layer, tilings=slice(None)):
@@ -55,8 +64,7 @@ def square_for(implementation, **changes):
     return next(spec for spec in specs if implementation.decline(spec) is None)
 
 
-@every_kernel
-@pytest.mark.parametrize("target", TARGETS)
+@every_kernel_and_target
 def test_cases(kind, target):
     implementation = kind(TARGETS[target])
     variants = itertools.cycle(itertools.product(ELEMENTS, ELEMENTS, (16, 0, 2)))
@@ -67,12 +75,31 @@ def test_cases(kind, target):
     assert len(specs) > 1
 
 
-@every_kernel
-@pytest.mark.parametrize("target", TARGETS)
+@every_kernel_and_target
 @pytest.mark.parametrize("run", [0, 1, 16])
 def test_the_largest_sums_do_not_saturate(kind, target, run):
     implementation = kind(TARGETS[target])
     check(implementation, int8_layer(square_for(implementation), run=run), slice(1))
+
+
+@pytest.mark.parametrize("target", ["avx512-vnni", "avx-vnni", "neon"])
+@pytest.mark.parametrize("kept", [0, 1, 6])
+def test_ellr_stores_only_the_steps_that_the_nonzeros_need(target, kept):
+    spec, implementation = ConvSpec(2, 128, 64, (3, 5), (1, 1)), Int8Ellr(TARGETS[target])
+    nonzero = (torch.rand(64, 8, 16).argsort() < kept).view(spec.weight_shape)
+    layer = int8_layer(spec, integers=torch.randint(1, 128, spec.weight_shape) * nonzero)
+    check(implementation, layer)
+    built = implementation.build(*layer[:3], implementation.tilings(spec, 0.5)[0])
+    tables = 4096
+    assert sum(each.nbytes for each in built.constants) <= 1024 * (kept + -kept % 4) + tables
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("dilation", [1, 9])
+def test_small_maps_leave_out_the_padding(stride, dilation):
+    geometry = ((3, 3), (stride, stride), padded(dilation), (dilation, dilation))
+    spec = ConvSpec(3, 8, 64, (5 * stride, 7 * stride), *geometry)
+    check(Int8Shift(TARGETS["avx512-vnni"]), int8_layer(spec, signed=False))
 
 
 def test_winograd_takes_the_inputs_and_weights_that_its_transforms_enlarge_most():
@@ -85,7 +112,7 @@ def test_winograd_takes_the_inputs_and_weights_that_its_transforms_enlarge_most(
 
 
 def test_sums_that_could_overflow_are_refused():
-    for kind, channels in ((Int8Winograd, 120), (Int8Direct, 7400)):
+    for kind, channels in ((Int8Winograd, 120), (Int8Shift, 7400)):
         spec, weight, bias, _ = int8_layer(ConvSpec(1, channels, 2, (3, 3), (3, 3)), run=0)
         implementation = kind(host_target())
         with pytest.raises(InputError, match="sums could exceed"):
@@ -97,14 +124,14 @@ def test_epilogues(kind):
     activation = Activation(kind, low=-0.5, high=1.5, slope=0.1)
     for residual, result in ((False, torch.uint8), (True, torch.uint8), (True, torch.bfloat16)):
         spec = ConvSpec(1, 8, 48, (1, 2), (1, 1), residual=residual, activation=activation)
-        check(Int8Direct(host_target()), int8_layer(spec, result=result), slice(1))
+        check(Int8Shift(host_target()), int8_layer(spec, result=result), slice(1))
 
 
 @pytest.mark.parametrize("target", ["avx512-vnni", "avx2", "neon"])
 def test_inputs_beyond_the_range_clamp_and_nan_is_the_lowest(target):
     spec, weight, bias, (x,) = int8_layer(ConvSpec(1, 112, 8, (1, 6), (1, 1)), torch.float32)
     x[:] = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e10])
-    check(Int8Direct(TARGETS[target]), (spec, weight, bias, [x]), slice(1))
+    check(Int8Shift(TARGETS[target]), (spec, weight, bias, [x]), slice(1))
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -119,7 +146,7 @@ def test_random_layers(spec, target, source, threads):
 @every_kernel
 @pytest.mark.parametrize("result", ELEMENTS, ids=str)
 def test_the_planners_probe_tells_right_from_wrong(kind, result):
-    implementation = kind(host_target())
+    implementation = kind(TARGETS["avx-vnni"])
     spec, weight, bias, _ = int8_layer(square_for(implementation), torch.bfloat16, result)
     probe, tiling = Probe(spec, weight, bias), implementation.tilings(spec, 1.0)[0]
     assert probe.error(build_step(implementation, spec, weight, bias, tiling)) <= probe.tolerance
@@ -139,6 +166,9 @@ def test_the_planners_probe_tells_right_from_wrong(kind, result):
 )
 def test_each_target_has_its_own_instructions(kind, name, instruction):
     implementation = kind(named_target(name))
+    if kind is Int8Ellr and implementation.target.dot == "pairs":
+        assert "without a dot-product instruction" in implementation.decline(SQUARE)
+        return
     spec, weight, bias, _ = int8_layer(square_for(implementation), torch.bfloat16, torch.uint8)
     built = implementation.build(spec, weight, bias, implementation.tilings(spec, 1.0)[0])
     text = assembly(built.kernel.source, implementation.target)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from convswap.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.target import Target
-from convswap.codegen.values import Index, Int, Pointer, Vector
+from convswap.codegen.values import Index, Int, Integers, Pointer, Vector
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
 from convswap.kernels.cpu.channels_last.access import Access
@@ -28,17 +28,30 @@ def largest(spec: ConvSpec, source: ValueType, result: ValueType, target: Target
         return b.select(other.compare("uno", other), other, a.at_least(other))
 
     for _, _, taps, output in _windows(b, spec):
-        if source.quantization and source.quantization == result.quantization:
-            count = math.gcd(result.padded_channels, target.vector_bytes)
+        same = (source.element, source.quantization) == (result.element, result.quantization)
+        if same and (size := source.element.itemsize) < 4:
+            count = math.gcd(result.padded_channels, target.vector_bytes // size)
             for channel in b.range(0, result.padded_channels, count):
-                values = [(pixel + channel).load_integers(count, 8) for pixel, _ in taps]
-                most = functools.reduce(lambda a, other: a.intrinsic("umax", other), values)
-                (output + channel).store_integers(most)
+                values = [(pixel + channel).load_integers(count, 8 * size) for pixel, _ in taps]
+                (output + channel).store_integers(_largest_stored(values))
         else:
             for channel in b.range(0, spec.in_channels, b.lanes):
                 floats = [reader.load(pixel, channel) for pixel, _ in taps]
                 writer.store(output, channel, functools.reduce(larger, floats))
     return b.packed()
+
+
+def _largest_stored(values: list[Integers]) -> Integers:
+    """Of bytes, or of bfloat16, whose bits are in order but backwards among negative numbers."""
+
+    def reduce(name: str) -> Integers:
+        return functools.reduce(lambda a, other: a.intrinsic(name, other), values)
+
+    if values[0].width == 8:
+        return reduce("umax")
+    highest = reduce("smax")
+    all_negative = highest >> 15
+    return highest ^ (highest ^ reduce("smin")) & all_negative
 
 
 def average(

@@ -29,6 +29,7 @@ from convswap.kernels.cpu.int8.bands import Band, Bands, Window, band_tiling
 from convswap.kernels.cpu.int8.base import Int8Native, IntegerLayer
 from convswap.kernels.cpu.int8.chunks import Chunks, Lookahead
 from convswap.kernels.cpu.int8.epilogue import Epilogue
+from convswap.kernels.cpu.int8.product import add_products, block_length
 from convswap.support.errors import InputError
 
 _TILE, _SIDE, _POINTS = 4, 6, 36
@@ -51,7 +52,6 @@ class Int8Winograd(Int8Native):
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         target, tile_bytes = self.target, 2 * _POINTS * spec.in_channels
-        spare = 1 if target.dot == "vnni" else 2
         tilings = []
         # A short band stays in cache beside small weights; a long one streams large weights less.
         for share, widest in ((16, 4), (2, 4), (2, 2)):
@@ -61,7 +61,7 @@ class Int8Winograd(Int8Native):
             vectors = balanced(
                 ceil_div(spec.out_channels, target.lanes), widest * target.registers // 32
             )
-            block = balanced(tiles, (target.registers - spare) // vectors - 1)
+            block = block_length(tiles, vectors, _MOST_TILES, target)
             tilings.append({"tiles": block, "vectors": vectors, **band})
         return distinct([*tilings])
 
@@ -112,12 +112,8 @@ class Int8Winograd(Int8Native):
             sums = [[b.variable(b.zeros()) for _ in range(vectors)] for _ in range(block)]
             for pair in b.range(pairs):
                 ahead.advance(4 * chunks.width)
-                row = weights + pair * chunks.width
-                loaded = [(row + v * b.lanes).load_integers(b.lanes, 32) for v in range(vectors)]
-                for i, totals in enumerate(sums):
-                    word = (inputs + (pair + i * channels // 2)).broadcast_word()
-                    for total, weight in zip(totals, loaded, strict=True):
-                        total.value = dot.of_words(total.value, word, weight)
+                words = [inputs + (pair + i * channels // 2) for i in range(block)]
+                add_products(sums, words, weights + pair * chunks.width, dot.of_words)
             for i, totals in enumerate(sums):
                 slot = products + (point * out_step + (tile + i) * chunks.width)
                 for v, total in enumerate(totals):

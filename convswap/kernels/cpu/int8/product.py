@@ -1,0 +1,44 @@
+"""One step of a block's matrix product, whose sums stay in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convswap.codegen.builder import Variable
+from convswap.codegen.dot import MultiplyAdd, dot_for
+from convswap.codegen.memory import ceil_div
+from convswap.codegen.target import Target
+from convswap.codegen.values import Integers, Pointer
+
+Sums = Sequence[Sequence[Variable[Integers]]]  # [pixel or tile][vector of output channels]
+
+
+def add_products(
+    sums: Sums, words: Sequence[Pointer], weights: Pointer, multiply_add: MultiplyAdd
+) -> None:
+    """sums[i][v] += the word at words[i] times weights[v]. Weights with no register reload."""
+    b, vectors = weights.builder, len(sums[0])
+    addresses = [weights.of("i32") + v * b.lanes for v in range(vectors)]
+    room = _free_registers(b.target) - len(sums) * vectors
+    held = [address.load_integers(b.lanes, 32) for address in addresses[: max(room, 0)]]
+    for address, totals in zip(words, sums, strict=True):
+        word = address.broadcast_word()
+        reloaded = [each.load_integers(b.lanes, 32, afresh=True) for each in addresses[len(held) :]]
+        for total, weight in zip(totals, held + reloaded, strict=True):
+            total.value = multiply_add(total.value, word, weight)
+
+
+def block_length(count: int, vectors: int, most: int, target: Target) -> int:
+    """How many of `count` pixels or tiles to take together, so that least is wasted."""
+    held = vectors - (vectors > 2 and target.x86)  # x86 multiplies straight from memory
+    most = max(min((_free_registers(target) - held) // vectors, most, count), 1)
+    return best_length(count, most)
+
+
+def best_length(count: int, most: int) -> int:
+    """Loading a block's weights counts as half a pixel more."""
+    return min(range(most, 0, -1), key=lambda length: ceil_div(count, length) * (length + 0.5))
+
+
+def _free_registers(target: Target) -> int:
+    return target.registers - dot_for(target).spare_registers

@@ -1,0 +1,140 @@
+"""The `shift` kernel for int8.
+
+    sums[pixel][vector] += dot(four channels of x[pixel + tap], w[tap, quad][vector])
+
+A step is one quad of channels at one tap. A chunk of a grouped layer reads every group that it
+spans, with zeros for the weights between groups.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from convswap.codegen.dot import dot_for, widened
+from convswap.codegen.kernel import KernelBuilder
+from convswap.codegen.memory import ceil_div, round_up
+from convswap.codegen.values import Index, Pointer
+from convswap.ir.quantization import QUAD, in_quads, longest_run
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.cpu.channel_lanes.segments import balanced
+from convswap.kernels.cpu.int8.base import IntegerLayer
+from convswap.kernels.cpu.int8.chunks import Chunks
+from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
+from convswap.kernels.cpu.int8.product import add_products, block_length
+from convswap.kernels.cpu.int8.source import Source
+
+# Each column of taps that leaves out the padding is code of its own.
+_WIDEST_TRIMMED_KERNEL = 3
+
+
+class Int8Shift(Direct):
+    name, method = "shift", "quads"
+    span = QUAD
+
+    def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
+        group_vectors = ceil_div(spec.out_channels // spec.groups, self.target.lanes)
+        vectors = balanced(group_vectors, 4 if self.target.registers > 16 or area <= 2 else 2)
+        return block_length(area, vectors, MOST_PIXELS, self.target), vectors
+
+    def steps(self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source) -> Steps:
+        return _DenseSteps(b, layer, chunks, source)
+
+
+class _DenseSteps:
+    def __init__(
+        self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source
+    ) -> None:
+        self._b, self._dot, self._spec = b, dot_for(b.target), layer.spec
+        quads, first_channels = _ungrouped(layer, chunks)
+        self._per_tap = quads.shape[1] // math.prod(layer.spec.kernel)
+        offsets = source.offsets(layer.spec, self._per_tap, QUAD)
+        self._run = len(offsets) if self._dot.sum_width == 32 else longest_run(quads)
+        if not self._run:  # even one pair could saturate, but half of one cannot
+            quads = torch.cat([quads // 2, quads - quads // 2], 1)
+            offsets, self._run = np.tile(offsets, 2), longest_run(quads)
+        # Unrolling a large block gains nothing, and makes the compiler spill its sums.
+        unrolled = 1 if chunks.vectors > 2 else 2
+        self._count, self._together = len(offsets), math.gcd(self._per_tap, self._run, unrolled)
+        plain = np.array_equal(offsets, np.arange(self._count) * QUAD)
+        self._offsets = None if plain else b.carry(offsets)
+        self._first_channels = b.carry(np.array(first_channels)) if any(first_channels) else None
+        self._weights = b.carry(chunks.interleave(quads.numpy())).of("i8")
+        self._step_bytes = chunks.width * QUAD
+        self.chunk_bytes = self._count * self._step_bytes
+        self._padding_is_zero = not (layer.rounding.input.zero - self._dot.flip).any()
+
+    def weights(self, chunk: Index) -> Pointer:
+        return self._weights + chunk * self.chunk_bytes
+
+    def add(self, block: Block) -> None:
+        spec = self._spec
+        if self._first_channels is not None:
+            skip = self._first_channels[block.chunk]
+            block = replace(block, corners=[corner + skip for corner in block.corners])
+        one_row = len(block.corners) == spec.out_size[1] and any(spec.padding)
+        if self._dot.sum_width == 16:
+            self._add_in_runs(block)
+        elif one_row and self._padding_is_zero and spec.kernel[1] <= _WIDEST_TRIMMED_KERNEL:
+            self._add_inside_map(block)
+        else:
+            self._add_steps(block, 0, self._count)
+
+    def _add_in_runs(self, block: Block) -> None:
+        b = self._b
+        for first in b.range(0, self._count, self._run):
+            narrow = [[b.variable(b.zeros(16)) for _ in totals] for totals in block.sums]
+            whole = first + self._run
+            end = b.min(whole, self._count) if self._count % self._run else whole
+            self._add_steps(replace(block, sums=narrow), first, end)
+            for totals, parts in zip(block.sums, narrow, strict=True):
+                for total, part in zip(totals, parts, strict=True):
+                    total.value += widened(part.value)
+
+    def _add_inside_map(self, block: Block) -> None:
+        """For a block that is a whole row. On maps that small, much of the work is padding."""
+        b, spec = self._b, self._spec
+        (height, width), (rows, columns) = spec.out_size, spec.kernel
+        top = block.first_pixel // width % height * spec.stride[0] - spec.padding[0]
+        for row in b.range(rows):
+            with b.when((top + row * spec.dilation[0]).within(spec.in_size[0])):
+                for column in range(columns):
+                    left = column * spec.dilation[1] - spec.padding[2]
+                    xs = [
+                        x for x in range(width) if 0 <= left + x * spec.stride[1] < spec.in_size[1]
+                    ]
+                    sums, corners = [block.sums[x] for x in xs], [block.corners[x] for x in xs]
+                    first = (row * columns + column) * self._per_tap
+                    if xs:
+                        inside = replace(block, sums=sums, corners=corners)
+                        self._add_steps(inside, first, first + self._per_tap)
+
+    def _add_steps(self, block: Block, first: Index, end: Index) -> None:
+        weights = self.weights(block.chunk)
+        for step in self._b.range(first, end, self._together):
+            offset = step * QUAD if self._offsets is None else self._offsets[step]
+            block.lookahead.advance(self._together * self._step_bytes)
+            for i in range(self._together):
+                quads = [corner + offset + i * QUAD for corner in block.corners]
+                row = weights + (step + i) * self._step_bytes
+                add_products(block.sums, quads, row, self._dot.of_bytes)
+
+
+def _ungrouped(layer: IntegerLayer, chunks: Chunks) -> tuple[Tensor, list[int]]:
+    """Weights as [output][step][channel], and the first channel that each chunk reads."""
+    spec, weights = layer.spec, layer.weights
+    if spec.groups == 1:
+        return in_quads(weights), [0]
+    outputs, inputs = torch.arange(spec.out_channels), weights.shape[1]
+    starts = outputs // (spec.out_channels // spec.groups) * inputs
+    firsts = starts[:: chunks.width] // QUAD * QUAD
+    span = round_up(int((starts - firsts[outputs // chunks.width]).max()) + inputs, QUAD)
+    firsts = firsts.clamp(max=round_up(spec.in_channels, QUAD) - span)
+    places = (starts - firsts[outputs // chunks.width])[:, None] + torch.arange(inputs)
+    spread = weights.new_zeros((spec.out_channels, span, *spec.kernel))
+    spread[outputs[:, None], places] = weights
+    return in_quads(spread), firsts.tolist()

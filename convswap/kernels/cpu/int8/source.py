@@ -1,0 +1,64 @@
+"""Where the direct kernel finds each pixel's bytes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from convswap.codegen.kernel import KernelBuilder
+from convswap.codegen.values import Index, Pointer
+from convswap.ir.spec import ConvSpec
+from convswap.kernels.cpu.int8.bands import Band, Bands, Window
+from convswap.kernels.cpu.int8.base import IntegerLayer
+
+
+class Source:
+    """A band's bytes: in a window, or where they lie if they need no staging."""
+
+    def __init__(
+        self, b: KernelBuilder, bands: Bands, layer: IntegerLayer, flip: int, span: int
+    ) -> None:
+        """The kernel reads a pixel's channels `span` at a time."""
+        self._b, spec, stored = b, bands.spec, b.input_types[0]
+        self._window, stride = None, spec.stride
+        self.pixel_step, self.row_step = stored.pitch, stored.pitch * spec.in_size[1]
+        image_step = stored.image_bytes
+        # In bytes fetched, for sharing out: each thread that has part of a band stages all of it.
+        self.cost = bands.images * math.prod(bands.window) * spec.in_channels
+        if (
+            stored.element != torch.uint8
+            or any(spec.padding)
+            or flip
+            or stored.padded_channels % span
+        ):
+            window = self._window = Window(b, bands, layer.rounding.input, flip)
+            self.pixel_step, self.row_step = window.pixel_step, window.row_step
+            image_step, stride = window.image_step, bands.stride
+            self.cost *= stored.element.itemsize**2
+        self._band_row_step = stride[0] * self.row_step
+        self._corners = None
+        if not spec.pointwise:
+            images, rows, columns = np.ogrid[: bands.images, : bands.rows, : bands.columns]
+            across = columns * (stride[1] * self.pixel_step)
+            self._corners = b.carry(
+                (images * image_step + rows * self._band_row_step + across).ravel()
+            )
+
+    def offsets(self, spec: ConvSpec, count: int, span: int) -> NDArray[np.int64]:
+        """From a pixel's corner to each of the first `count` spans of channels, tap by tap."""
+        rows, columns, spans = np.ogrid[: spec.kernel[0], : spec.kernel[1], :count]
+        down, across = spec.dilation[0] * self.row_step, spec.dilation[1] * self.pixel_step
+        return (rows * down + columns * across + spans * span).ravel()
+
+    def stage(self, band: Band) -> Pointer:
+        if self._window is None:
+            return self._b.input(0, band.first_image) + band.top * self._band_row_step
+        self._window.stage(band)
+        return self._window.start
+
+    def corner(self, pixel: Index) -> Index:
+        """Where the first tap of one of the band's pixels is."""
+        return pixel * self.pixel_step if self._corners is None else self._corners[pixel]
