@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from convswap.codegen.target import Target
@@ -26,6 +26,7 @@ from convswap.codegen.values import (
 )
 
 ENTRY_POINT = "entry_point"
+T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
 
@@ -88,6 +89,20 @@ class Builder:
             return self.emit(kind, type_, instruction)
         self.do(instruction)
         return kind(self, type_, "")
+
+    def in_step(self, compute: Callable[[T], V], items: Iterable[T]) -> list[V]:
+        """`compute` of each item, taking turns instruction by instruction. It must not branch.
+
+        A processor looks too little ahead to overlap long chains that follow each other.
+        """
+        body, chains, results = self._body, [], []
+        for item in items:
+            self._body = []
+            results.append(compute(item))
+            chains.append(self._body)
+        self._body = body
+        body += filter(None, itertools.chain(*itertools.zip_longest(*chains)))
+        return results
 
     # Values
 

@@ -26,6 +26,7 @@ from convswap.kernels.cpu.int8.source import Source
 
 MOST_PIXELS = 10  # each has its address in a general register
 _MOST_VECTORS = 8
+_STREAM_AHEAD = 4096  # bytes, for weights that are used only once
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,12 @@ class Direct(Int8Native):
             band = Band(b, bands, number)
             origin = source.stage(band)
             for chunk in b.range(first_chunk, end_chunk):
-                channel, ahead = (
-                    chunk * chunks.width,
-                    Lookahead(b, steps.weights(chunk + 1), passes),
+                upcoming = (
+                    steps.weights(chunk + 1)
+                    if passes > 1
+                    else steps.weights(chunk).of("i8") + _STREAM_AHEAD
                 )
+                channel, ahead = chunk * chunks.width, Lookahead(b, upcoming, passes)
                 for vectors in chunks.vectors_in(b, chunk):
                     for first in b.range(0, band.pixels, length):
                         pixels = [first + i for i in range(length)]

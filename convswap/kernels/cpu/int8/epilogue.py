@@ -56,7 +56,9 @@ class Epilogue:
     def store(self, pixel: Index, channel: Index, sums: Sequence[Integers]) -> None:
         """`sums` are neighbouring vectors of channels, all of which exist."""
         b = self._b
-        values = [self._finish(pixel, channel + v * b.lanes, each) for v, each in enumerate(sums)]
+        values = b.in_step(
+            lambda v: self._finish(pixel, channel + v * b.lanes, sums[v]), range(len(sums))
+        )
         output = b.output(0) + (pixel * b.output_type.pitch + channel)
         store_rounded(output, b.output_type.element, *values)
 

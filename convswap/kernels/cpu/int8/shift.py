@@ -38,7 +38,10 @@ class Int8Shift(Direct):
 
     def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
         group_vectors = ceil_div(spec.out_channels // spec.groups, self.target.lanes)
-        vectors = balanced(group_vectors, 4 if self.target.registers > 16 or area <= 2 else 2)
+        widest = 4 if self.target.registers > 16 or area <= 2 else 2
+        if spec.linear:  # its weights come from memory, so one pass should take many images
+            widest = min(widest, (self.target.registers - 2) // (min(area, MOST_PIXELS) + 1))
+        vectors = balanced(group_vectors, widest)
         return block_length(area, vectors, MOST_PIXELS, self.target), vectors
 
     def steps(self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source) -> Steps:
@@ -57,9 +60,7 @@ class _DenseSteps:
         if not self._run:  # even one pair could saturate, but half of one cannot
             quads = torch.cat([quads // 2, quads - quads // 2], 1)
             offsets, self._run = np.tile(offsets, 2), longest_run(quads)
-        # Unrolling a large block gains nothing, and makes the compiler spill its sums.
-        unrolled = 1 if chunks.vectors > 2 else 2
-        self._count, self._together = len(offsets), math.gcd(self._per_tap, self._run, unrolled)
+        self._count = len(offsets)
         plain = np.array_equal(offsets, np.arange(self._count) * QUAD)
         self._offsets = None if plain else b.carry(offsets)
         self._first_channels = b.carry(np.array(first_channels)) if any(first_channels) else None
@@ -114,11 +115,14 @@ class _DenseSteps:
                         self._add_steps(inside, first, first + self._per_tap)
 
     def _add_steps(self, block: Block, first: Index, end: Index) -> None:
-        weights = self.weights(block.chunk)
-        for step in self._b.range(first, end, self._together):
+        weights, products = self.weights(block.chunk), len(block.sums) * len(block.sums[0])
+        # Unrolling a large block gains nothing, and makes the compiler spill its sums.
+        small = 3 * products <= self._b.target.registers
+        together = math.gcd(self._per_tap, self._run, 2 if small else 1)
+        for step in self._b.range(first, end, together):
             offset = step * QUAD if self._offsets is None else self._offsets[step]
-            block.lookahead.advance(self._together * self._step_bytes)
-            for i in range(self._together):
+            block.lookahead.advance(together * self._step_bytes)
+            for i in range(together):
                 quads = [corner + offset + i * QUAD for corner in block.corners]
                 row = weights + (step + i) * self._step_bytes
                 add_products(block.sums, quads, row, self._dot.of_bytes)
