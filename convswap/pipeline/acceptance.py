@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
@@ -15,13 +16,11 @@ from convswap.pipeline.baseline import fold
 from convswap.pipeline.int8_parity import check_int8
 from convswap.pipeline.parity import check_parity, distance
 from convswap.pipeline.planning import ModelPlan
+from convswap.pipeline.significance import measurably_faster, settled
 from convswap.pipeline.timing import time_against_baselines
 from convswap.report.data import LossyError, Parity, Timing
 from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
-
-# Smaller differences are within what two timings of one model differ by.
-NOISE = 1.02
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,9 @@ def rewrite_and_check(
         fast = build(planned.plans)
         change = distance(fast, model, examples[0])
         lossy = LossyError(change.largest, change.mean)
-    timings = _time(fast, model, fold(model, traces, examples[0]), examples, progress)
-    if forced or planned.pinned or _measurably_faster(timings):
+    decided = forced or planned.pinned
+    timings = _time(fast, model, fold(model, traces, examples[0]), examples, decided, progress)
+    if decided or measurably_faster(timings):
         return CheckedModel(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)
 
@@ -93,6 +93,7 @@ def _time(
     eager: nn.Module,
     folded: nn.Module | None,
     examples: Sequence[Example],
+    decided: bool,
     progress: Progress,
 ) -> list[Timing]:
     timings: list[Timing] = []
@@ -100,13 +101,11 @@ def _time(
     def advance(share: float) -> None:
         progress("Timing the model", int(100 * (len(timings) + share)), 100 * len(examples))
 
+    def advance_again(share: float) -> None:
+        progress("Timing it for longer", int(100 * share), 100)
+
     for example in examples:
-        timings.append(time_against_baselines(fast, eager, folded, example, advance))
+        measure = partial(time_against_baselines, fast, eager, folded, example)
+        timing = measure(advance)
+        timings.append(timing if decided else settled(timing, partial(measure, advance_again)))
     return timings
-
-
-def _measurably_faster(timings: Sequence[Timing]) -> bool:
-    """At one size at least, and slower at none."""
-    speedups = [timing.speedup for timing in timings]
-    faster = any(speedup.median >= NOISE and speedup.low > 1 for speedup in speedups)
-    return faster and all(speedup.median * NOISE >= 1 for speedup in speedups)

@@ -19,9 +19,9 @@ from convswap.compress.quantize.summary import LayerPrecision, QuantizationSumma
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.plan import LayerDecision
-from convswap.pipeline.acceptance import NOISE
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.planning import Preferences
+from convswap.pipeline.significance import NOISE
 from convswap.pipeline.swap import PlannedModel, finish, prepare
 from convswap.pipeline.timing import time_models
 from convswap.report.steps import QUANTISATION, LossyStep, pruning_steps

@@ -27,6 +27,7 @@ def time_models(
     example: Example,
     progress: Callable[[float], object] | None = None,
     budget: float = 2.0,
+    rounds: int = 5,
 ) -> dict[str, Spread]:
     """Each turn is a short loop of one model, and all turns last about as long.
 
@@ -43,7 +44,8 @@ def time_models(
         return time_interleaved(
             calls,
             budget=budget,
-            max_rounds=_ENOUGH_ROUNDS,
+            min_rounds=rounds,
+            max_rounds=max(rounds, _ENOUGH_ROUNDS),
             device=device,
             lead_in=int(slowest < _CACHES_MATTER_BELOW),
             repeats={n: min(round(slowest / s.median), _MOST_REPEATS) for n, s in first.items()},
@@ -58,10 +60,11 @@ def time_against_baselines(
     folded: nn.Module | None,
     example: Example,
     progress: Callable[[float], object] | None = None,
+    rounds: int = 5,
 ) -> Timing:
     models = {"eager": eager, "fast": fast} | ({} if folded is None else {"folded": folded})
     start, waited = time.perf_counter(), seconds_kept_waiting()
-    times = time_models(models, example, progress)
+    times = time_models(models, example, progress, rounds=rounds)
     # Steady competition for the processors slows the models unequally, yet leaves no spread.
     waiting = (seconds_kept_waiting() - waited) / (time.perf_counter() - start)
     timing = Timing.of(example.batch, times["eager"], times["fast"], times.get("folded"))

@@ -99,6 +99,31 @@ def test_the_original_is_returned_when_nothing_is_gained(model, monkeypatch):
     assert type(fast) is type(forced(model))
 
 
+@pytest.mark.parametrize(
+    ("speedup", "noise", "seconds", "rounds", "kept"),
+    [
+        (1.17, 0.3, 0.1, [5, 20, 80], False),
+        (1.17, 0.03, 0.1, [5], False),
+        (0.7, 0.1, 0.1, [5], True),
+        (1.03, 0.3, 0.1, [5, 20, 80], True),
+        (1.17, 0.3, 2.0, [5], True),
+    ],
+)
+def test_a_close_verdict_is_measured_for_longer(
+    model, monkeypatch, speedup, noise, seconds, rounds, kept
+):
+    asked = []
+
+    def measure(fast, eager, folded, example, progress, count=5):
+        asked.append(count)
+        times = tuple(seconds / (speedup + noise * (0, -1, 1, -1, 1)[i % 5]) for i in range(count))
+        return Timing.of(2, Spread((seconds,) * count), Spread(times), None)
+
+    monkeypatch.setattr(acceptance, "time_against_baselines", measure)
+    report = convswap.optimize(model, image()).report
+    assert (asked, report.timing.rounds, bool(report.kept_original)) == (rounds, rounds[-1], kept)
+
+
 def test_force_ignores_timing(model, monkeypatch):
     pretend_speedup(monkeypatch, 0.5)
     assert ran(forced(model), image()) == ["shift", "shift"]
