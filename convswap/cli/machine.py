@@ -37,18 +37,23 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def input_shape(
-    model: torch.nn.Module, size: ImageSize | None, batch: int
-) -> tuple[int, int, int, int]:
+def input_shape(model: torch.nn.Module, size: ImageSize | None, batch: int) -> tuple[int, ...]:
     """The model's configuration, or its first convolution, supplies what `size` leaves open."""
+    from torch import nn
+
     from convswap.frontend.capture.inputs import default_shape
 
     if size is not None and size.channels is not None:
         return batch, size.channels, size.height, size.width
+    first = next((m for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d)), None)
+    if size is not None and isinstance(first, nn.Conv1d):  # L, or CxL
+        return batch, first.in_channels if size.height == size.width else size.height, size.width
     try:
         (channels, height, width), _ = default_shape(model)
     except InputError:
-        raise InputError("the model has no Conv2d; give its input as --input-size CxHxW") from None
+        raise InputError(
+            "the model has no Conv2d; give its input as --input-size CxHxW or CxL"
+        ) from None
     return (batch, channels, *(size[1:] if size else (height, width)))
 
 

@@ -23,7 +23,7 @@ from convswap.support.suggest import first_line
 class Workload:
     loaded: LoadedModel
     example: Example
-    further_shapes: list[tuple[int, int, int, int]]
+    further_shapes: list[tuple[int, ...]]
 
 
 def prepare(
