@@ -20,6 +20,7 @@ from convswap.frontend.capture.structure import flatten, map_tensors
 from convswap.frontend.capture.subclasses import unlabelled
 from convswap.frontend.capture.trace import short_name
 from convswap.frontend.module.forward import Graph
+from convswap.frontend.module.stand_in import Forward
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, graphs_of, plain_copy
 from convswap.pipeline.evidence import not_numbers, with_lively_weights
 from convswap.report.data import Parity
@@ -275,11 +276,21 @@ def _inner_graphs(
         found.append((judged, map_tensors(Tensor.clone, expected)))
         return expected
 
+    checks = [_Checking(graph, check) for graph in graphs]
     try:
-        for graph in graphs:
-            vars(graph.module)["forward"] = partial(check, graph)
+        for each in checks:
+            each.install()
         _run(fast, inputs)
     finally:
-        for graph in graphs:
-            vars(graph.module)["forward"] = graph
+        for each in checks:
+            each.remove()
     return found
+
+
+class _Checking(Forward):
+    def __init__(self, graph: Graph, check: Callable[..., Any]) -> None:
+        super().__init__(graph.module)
+        self._check = partial(check, graph)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._check(*args, **kwargs)

@@ -82,6 +82,15 @@ def _size_of_indexing(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return _size_on_meta(function, args, kwargs)
 
 
+def _size_of_filled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """The value may be a tensor, which has none on the meta device."""
+
+    def as_number(leaf: Any) -> Any:
+        return leaf.item() if isinstance(leaf, Tensor) and leaf.numel() == 1 else leaf
+
+    return _size_on_meta(function, *map_argument(as_number, (args, kwargs)))
+
+
 def _size_of_view(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     return _arguments_size(None, [function(*args, **kwargs)], {})
 
@@ -160,6 +169,7 @@ _BOUNDS: dict[str, Bound] = {
     **_named(["operator."], _NUMBERS, _size_of_number),
     **_named(["math."], "ceil floor trunc", _size_of_number),
     **_named(["convswap."], "expect expect_length view_attribute", _arguments_size),
+    "torch.full": _size_of_filled,
     "operator.getitem": _size_of_indexing,
     "convswap.assign": _size_of_indexing,
     "convswap.pad_same": _size_of_sliding,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -40,11 +40,14 @@ def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def pack(
-    model: nn.Module, quantized: Mapping[str, QuantizedLayer]
+    model: nn.Module, quantized: Mapping[str, QuantizedLayer], caches: Container[str] = ()
 ) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
+    """`caches` are left out, since the keys that go with them are no tensors."""
     weights: dict[tuple[int, str], Weight] = {}
     stored: dict[str, Tensor] = {}
     for name, role, tensor in _held(model):
+        if name in caches:
+            continue
         if tied := weights.get((id(tensor), role)):
             weights[id(tensor), role] = replace(tied, names=(*tied.names, name))
             continue

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import capture
-from convswap.frontend.module.wrapper import OptimizedModel, example_of, plain_copy
+from convswap.frontend.module.wrapper import OptimizedModel, example_of, graphs_of, plain_copy
 from convswap.pipeline.swap import by_every_name, plain_torch
 from convswap.report.data import Environment
 from convswap.report.public import Report
@@ -61,7 +61,8 @@ def write(fast: nn.Module, path: Path) -> str:
 def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
     quantized = by_every_name(model, hints.int8_layers(fast))
-    saved_weights, tensors = weights.pack(model, quantized)
+    caches = [name for each in graphs_of(fast) for name in each.trace.caches]
+    saved_weights, tensors = weights.pack(model, quantized, caches)
     shapes, device = _current_call(fast, report.environment)
     # In half precision each machine is off by up to the tolerance, in its own direction.
     # The probe runs int8 layers in float32.

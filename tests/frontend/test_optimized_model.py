@@ -156,6 +156,7 @@ def test_new_weights_take_effect(fast, change):
         lambda m: m.settings.update(offset=1.0),
         lambda m: setattr(m.stem[1], "eps", 0.5),
         lambda m: m.body.append(nn.Tanh().eval()),
+        lambda m: setattr(m.stem[2], "forward", torch.tanh),
         lambda m: m.stem[0].register_forward_hook(lambda module, args, y: -y),
     ],
 )
@@ -366,6 +367,16 @@ def test_optimising_twice(fast, model):
     assert_behaves(again, model, image())
     assert ran(forced(nn.Sequential(fast), force="ellr"), image()) == ["ellr", "ellr"]
     assert ran(fast, image()) == FAST
+
+
+def test_a_change_is_named_before_the_arguments_that_come_with_it():
+    model = randomised(Net(lambda m, x, augment=False: m.body(x), body=block()))
+    fast = forced(model)
+    with pytest.warns(RuntimeWarning, match="differ from the example's, in augment"):
+        fast(image(), augment=False)
+    del fast.body[1]
+    with pytest.warns(RuntimeWarning, match=r"fast path is lost.*fuse\(\)"):
+        fast(image(), augment=False)
 
 
 def test_a_loaded_model_can_be_exported(fast, model, tmp_path):

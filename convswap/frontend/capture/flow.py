@@ -7,14 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from torch import fx, nn
 
-from convswap.frontend.capture.trace import TracedTensor, attribute, short_name
+from convswap.frontend.capture.trace import CHECKS, SIZE_READS, TracedTensor, attribute, short_name
 
 Item = TypeVar("Item", bound=Hashable)
 
 # Only the sizes of their tensor arguments reach the result.
-_SIZE_READS = {"size", "numel", "dim", "new_zeros", "new_ones", "new_full", "new_tensor"}
-# And these read only the type of their second argument.
-_TYPED_AS = {"to", "type_as"}
+_BLIND_TO_VALUES = {*SIZE_READS, "new_tensor"}
 
 
 class Partition(Generic[Item]):
@@ -47,6 +45,10 @@ def operation_of(node: fx.Node) -> str:
 def writes(node: fx.Node) -> bool:
     tensor = traced_tensor(node)
     return tensor is not None and tensor.writes
+
+
+def reads_size(node: fx.Node) -> bool:
+    return node.op == "call_method" and node.target in SIZE_READS
 
 
 class Flow:
@@ -86,10 +88,17 @@ class Flow:
                 self.data.add(node)
             elif self.constants.issuperset(sources) and memory.find(node) not in unstable:
                 self.constants.add(node)
-            elif operation_of(node) not in _SIZE_READS:
-                read = sources[:1] if operation_of(node) in _TYPED_AS else sources
-                if not self.data.isdisjoint(read):
-                    self.data.add(node)
+            elif operation_of(node) not in _BLIND_TO_VALUES and not self.data.isdisjoint(sources):
+                self.data.add(node)
+        exposed = written | set(map(memory.find, next(iter(reversed(graph.nodes))).all_input_nodes))
+        # Given the sizes, one call's value of these can serve the next.
+        self.reusable = {
+            node
+            for node in graph.nodes
+            if not (node in self.data or reads_size(node) or node.op == "output")
+            and node.meta["traced"].target not in CHECKS
+            and memory.find(node) not in exposed
+        }
 
 
 def _holds_tensors(node: fx.Node) -> bool:
@@ -102,23 +111,26 @@ def _shares(node: fx.Node) -> bool:
     return _holds_tensors(node) if tensor is None else tensor.shares
 
 
+def run_node(node: fx.Node, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    target: Any = node.target
+    if node.op == "get_attr":
+        return attribute(module, target).detach()
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
+
+
 def evaluate(constant: Any, module: nn.Module) -> Any:
     """The present value of a constant argument, from the module's own tensors."""
     known: dict[fx.Node, Any] = {}
 
     def compute(node: fx.Node) -> Any:
         if node not in known:
-            target: Any = node.target
             args: Any
             args, kwargs = fx.map_arg((node.args, node.kwargs), compute)
             if writes(node):
                 args = (args[0].clone(), *args[1:])
-            if node.op == "get_attr":
-                known[node] = attribute(module, target).detach()
-            elif node.op == "call_method":
-                known[node] = getattr(args[0], target)(*args[1:], **kwargs)
-            else:
-                known[node] = target(*args, **kwargs)
+            known[node] = run_node(node, module, args, kwargs)
         return known[node]
 
     try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NoReturn
@@ -19,20 +19,26 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from convswap.frontend.capture.caches import STALE
 from convswap.frontend.capture.operations import VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
 from convswap.frontend.capture.structure import LITERALS
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.symbols import Symbol, symbol
 from convswap.frontend.capture.trace import (
+    SIZE_READS,
     Ref,
     TracedNode,
     TracedTensor,
     map_argument,
-    map_refs,
+    needed_nodes,
     short_name,
+    sources_of,
 )
 from convswap.support.torch_internals import set_grad_enabled, storage_id, write_count
+
+DEPENDS_ON_SIZE = "its Python code depends on the input's size"
+FOREIGN_TENSOR = "it uses a tensor that is neither an argument nor its own"
 
 # Reads of a tensor's type, which the trace's signature guards.
 _RANK_READS = {"dim", "ndim", "ndimension"}
@@ -49,7 +55,8 @@ _SOMETIMES_NOTHING = {
 # Whether these copy depends on strides and sizes, so the example does not settle it.
 _MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
 _PURE_LIBRARIES = ("torch.ops.aten.", "torch.ops.torchvision.")
-_CHECKS = ("convswap.expect", "torch._assert")
+# Only the type of the tensor that these are called on reaches their result.
+_FACTORIES = {"new_zeros": "zeros", "new_ones": "ones", "new_full": "full"}
 
 
 class Untraceable(BaseException):
@@ -69,15 +76,20 @@ def calling_module(names: Mapping[int, str]) -> str:
 class Recorder(TorchFunctionMode):
     """Follows tensors by identity, so that after `x.relu_()` the name `x` means the new node."""
 
-    def __init__(self, module: nn.Module, names: Mapping[int, str]) -> None:
+    def __init__(
+        self, module: nn.Module, names: Mapping[int, str], cached: Sequence[Tensor] = ()
+    ) -> None:
+        """The `cached` tensors count as outdated: their sizes match nothing, and none is read."""
         super().__init__()
         self.names = names
         self.nodes: list[TracedNode] = []
         self.refusal: tuple[str, str] | None = None  # the module at fault, and why
         self.live = WeakIdKeyDictionary()  # tensor -> Ref
         self._held = {id(tensor): (path, tensor) for path, tensor in named_tensors(module)}
+        self._cached = {id(tensor): tensor for tensor in cached}
         self._attributes: dict[str, Ref] = {}
         self._varying: set[Ref] = set()
+        self._data: set[Ref] = set()  # varying with the inputs' values, not just their sizes
         self._squeezes: list[Ref] = []
         self._written: set[int] = set()
         self._channel_counts = {
@@ -90,8 +102,13 @@ class Recorder(TorchFunctionMode):
 
     def add(self, node: TracedNode) -> Ref:
         ref = Ref(len(self.nodes))
-        if node.op == "placeholder" or not self._varying.isdisjoint(_sources(node)):
+        sources = sources_of(node)
+        if node.op == "placeholder" or not self._varying.isdisjoint(sources):
             self._varying.add(ref)
+        if node.op == "placeholder" or not (
+            node.target in SIZE_READS or self._data.isdisjoint(sources)
+        ):
+            self._data.add(ref)
         self.nodes.append(node)
         return ref
 
@@ -103,7 +120,7 @@ class Recorder(TorchFunctionMode):
     def pin(self, size: Symbol) -> Any:
         """The value of a size that Python code looks at, under a guard."""
         if not size.steady:
-            self.refuse("its Python code depends on the input's size")
+            self.refuse(DEPENDS_ON_SIZE)
         self.add(TracedNode("call_function", "convswap.expect", (size.ref, size.value)))
         return size.value
 
@@ -111,18 +128,15 @@ class Recorder(TorchFunctionMode):
         return map_argument(self._leaf, argument)
 
     def finish(self, leaves: list[Any]) -> tuple[TracedNode, ...]:
-        """The nodes that the result or a check needs, renumbered."""
         self.add(TracedNode("output", "output", (self.argument(tuple(leaves)),)))
-        needed: set[Ref] = set()
-        for index, node in reversed(list(enumerate(self.nodes))):
-            acts = node.target in _CHECKS or (node.tensor is not None and node.tensor.writes)
-            if acts or node.op in ("placeholder", "output") or Ref(index) in needed:
-                needed.update([Ref(index), *_sources(node)])
-        kept = sorted(ref.index for ref in needed)
-        renumbered = {Ref(old): Ref(new) for new, old in enumerate(kept)}.__getitem__
-        return tuple(
-            replace(s, args=map_refs(renumbered, s.args), kwargs=map_refs(renumbered, s.kwargs))
-            for s in (self.nodes[index] for index in kept)
+        return needed_nodes(self.nodes)
+
+    def follows_from_sizes(self, tensor: Tensor) -> bool:
+        """Whether this call made it, from nothing but sizes and the module's own tensors."""
+        return (
+            tensor in self.live
+            and self.live[tensor][0] not in self._data
+            and (self.live[tensor][1] == write_count(tensor))
         )
 
     def __torch_function__(
@@ -170,6 +184,9 @@ class Recorder(TorchFunctionMode):
             self.refuse("it turns on gradients or autocast")
         if name == "batch_norm" and kwargs.get("training") and args[1] is not None:
             self.refuse("it updates BatchNorm statistics")
+        if typed := _with_explicit_type(name, args, kwargs):
+            op, target, args, kwargs = typed
+            return TracedNode(op, target, *self.argument((args, kwargs)))
         args, kwargs = self.argument((args, kwargs))
         if name == "__setitem__":
             return TracedNode("call_function", "convswap.assign", args)
@@ -201,8 +218,8 @@ class Recorder(TorchFunctionMode):
             if write_count(leaf) != version and storage_id(leaf) not in self._written:
                 self.refuse("code that tracing cannot see changes a tensor")
             return ref
-        if id(leaf) not in self._held:
-            self.refuse("it uses a tensor that is neither an argument nor its own")
+        if id(leaf) not in self._held or id(leaf) in self._cached:
+            self.refuse(FOREIGN_TENSOR)
         path = self._held[id(leaf)][0]
         if path not in self._attributes:
             self._attributes[path] = self.add(TracedNode("get_attr", path, tensor=_describe(leaf)))
@@ -222,6 +239,8 @@ class Recorder(TorchFunctionMode):
                 )
 
     def _measure(self, name: str, tensor: Tensor, dim: Any = None) -> Any:
+        if id(tensor) in self._cached:
+            return (STALE,) * tensor.dim() if name in ("shape", "size") and dim is None else STALE
         ref = self._leaf(tensor)
         if name in ("numel", "nelement"):
             if ref not in self._varying:
@@ -294,6 +313,17 @@ def _counting_writes() -> Iterator[None]:
         yield
 
 
+def _with_explicit_type(name: str, args: Any, kwargs: Any) -> tuple[str, str, Any, Any] | None:
+    """A call that takes only its type from a tensor, respelt so that it does not depend on it."""
+    if name in _FACTORIES:
+        given = {key: value for key, value in kwargs.items() if value is not None}
+        typed = {"dtype": args[0].dtype, "device": args[0].device} | given
+        return "call_function", f"torch.{_FACTORIES[name]}", args[1:], typed
+    if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
+        return "call_method", "to", (args[0], args[1].device, args[1].dtype), kwargs
+    return None
+
+
 def _describe(tensor: Tensor, shares: bool = False, writes: bool = False) -> TracedTensor:
     channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
     return TracedTensor(tuple(tensor.shape), tensor.dtype, channels_last, shares, writes)
@@ -303,9 +333,3 @@ def _unwrap(leaf: Any, tensors: list[Tensor]) -> Any:
     if isinstance(leaf, Tensor):
         tensors.append(leaf)
     return leaf.value if isinstance(leaf, Symbol) else leaf
-
-
-def _sources(node: TracedNode) -> Iterator[Ref]:
-    found: list[Ref] = []
-    map_refs(found.append, (node.args, node.kwargs))
-    return iter(found)

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import random
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -63,12 +63,25 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, value
 
 
-def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, set[str]]]:
+def place_of(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """The dictionary that holds the plain attribute with this dotted name, and its key there."""
+    path, _, key = name.rpartition(".")
+    return vars(module.get_submodule(path)), key
+
+
+def containers(
+    module: Any, also: Iterable[Any] = (), caches: Iterable[str] = ()
+) -> Iterator[tuple[Any, set[str]]]:
     """Every mutable container that holds the module's state, and the keys in it that do not count.
 
     Other objects are opened one level deep: enough for a configuration, and short of everything
-    that a trainer leads to.
+    that a trainer leads to. The attributes named in `caches` do not count.
     """
+    cached: dict[int, set[str]] = defaultdict(set)
+    for name in caches:
+        with contextlib.suppress(AttributeError):  # its module has been removed
+            table, key = place_of(module, name)
+            cached[id(table)].add(key)
     seen: set[int] = set()
     pending: list[tuple[Any, bool]] = [(item, True) for item in (module, *also)]
     while pending:
@@ -77,8 +90,9 @@ def containers(module: object, also: Iterable[Any] = ()) -> Iterator[tuple[Any, 
             continue
         seen.add(id(item))
         if isinstance(item, nn.Module):
-            yield vars(item), derived_weights(item)
-            own = (value for key, value in vars(item).items() if key not in BOOKKEEPING)
+            yield vars(item), derived_weights(item) | cached[id(vars(item))]
+            skipped = BOOKKEEPING | cached[id(vars(item))]
+            own = (value for key, value in vars(item).items() if key not in skipped)
             pending += [(value, True) for value in own]
         elif isinstance(item, (*_CONTAINERS, tuple)):
             if not isinstance(item, tuple):
@@ -137,14 +151,14 @@ def _differs(container: Any, saved: Any, ignored: set[str]) -> bool:
     if len(container) != len(saved):
         return True
     if not isinstance(container, dict):
-        return not all(map(_same, container, saved))
+        return not all(map(same_value, container, saved))
     return not all(
-        key in ignored or (key in container and _same(container[key], value))
+        key in ignored or (key in container and same_value(container[key], value))
         for key, value in saved.items()
     )
 
 
-def _same(a: object, b: object) -> bool:
+def same_value(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in LITERALS and a == b)
 
 

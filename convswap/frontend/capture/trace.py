@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.operations import function_named
 from convswap.frontend.capture.structure import LITERALS, SLOT, Structure, flatten
+
+CHECKS = ("convswap.expect", "torch._assert")
+SIZE_READS = ("size", "numel", "dim")
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,12 @@ class Signature:
         tensors, arguments = flatten(_by_name(self.positional, self.defaults, args, kwargs))
         return tensors if arguments == self.arguments else None
 
+    def differing(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+        """The names of the arguments that are not as in the example."""
+        _, given = flatten(_by_name(self.positional, self.defaults, args, kwargs))
+        a, b = (dict(zip(s.keys, s.children, strict=True)) for s in (given, self.arguments))
+        return [name for name in a | b if a.get(name) != b.get(name)]
+
 
 def _by_name(
     positional: tuple[str, ...],
@@ -115,6 +124,8 @@ class Trace:
     nodes: tuple[TracedNode, ...]
     signature: Signature
     result: Structure
+    # Attributes in which `forward` keeps what follows from sizes. The trace does without them.
+    caches: tuple[str, ...] = ()
 
     def graph(self) -> fx.Graph:
         """A new graph. Each of its nodes has its `TracedNode` in `meta["traced"]`."""
@@ -128,6 +139,27 @@ class Trace:
             made.append(graph.create_node(traced.op, target, args, kwargs, name))
             made[-1].meta["traced"] = traced
         return graph
+
+
+def needed_nodes(nodes: Sequence[TracedNode]) -> tuple[TracedNode, ...]:
+    """The nodes that the result or a check needs, renumbered."""
+    needed: set[Ref] = set()
+    for index, node in reversed(list(enumerate(nodes))):
+        acts = node.target in CHECKS or (node.tensor is not None and node.tensor.writes)
+        if acts or node.op in ("placeholder", "output") or Ref(index) in needed:
+            needed.update([Ref(index), *sources_of(node)])
+    kept = sorted(ref.index for ref in needed)
+    renumbered = {Ref(old): Ref(new) for new, old in enumerate(kept)}.__getitem__
+    return tuple(
+        replace(s, args=map_refs(renumbered, s.args), kwargs=map_refs(renumbered, s.kwargs))
+        for s in (nodes[index] for index in kept)
+    )
+
+
+def sources_of(node: TracedNode) -> list[Ref]:
+    found: list[Ref] = []
+    map_refs(found.append, (node.args, node.kwargs))
+    return found
 
 
 def map_refs(function: Callable[[Ref], Any], argument: Any) -> Any:

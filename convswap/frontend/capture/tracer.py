@@ -10,17 +10,23 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from convswap.frontend.capture.caches import cached_tensors, find_caches, missing
 from convswap.frontend.capture.flow import Flow
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import pad_same
-from convswap.frontend.capture.recorder import Recorder, Untraceable
+from convswap.frontend.capture.recorder import (
+    DEPENDS_ON_SIZE,
+    FOREIGN_TENSOR,
+    Recorder,
+    Untraceable,
+)
 from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, named_tensors, trial
 from convswap.frontend.capture.structure import flatten, map_tensors
 from convswap.frontend.capture.subclasses import unlabelled
@@ -33,6 +39,8 @@ from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 # timm computes SAME padding with Python's `max`, which no symbolic size survives.
 _USERS_OF_PAD_SAME = ("conv2d_same", "std_conv", "pool2d_same")
 _PATCHING = threading.RLock()
+_CHANGES_STATE = "it changes Python state or buffers as it runs"
+_SIGNS_OF_A_CACHE = (_CHANGES_STATE, DEPENDS_ON_SIZE, FOREIGN_TENSOR)
 
 
 @dataclass(frozen=True)
@@ -120,35 +128,68 @@ class _Session:
     def _trace(
         self, path: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        """Trace one call, then make it again for real, which must give the same result."""
         self._screen(module)
-        snapshot, randomness = Snapshot(module, _outside_state(module)), Randomness()
-        if snapshot.differs_from(self._at_rest):
+        if Snapshot(module).differs_from(self._at_rest):
             raise _Refusal(path, "the code around it changes its attributes")
-        recorder = Recorder(module, self.names)
+        attempt = functools.partial(self._attempt, path, module, forward, args, kwargs)
+        with self._covered():
+            try:
+                trace, result = attempt()
+            except _Refusal as refusal:
+                # A graph fills no cache, and Python code around an inner module might read one.
+                if path or refusal.args[1] not in _SIGNS_OF_A_CACHE:
+                    raise
+                with trial(module):
+                    if not (caches := find_caches(module, forward, args, kwargs)):
+                        raise
+                    try:
+                        trace, result = attempt(caches)
+                    except _Refusal:
+                        raise refusal from None
+        self._traced[path] = True
+        if not path or any(short_name(node.target) == "conv2d" for node in trace.nodes):
+            self.traces.append(trace)
+        return result
+
+    def _attempt(
+        self,
+        path: str,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        caches: tuple[str, ...] = (),
+    ) -> tuple[Trace, Any]:
+        """Trace one call, then make it again for real, which must give the same result.
+
+        The traced call misses `caches` and must fill them anew. The real one must leave them alone.
+        """
+        snapshot, randomness = Snapshot(module, _outside_state(module)), Randomness()
+        recorder = Recorder(module, self.names, cached_tensors(module, caches))
         try:
-            with self._covered():
+            with missing(module, caches):
                 trace, traced_leaves = _record(recorder, path, forward, args, kwargs)
-                if snapshot.changed():
-                    raise _Refusal(path, "it changes Python state or buffers as it runs")
-                if randomness.changed():
-                    raise _Refusal(path, "it draws random numbers")
-                snapshot.restore()
-                if len(recorder.live) and (gc.collect(), len(recorder.live))[1]:
-                    raise _Refusal(path, "it keeps a tensor after it returns")
-                if Flow(trace.graph()).writes_outside:
-                    raise _Refusal(path, "it writes into its input or its weights")
-                result = forward(*args, **kwargs)
+                if not all(map(recorder.follows_from_sizes, cached_tensors(module, caches))):
+                    raise _Refusal(path, _CHANGES_STATE)
+            if snapshot.changed():
+                raise _Refusal(path, _CHANGES_STATE)
+            if randomness.changed():
+                raise _Refusal(path, "it draws random numbers")
+            snapshot.restore()
+            if len(recorder.live) and (gc.collect(), len(recorder.live))[1]:
+                raise _Refusal(path, "it keeps a tensor after it returns")
+            if Flow(trace.graph()).writes_outside:
+                raise _Refusal(path, "it writes into its input or its weights")
+            result = forward(*args, **kwargs)
+            if caches and snapshot.changed():
+                raise _Refusal(path, _CHANGES_STATE)
             if not same_result(trace.result.fill(iter(traced_leaves)), result):
                 raise _Refusal(path, "it gives another result each time, or when traced")
         except _Refusal:
             snapshot.restore()
             randomness.restore()
             raise
-        self._traced[path] = True
-        if not path or any(short_name(node.target) == "conv2d" for node in trace.nodes):
-            self.traces.append(trace)
-        return result
+        return replace(trace, caches=caches), result
 
     def _screen(self, module: nn.Module) -> None:
         """Refuse what running would not reveal."""

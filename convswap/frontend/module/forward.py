@@ -17,6 +17,7 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.fusion.rewrite import rewrite
+from convswap.frontend.module.grids import remembering_grids
 from convswap.frontend.module.labels import LabelledCalls
 from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, Notices
 from convswap.frontend.module.watch import Reach, Watch
@@ -31,8 +32,8 @@ Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
 _ORIGINAL = object()
 _OUTDATED = (
     "its modules or attributes have changed since it was optimised. The fast path is lost until "
-    "that is undone: make such changes first, such as the fuse() that Ultralytics' predict calls, "
-    "and then optimise"
+    "that is undone, so make such changes first and optimise last. Ultralytics' predict calls "
+    "fuse(): call it once, then optimise the predictor's own model, as docs/detectors.md shows"
 )
 
 
@@ -90,8 +91,8 @@ class Graph(Forward):
     """A rewritten trace in the place of its module's `forward`."""
 
     def __init__(self, module: nn.Module, trace: Trace, plans: Plans, notices: Notices) -> None:
-        super().__init__(module, notices)
-        self.trace, self.plans = trace, plans
+        super().__init__(module)
+        self.trace, self.plans, self._notices = trace, plans, notices
         self._review: _Review | None = None
         self._traced_settings: Any = None
         self._labelled = LabelledCalls()
@@ -132,7 +133,10 @@ class Graph(Forward):
         signature = self.trace.signature
         tensors = signature.tensors(args, kwargs)
         if tensors is None:
-            raise Mismatch("its arguments differ from the example's")
+            if self.review().outdated:  # which matching arguments would not mend
+                raise Mismatch(_OUTDATED)
+            names = ", ".join(signature.differing(args, kwargs))
+            raise Mismatch(f"its arguments differ from the example's, in {names}")
         grad, plain = torch.is_grad_enabled(), True
         for tensor, traced in zip(tensors, signature.types, strict=True):
             if not _dense(tensor) or (grad and tensor.requires_grad):
@@ -171,7 +175,7 @@ class Graph(Forward):
         ):
             self._original_ran = False
             return last
-        watch = Watch(self.module)
+        watch = Watch(self.module, self.trace.caches)
         if self._traced_settings is None:
             self._traced_settings = watch.settings
         outdated = watch.settings != self._traced_settings
@@ -180,7 +184,7 @@ class Graph(Forward):
         elif last is not None and last.program is not None and watch.same_weights(last.watch):
             program = last.program
         else:
-            program = self._build()
+            program = remembering_grids(self._build(), self.trace)
         self._review = review = _Review(watch, outdated, program)
         return review
 

@@ -44,8 +44,8 @@ class StandIn:
 class Forward(StandIn):
     """Installed as `module.forward`, so that the module's own hooks still run around it."""
 
-    def __init__(self, module: nn.Module, notices: Notices) -> None:
-        self.module, self._notices = module, notices
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self._own_forward: Any = None
 
     def install(self) -> None:
@@ -63,12 +63,20 @@ class Forward(StandIn):
         return self._own_forward or type(self.module).forward.__get__(self.module)
 
 
+def own_forward(module: nn.Module) -> Any:
+    """What the model's code has put in the place of the class's `forward`, if anything."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, Forward):
+        forward = forward._own_forward
+    return forward
+
+
 class Bypassed(Forward):
     """On a convolution inside a graph, which only a call that goes around the graph reaches."""
 
     def __init__(self, module: nn.Module, name: str, notices: Notices) -> None:
-        super().__init__(module, notices)
-        self._name = name
+        super().__init__(module)
+        self._name, self._notices = name, notices
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (operations_are_intercepted() or INSIDE_GRAPH.get() or self.module.training):

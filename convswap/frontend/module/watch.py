@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from convswap.frontend.capture.state import (
     named_tensors,
 )
 from convswap.frontend.capture.structure import LITERALS
+from convswap.frontend.module.stand_in import own_forward
 from convswap.support.torch_internals import (
     GLOBAL_FORWARD_HOOKS,
     MODULE_TABLES,
@@ -31,7 +33,7 @@ from convswap.support.torch_internals import (
 class Reach(enum.IntEnum):
     """How much of a model other code may hold, and so how much each call has to look at.
 
-    Looking at everything would add several percent to each call of a small network.
+    Looking at everything would add up to a fifth to each call of a small network.
     """
 
     NOTHING = 0
@@ -50,12 +52,13 @@ def reach_of(value: object) -> Reach:
 class Watch:
     """A module and everything in it, as they were at one moment."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, caches: Sequence[str]) -> None:
         modules = list(module.modules())
         self.training = any(each.training for each in modules)
         self.hooked = any(GLOBAL_FORWARD_HOOKS) or any(map(has_hooks, modules[1:]))
-        found = list(containers(module))
+        found = list(containers(module, caches=caches))
         self.settings = [_settings(container, ignored) for container, ignored in found]
+        self.settings += [_Same(own_forward(each)) for each in modules[1:]]
         hooks = [t for each in modules[1:] for t in (forward_hooks(each), forward_pre_hooks(each))]
         hooks += GLOBAL_FORWARD_HOOKS
         self._no_hooks = [table for table in hooks if not table]
