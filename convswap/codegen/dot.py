@@ -125,7 +125,7 @@ def _plain(inputs: Integers, weights: Integers, width: int, terms: int, signed: 
 _TABLE = {
     "vnni": Dot(_vnni_bytes, _vnni_words),  # AVX-512 VNNI and AVX-VNNI
     "pairs": Dot(
-        _pair_bytes, _pair_words, sum_width=16, spare_registers=2
+        _pair_bytes, _pair_words, sum_width=16, spare_registers=3
     ),  # SSSE3, AVX2 and AVX-512 without VNNI
     "signed": Dot(_signed_bytes, _pair_words, spare_registers=3, flip=0x80),  # NEON
 }

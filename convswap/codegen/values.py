@@ -237,6 +237,14 @@ class Integers(Value):
         name = f"llvm.{name}.v{self.count}i{self.width}"
         return self.builder.call(Integers, self.type, name, self, self.filled(other))
 
+    def settled(self) -> Integers:
+        """The same, computed by now. Else LLVM regroups unrolled sums and runs out of registers."""
+        if self.builder.target.x86_intrinsic("", "", "") is None:  # no register is this wide
+            return self
+        return self.builder.emit(
+            Integers, self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})'
+        )
+
     def resized(self, width: int, *, signed: bool = False) -> Integers:
         """Each lane extended, or cut to its low bits."""
         if width == self.width:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from convswap.codegen.builder import Variable
@@ -11,6 +12,7 @@ from convswap.codegen.target import Target
 from convswap.codegen.values import Integers, Pointer
 
 Sums = Sequence[Sequence[Variable[Integers]]]  # [pixel or tile][vector of output channels]
+_SMALL_BLOCK = 10
 
 
 def add_products(
@@ -25,7 +27,12 @@ def add_products(
         word = address.broadcast_word()
         reloaded = [each.load_integers(b.lanes, 32, afresh=True) for each in addresses[len(held) :]]
         for total, weight in zip(totals, held + reloaded, strict=True):
-            total.value = multiply_add(total.value, word, weight)
+            total.value = multiply_add(total.value, word, weight).settled()
+
+
+def unrolling(sums: Sums, steps: int) -> int:
+    """A divisor of `steps`. A large block gains nothing from it."""
+    return math.gcd(steps, 4) if len(sums) * len(sums[0]) <= _SMALL_BLOCK else 1
 
 
 def block_length(count: int, vectors: int, most: int, target: Target) -> int:

@@ -25,7 +25,7 @@ from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.int8.base import IntegerLayer
 from convswap.kernels.cpu.int8.chunks import Chunks
 from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
-from convswap.kernels.cpu.int8.product import add_products, block_length
+from convswap.kernels.cpu.int8.product import add_products, block_length, unrolling
 from convswap.kernels.cpu.int8.source import Source
 
 # Each column of taps that leaves out the padding is code of its own.
@@ -86,15 +86,19 @@ class _DenseSteps:
             self._add_steps(block, 0, self._count)
 
     def _add_in_runs(self, block: Block) -> None:
-        b = self._b
-        for first in b.range(0, self._count, self._run):
+        b, whole = self._b, self._count - self._count % self._run
+
+        def add_run(first: Index, count: int) -> None:
             narrow = [[b.variable(b.zeros(16)) for _ in totals] for totals in block.sums]
-            whole = first + self._run
-            end = b.min(whole, self._count) if self._count % self._run else whole
-            self._add_steps(replace(block, sums=narrow), first, end)
+            self._add_unrolled(replace(block, sums=narrow), first, count)
             for totals, parts in zip(block.sums, narrow, strict=True):
                 for total, part in zip(totals, parts, strict=True):
                     total.value += widened(part.value)
+
+        for first in b.range(0, whole, self._run):
+            add_run(first, self._run)
+        if whole < self._count:
+            add_run(whole, self._count - whole)
 
     def _add_inside_map(self, block: Block) -> None:
         """For a block that is a whole row. On maps that small, much of the work is padding."""
@@ -115,16 +119,21 @@ class _DenseSteps:
                         self._add_steps(inside, first, first + self._per_tap)
 
     def _add_steps(self, block: Block, first: Index, end: Index) -> None:
-        weights, products = self.weights(block.chunk), len(block.sums) * len(block.sums[0])
-        # Unrolling a large block gains nothing, and makes the compiler spill its sums.
-        small = 3 * products <= self._b.target.registers
-        together = math.gcd(self._per_tap, self._run, 2 if small else 1)
-        for step in self._b.range(first, end, together):
+        count = unrolling(block.sums, self._per_tap)
+        for step in self._b.range(first, end, count):
+            self._add_unrolled(block, step, count)
+
+    def _add_unrolled(self, block: Block, first: Index, count: int) -> None:
+        """`first` is a multiple of the run, or of `count`."""
+        weights = self.weights(block.chunk) + first * self._step_bytes
+        neighbours = math.gcd(self._per_tap, self._run, count)
+        block.lookahead.advance(count * self._step_bytes)
+        for start in range(0, count, neighbours):
+            step = first + start
             offset = step * QUAD if self._offsets is None else self._offsets[step]
-            block.lookahead.advance(together * self._step_bytes)
-            for i in range(together):
+            for i in range(neighbours):
                 quads = [corner + offset + i * QUAD for corner in block.corners]
-                row = weights + (step + i) * self._step_bytes
+                row = weights + (start + i) * self._step_bytes
                 add_products(block.sums, quads, row, self._dot.of_bytes)
 
 

@@ -29,7 +29,7 @@ from convswap.kernels.cpu.int8.bands import Band, Bands, Window, band_tiling
 from convswap.kernels.cpu.int8.base import Int8Native, IntegerLayer
 from convswap.kernels.cpu.int8.chunks import Chunks, Lookahead
 from convswap.kernels.cpu.int8.epilogue import Epilogue
-from convswap.kernels.cpu.int8.product import add_products, block_length
+from convswap.kernels.cpu.int8.product import add_products, block_length, unrolling
 from convswap.support.errors import InputError
 
 _TILE, _SIDE, _POINTS = 4, 6, 36
@@ -110,10 +110,12 @@ class Int8Winograd(Int8Native):
         ) -> None:
             inputs = (spectra + (point * in_step + tile * channels)).of("i32")
             sums = [[b.variable(b.zeros()) for _ in range(vectors)] for _ in range(block)]
-            for pair in b.range(pairs):
-                ahead.advance(4 * chunks.width)
-                words = [inputs + (pair + i * channels // 2) for i in range(block)]
-                add_products(sums, words, weights + pair * chunks.width, dot.of_words)
+            together = unrolling(sums, pairs)
+            for first in b.range(0, pairs, together):
+                ahead.advance(4 * chunks.width * together)
+                for pair in (first + i for i in range(together)):
+                    words = [inputs + pair + i * channels // 2 for i in range(block)]
+                    add_products(sums, words, weights + pair * chunks.width, dot.of_words)
             for i, totals in enumerate(sums):
                 slot = products + (point * out_step + (tile + i) * chunks.width)
                 for v, total in enumerate(totals):
