@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import platform
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +15,7 @@ from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
 from convswap.support.threads import usable_threads
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
@@ -90,8 +93,18 @@ def _host_target(threads: int) -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # not every operating system lists them
         features = ""
+    if _has_arm_dot_products():
+        features += ",+dotprod"
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     return Target.of(triple, cpu, features, threads=threads, **_cache_sizes())
+
+
+def _has_arm_dot_products() -> bool:
+    """LLVM leaves them out of the host's features."""
+    try:
+        return "asimddp" in _CPU_INFO.read_text(errors="replace").split()
+    except OSError:
+        return (sys.platform, platform.machine()) == ("darwin", "arm64")
 
 
 def _cache_sizes() -> dict[str, int]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from convswap.codegen.compiler import assembly
-from convswap.codegen.target import Target, named_target
+from convswap.codegen.target import Target, _host_target, named_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
@@ -109,3 +109,10 @@ def _written_by(step, x, thread, threads):
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(code.address)
     kernel(tensors.ctypes.data, addresses.ctypes.data, 1, thread, threads, scratch.ctypes.data)
     return ~np.isnan(output)
+
+
+def test_an_arm_hosts_dot_products_are_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("convswap.codegen.target._CPU_INFO", tmp_path / "cpuinfo")
+    for features, found in (("fp asimd asimddp sha512", True), ("fp asimd", False)):
+        (tmp_path / "cpuinfo").write_text(f"Features\t: {features}\n")
+        assert _host_target.__wrapped__(1).has("dotprod") == found
