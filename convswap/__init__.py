@@ -12,15 +12,27 @@ if TYPE_CHECKING:
     from convswap import functional
     from convswap.compress.prune import prune
     from convswap.compress.prune.fine_tuning import keep_zeros
+    from convswap.exporting import export
     from convswap.ir.ellr import ELLR
     from convswap.pipeline.api import optimize
     from convswap.saving import load, save
 
-__all__ = ["ELLR", "ConvswapError", "functional", "keep_zeros", "load", "optimize", "prune", "save"]
+__all__ = [
+    "ELLR",
+    "ConvswapError",
+    "export",
+    "functional",
+    "keep_zeros",
+    "load",
+    "optimize",
+    "prune",
+    "save",
+]
 
 # Imported on first use, so that the command line can answer --help without loading torch.
 _HOMES = {
     "ELLR": "convswap.ir.ellr",
+    "export": "convswap.exporting",
     "keep_zeros": "convswap.compress.prune.fine_tuning",
     "load": "convswap.saving",
     "optimize": "convswap.pipeline.api",

@@ -68,7 +68,7 @@ def test_command_lines_parse(line, tmp_path, monkeypatch):
         assert not command.make_context("convswap", words).args
 
 
-@pytest.mark.parametrize("name", ["optimize", "prune", "inspect", "rules", "cache"])
+@pytest.mark.parametrize("name", ["optimize", "prune", "inspect", "export", "rules", "cache"])
 def test_every_option_is_documented(name):
     text = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
     for parameter in typer.main.get_command(app).commands[name].params:

@@ -11,7 +11,7 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 import convswap
-from convswap.cli import bench, cache, inspect, optimize, prune, rules
+from convswap.cli import bench, cache, export, inspect, optimize, prune, rules
 from convswap.report.text import console, printable
 from convswap.support.errors import ConvswapError
 
@@ -67,6 +67,13 @@ def _root(
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for command in (optimize.optimize, prune.prune, inspect.inspect, rules.rules, cache.cache):
+for command in (
+    optimize.optimize,
+    prune.prune,
+    inspect.inspect,
+    export.export,
+    rules.rules,
+    cache.cache,
+):
     app.command()(command)
 app.add_typer(bench.app, name="bench")

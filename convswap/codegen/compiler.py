@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import weakref
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
 import llvmlite
@@ -17,6 +19,7 @@ from convswap.support import cache as disk
 # The loader may put code and its constants more than 2 GiB apart, and aborts the process if a
 # relative address then does not fit. The large code model has none.
 _CODE_OPTIONS = {"opt": 2, "reloc": "static", "codemodel": "large", "jit": True}
+_LINKED_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
 # llvmlite shares one LLVM context, and a fork must not copy it half changed.
 _lock = threading.RLock()
@@ -62,6 +65,37 @@ def assembly(source: str, target: Target) -> str:
         return machine.emit_assembly(_optimised(source, machine))
 
 
+def linked_object(
+    entry_points: Mapping[str, str],
+    modules: Iterable[str],
+    visible: Collection[str],
+    target: Target,
+) -> bytes:
+    """One position-independent object, which shows only the `visible` symbols to a linker.
+
+    Each of `entry_points` is a builder's source, whose function takes the name that it is listed
+    under. Only `target.features` allow instructions here: its `cpu` is just tuned for.
+    """
+    tuning = "generic" if target.cpu == "x86-64" else target.cpu
+    named = (
+        re.sub(rf"@{ENTRY_POINT}(\(.*?\))", rf'@{name}\1 "tune-cpu"="{tuning}"', source, count=1)
+        for name, source in entry_points.items()
+    )
+    with _lock:
+        _initialise()
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            cpu="x86-64" if target.x86 else "generic", features=target.features, **_LINKED_OPTIONS
+        )
+        context = llvm.create_context()
+        whole = _optimised("", machine, context)
+        for source in (*modules, *named):
+            whole.link_in(_optimised(source, machine, context))
+        for symbol in (*whole.functions, *whole.global_variables):
+            if not symbol.is_declaration and symbol.name not in visible:
+                symbol.linkage = llvm.Linkage.internal
+        return machine.emit_object(whole)
+
+
 @cache
 def _initialise() -> None:
     llvm.initialize_all_targets()
@@ -76,9 +110,11 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimised(
+    source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None
+) -> llvm.ModuleRef:
     """Generators do their own unrolling and vectorising, so a few clean-up passes are enough."""
-    module = llvm.parse_assembly(source, llvm.create_context())
+    module = llvm.parse_assembly(source, context or llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 CACHE_LINE = 64
-_HUGE_PAGE = 2 * 2**20
+HUGE_PAGE = 2 * 2**20
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -24,18 +24,18 @@ def round_up(count: int, size: int) -> int:
 
 def allocate(size: int) -> NDArray[np.uint8]:
     """`size` zeroed bytes on a cache-line boundary, in huge pages where that pays and works."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return _aligned(np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE, size)
     # Private, so that a forked worker does not share its parent's arena.
-    pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(pages, np.uint8), _HUGE_PAGE, size)
+    return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE, size)
 
 
 def advise_huge_pages(address: int, size: int) -> None:
     """A large new tensor otherwise spends as long in page faults as a kernel takes to fill it."""
-    first, end = round_up(address, _HUGE_PAGE), (address + size) // _HUGE_PAGE * _HUGE_PAGE
+    first, end = round_up(address, HUGE_PAGE), (address + size) // HUGE_PAGE * HUGE_PAGE
     if first < end and hasattr(mmap, "MADV_HUGEPAGE"):
         _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_HUGEPAGE)
 

@@ -34,9 +34,17 @@ class Stage:
 
 
 def lower(
-    flow: Dataflow, convs: Mapping[int, Built], target: Target, in_torch: Collection[int] = ()
+    flow: Dataflow,
+    convs: Mapping[int, Built],
+    target: Target,
+    in_torch: Collection[int] = (),
+    *,
+    all_generated: bool = False,
 ) -> list[Stage]:
-    """`convs` has every convolution, built. The operations in `in_torch` run their reference."""
+    """`convs` has every convolution, built. The operations in `in_torch` run their reference.
+
+    So does a stretch with no convolution in it, unless `all_generated`.
+    """
     conv_kernels = {v: built for v, built in convs.items() if isinstance(built, PackedKernel)}
     last, position = last_reads(flow), {value: i for i, value in enumerate(flow.operations)}
     whole_batch = takes_whole_batch(flow, target)
@@ -53,7 +61,7 @@ def lower(
         read = sorted({v for each in values for v in flow.operations[each].inputs} - set(values))
         # Pooling and the like follow their neighbours, which avoids changes of layout.
         typed = any(flow.types[value].channels_last for value in (*read, *values))
-        if generated and (typed or not conv_kernels.keys().isdisjoint(values)):
+        if generated and (all_generated or typed or not conv_kernels.keys().isdisjoint(values)):
             written = [value for value in values if last[value] > end]
             program, towards = lower_stretch(flow, values, conv_kernels, read, written, target)
             frees = [value for value in read if last[value] <= end]

@@ -12,6 +12,14 @@ V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"
 
 
+def imitate_container(process, membership, root, system, files):
+    mount = f"30 20 0:25 {root} {process}/groups rw shared:4 - {system}"
+    texts = {f"groups/{name}": text for name, text in files.items()}
+    for name, text in {"cgroup": membership, "mountinfo": mount, **texts}.items():
+        (process / name).parent.mkdir(parents=True, exist_ok=True)
+        (process / name).write_text(text + "\n")
+
+
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     def forget():
@@ -19,11 +27,7 @@ def container(tmp_path, monkeypatch):
         threads._warn_once.cache_clear()
 
     def enter(membership, root, system, files):
-        mount = f"30 20 0:25 {root} {tmp_path}/groups rw shared:4 - {system}"
-        texts = {f"groups/{name}": text for name, text in files.items()}
-        for name, text in {"cgroup": membership, "mountinfo": mount, **texts}.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text + "\n")
+        imitate_container(tmp_path, membership, root, system, files)
         monkeypatch.setattr(threads, "_PROCESS", tmp_path)
         forget()
 
@@ -31,21 +35,22 @@ def container(tmp_path, monkeypatch):
     forget()
 
 
-def v1_quota(microseconds):
-    return {"cpu.cfs_quota_us": str(microseconds), "cpu.cfs_period_us": "100000"}
+def v1_quota(microseconds, group=""):
+    return {f"{group}cpu.cfs_quota_us": str(microseconds), f"{group}cpu.cfs_period_us": "100000"}
 
 
-@pytest.mark.parametrize(
-    ("membership", "root", "system", "files", "quota"),
-    [
-        ("0::/", "/", V2, {"cpu.max": "150000 100000"}, 2),
-        ("0::/", "/", V2, {"cpu.max": "max 100000"}, None),
-        ("0::/pod/app", "/", V2, {"pod/cpu.max": "300 100", "pod/app/cpu.max": "800 100"}, 3),
-        ("4:cpu,cpuacct:/docker/abc", "/docker/abc", V1, v1_quota(50000), 1),
-        ("4:cpu,cpuacct:/", "/", V1, v1_quota(-1), None),
-        ("0::/", "/", V2, {}, None),
-    ],
-)
+QUOTAS = [
+    ("0::/", "/", V2, {"cpu.max": "150000 100000"}, 2),
+    ("0::/", "/", V2, {"cpu.max": "max 100000"}, None),
+    ("0::/pod/app", "/", V2, {"pod/cpu.max": "300 100", "pod/app/cpu.max": "800 100"}, 3),
+    ("4:cpu,cpuacct:/docker/abc", "/docker/abc", V1, v1_quota(50000), 1),
+    ("4:cpu,cpuacct:/", "/", V1, v1_quota(-1), None),
+    ("0::/", "/", V2, {}, None),
+    ("5:cpuset:/a\n4:cpuacct,cpu:/b\n0::/a", "/", V1, v1_quota(400000, "b/"), 4),
+]
+
+
+@pytest.mark.parametrize(("membership", "root", "system", "files", "quota"), QUOTAS)
 def test_the_tightest_quota_is_found(container, membership, root, system, files, quota):
     container(membership, root, system, files)
     assert threads.quota_threads() == quota
