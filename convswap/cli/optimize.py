@@ -73,11 +73,12 @@ def optimize(
 
     import convswap
     from convswap.cli.workload import prepare
+    from convswap.pipeline.precision import untrained_weights
     from convswap.report.terminal import print_report
     from convswap.saving.writing import write
 
     workload = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
-    with progress_bars() as progress:
+    with progress_bars() as progress, untrained_weights(workload.loaded.random_weights):
         fast = convswap.optimize(
             workload.loaded.module,
             workload.example,

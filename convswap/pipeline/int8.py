@@ -21,6 +21,7 @@ from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.plan import LayerDecision
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.planning import Preferences
+from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.significance import NOISE
 from convswap.pipeline.swap import PlannedModel, finish, prepare
 from convswap.pipeline.timing import time_models
@@ -81,7 +82,8 @@ def swap_quantized(
         for name, reason in job.weights(model).items()
     }
     start = time.perf_counter()
-    quantized = Quantizer(job, model, exemptions).quantize()
+    quantizer = Quantizer(job, model, exemptions)
+    quantized = quantizer.quantize_all() if UNTRAINED.get() else quantizer.quantize()
     seconds = time.perf_counter() - start
     fast, quantized = _fastest(quantized, wide, exact, job.progress)
     return Int8Result(fast, exact, quantized, seconds)

@@ -1,12 +1,31 @@
-"""Refuses a `precision` that cannot work, before any slow work."""
+"""What is asked of `precision`, checked before any slow work."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import nn
 
 from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
+
+UNTRAINED: ContextVar[bool] = ContextVar("untrained", default=False)
+
+
+@contextmanager
+def untrained_weights(untrained: bool) -> Iterator[None]:
+    """Inside, no layer stays in float32 for its accuracy.
+
+    Random weights give outputs that hardly vary, or explode, so most layers would seem sensitive.
+    """
+    token = UNTRAINED.set(untrained)
+    try:
+        yield
+    finally:
+        UNTRAINED.reset(token)
 
 
 def check_precision(precision: object, model: nn.Module, calibration: object) -> None:

@@ -1,6 +1,7 @@
 """Quantising: the grid, the 16-bit bound, and which layers stay in float32."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from convswap.compress.analysis.layers import CONSTANT, KEPT
 from convswap.compress.job import open_job
 from convswap.compress.options import CompressionOptions
+from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
 from convswap.compress.quantize.interception import Interception
 from convswap.compress.quantize.quantizer import SENSITIVE, Quantizer
 from convswap.compress.quantize.ranges import Reach
@@ -167,6 +169,18 @@ def test_a_sensitive_layer_stays_in_float32():
     result = quantize(model)
     assert result.exemptions == {"last.weight": SENSITIVE}
     assert relative_error(result.simulation()(x), model(x)) < 0.1
+
+
+def test_short_runs_are_bought_freely_and_float32_only_at_need():
+    harms = {
+        "steady": {16: 1e-5, 8: 5e-6, FLOAT32: 0},
+        "coarse": {16: 0.03, 8: 0.01, FLOAT32: 0},
+        "fragile": {16: 5, 8: 5, FLOAT32: 0},
+    }
+    work = dict.fromkeys(harms, Work(1e6, 0))
+    assert list(choose_forms(harms, work, math.inf).values()) == [16, 8, 16]
+    assert list(choose_forms(harms, work, 0.04).values()) == [16, 8, FLOAT32]
+    assert set(choose_forms(harms, work, 0).values()) == {FLOAT32}
 
 
 @pytest.mark.parametrize("detour", [lambda x: torch.from_numpy(x.numpy()), torch.Tensor.detach])

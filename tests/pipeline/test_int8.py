@@ -12,6 +12,7 @@ import convswap
 from convswap.compress.quantize.simulation import simulation
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.pipeline import int8
+from convswap.pipeline.precision import untrained_weights
 from convswap.report.public import Report
 from convswap.runtime.runner import RegionRunner
 from convswap.saving.hints import int8_layers
@@ -113,6 +114,15 @@ def test_the_exact_model_is_returned_if_int8_is_no_faster(monkeypatch):
     assert not fast.report.steps and not int8_names(fast)
     assert "No layer runs in int8" in fast.report.to_text()
     torch.testing.assert_close(fast(x), model(x))
+
+
+def test_a_sensitive_layer_is_named_unless_the_weights_are_untrained():
+    model = Net(blocks=0)
+    nn.init.constant_(model.stem[1].bias, 300)
+    (warning,) = in_int8(model).report.quantization.warnings
+    assert "stay in float32 at a cost in speed: head" in warning
+    with untrained_weights(True):
+        assert int8_names(in_int8(model)) == {"stem.0", "head"}
 
 
 class Unusual(nn.Module):

@@ -16,6 +16,7 @@ from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.module.wrapper import OptimizedModel, implementations, plain_copy
 from convswap.pipeline.api import optimize
 from convswap.pipeline.baseline import folded_baseline
+from convswap.pipeline.precision import untrained_weights
 from convswap.support.torch_internals import inductor_config
 
 
@@ -90,9 +91,14 @@ class CompressedConvswap(Convswap):
     """From one lossy call of `optimize`, which plans for every batch size."""
 
     def __init__(
-        self, model: nn.Module, batch_sizes: Sequence[int], arguments: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        batch_sizes: Sequence[int],
+        arguments: Mapping[str, Any],
+        untrained: bool = False,
     ) -> None:
         super().__init__("convswap", self._compressed, lossy=True)
+        self._untrained = untrained
         self.precision = arguments.get("precision")
         self._original, self._batch_sizes, self._arguments = model, batch_sizes, arguments
         self._fast: OptimizedModel | None = None
@@ -100,10 +106,14 @@ class CompressedConvswap(Convswap):
     def _compressed(self, x: Tensor) -> OptimizedModel:
         if self._fast is None:
             shapes = [(batch, *x.shape[1:]) for batch in self._batch_sizes if batch != len(x)]
-            with timed_quantizing() as self._times:
+            with timed_quantizing() as self._times, untrained_weights(self._untrained):
                 self._fast = optimize(self._original, x, shapes=shapes, **self._arguments)
         return self._fast
 
     def details(self, x: Tensor) -> dict[str, object]:
         sparsity = conv_sparsity(plain_copy(self._model, share_parameters=True))
-        return super().details(x) | self._times | {"sparsity": sparsity}
+        details = super().details(x) | self._times | {"sparsity": sparsity}
+        if summary := self._compressed(x).report.quantization:
+            details["quantize_seconds_without_planning"] = summary.seconds
+            details["float32_layers"] = sum(map(len, summary.float_layers().values()))
+        return details

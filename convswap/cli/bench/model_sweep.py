@@ -170,9 +170,8 @@ class ModelSweep:
             if self.max_drop is not None:
                 given |= {"max_drop": self.max_drop, "eval_data": self.eval_folder}
             arguments = {key: value for key, value in given.items() if value is not None}
-            return _Subject(
-                original, model, image, [CompressedConvswap(model, self.batch_sizes, arguments)]
-            )
+            lossy = CompressedConvswap(model, self.batch_sizes, arguments, loaded.random_weights)
+            return _Subject(original, model, image, [lossy])
         if self.prune is not None:
             model, summary = prune_with_summary(
                 model,

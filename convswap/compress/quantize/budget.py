@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,9 +14,10 @@ FLOAT32 = -1  # in place of a run
 # Roughly the time of a multiply-add, by run. Only instruction sets without a dot product feel it.
 _PRODUCT_TIMES = {UNBOUNDED: 1.0, 16: 1.0, 8: 1.08, 4: 1.25, 2: 1.5, 1: 1.6, FLOAT32: 4.0}
 _WEIGHT_TIME = _OUTPUT_TIME = 24  # to move one as a byte, in multiply-adds
-# However accurate the model, 1% more time is spent to take 1% of this off its squared error.
-_FIRST_PRICE = 1.0
-_LAST_PRICE = 1e-12
+# A price is the squared error that the model's whole time is worth. Shorter runs are cheap, and are
+# bought at this price however accurate the model. float32 is bought only to stay within the limit.
+_RUN_PRICE = 0.25
+_PRICES = [*(0.9**power for power in range(-200, 260)), 0.0]
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,16 @@ def choose_forms(
     """The fastest choice within `most_harm`, given each layer's harm in each of its forms."""
     total = sum(each.time(UNBOUNDED) for each in work.values())
 
-    def best(name: str, price: float) -> int:
-        harm = harms[name]
-        return min(harm, key=lambda form: harm[form] + price * work[name].time(form) / total)
+    def cost(name: str, form: int, price: float) -> float:
+        return harms[name][form] + price * work[name].time(form) / total
 
-    price = _FIRST_PRICE
-    while price > _LAST_PRICE:
-        forms = {name: best(name, price) for name in harms}
-        if sum(harms[name][form] for name, form in forms.items()) <= most_harm:
-            return forms
-        price *= 0.9
-    return dict.fromkeys(harms, FLOAT32)
+    def best(name: str, price: float) -> int:
+        runs = (form for form in harms[name] if form != FLOAT32)
+        run = min(runs, key=lambda run: cost(name, run, min(price, _RUN_PRICE)))
+        return min(run, FLOAT32, key=lambda form: cost(name, form, price))
+
+    def fits(price: float) -> bool:
+        return sum(harms[name][best(name, price)] for name in harms) <= most_harm
+
+    price = _PRICES[bisect.bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=fits)]
+    return {name: best(name, price) for name in harms}

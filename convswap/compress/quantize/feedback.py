@@ -15,7 +15,7 @@ from torch import Tensor
 from convswap.compress.analysis.moments import product
 from convswap.compress.quantize.statistics import Block
 
-_DAMPING, _SCARCITY_DAMPING = 0.002, 0.1
+_DAMPING, _SCARCITY_DAMPING = 0.002, 0.04
 _ROUNDING_VARIANCE = 1 / 12
 _PANEL, _STRIP = 128, 16  # errors reach later taps in matrix products of these widths
 

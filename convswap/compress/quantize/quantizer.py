@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -84,35 +85,47 @@ class Quantizer:
         self._probes = [load() for load in batches[: count + probes][-probes:]]
         self._work: dict[str, Work] = {}
         self._spread = OutputSpread()
+        self._roundings = self._prepare(self._observe())
+        self._fastest = {name: rounding.runs[0] for name, rounding in self._roundings.items()}
+        self._rounded: dict[tuple[str, int], tuple[Tensor, QuantizedLayer]] = {}
 
     def quantize(self, most_error: float = MOST_ERROR) -> QuantizedModel:
-        roundings = self._prepare(self._observe())
-        forms = {name: rounding.runs[0] for name, rounding in roundings.items()}
-        rounded: dict[tuple[str, int], tuple[Tensor, QuantizedLayer]] = {}
-
-        def in_forms() -> dict[str, tuple[Tensor, QuantizedLayer]]:
-            missing = [key for key in forms.items() if key[1] != FLOAT32 and key not in rounded]
-            for done, (name, run) in enumerate(missing, 1):
-                rounded[name, run] = roundings[name].round(run)
-                self._progress("Quantising", done, len(missing))
-            return {name: rounded[name, run] for name, run in forms.items() if run != FLOAT32}
-
-        first = {name: (weight, layer.input) for name, (weight, layer) in in_forms().items()}
-        measured, expected = measure_harm(
-            self._model, first, self._probes, self._spread, self._generator
-        )
-        harms = {name: _by_form(roundings[name], measured[name]) for name in forms}
+        """`most_error` may be infinite. Further calls reuse the statistics."""
+        harms, expected = self._harms
         most_harm = most_error**2
         for _ in range(_ATTEMPTS):
             forms = choose_forms(harms, self._work, most_harm)
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
-            result = _assemble(self._source, in_forms(), self._exemptions | sensitive)
+            result = _assemble(self._source, self._round(forms), self._exemptions | sensitive)
             error = self._error(result.simulation(), expected)
             if error is None or error <= most_error:
                 break
             predicted = sum(harms[name][run] for name, run in forms.items())
             most_harm = 0.8 * predicted * (most_error / error) ** 2
         return result
+
+    def quantize_all(self) -> QuantizedModel:
+        """Every layer in its fastest form, for timing weights whose accuracy means nothing."""
+        return _assemble(self._source, self._round(self._fastest), self._exemptions)
+
+    def _round(self, forms: Mapping[str, int]) -> dict[str, tuple[Tensor, QuantizedLayer]]:
+        wanted = [(name, run) for name, run in forms.items() if run != FLOAT32]
+        missing = [key for key in wanted if key not in self._rounded]
+        for done, (name, run) in enumerate(missing, 1):
+            self._rounded[name, run] = self._roundings[name].round(run)
+            self._progress("Quantising", done, len(missing))
+        return {name: self._rounded[name, run] for name, run in wanted}
+
+    @cached_property
+    def _harms(self) -> tuple[dict[str, dict[int, float]], list[list[Tensor]]]:
+        """Each layer's in each of its forms, and the float model's outputs on the probes."""
+        rounded = {
+            name: (w, layer.input) for name, (w, layer) in self._round(self._fastest).items()
+        }
+        measured, expected = measure_harm(
+            self._model, rounded, self._probes, self._spread, self._generator
+        )
+        return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}, expected
 
     def _weight(self, name: str) -> Tensor:
         return self._model.get_parameter(name)
