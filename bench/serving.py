@@ -1,9 +1,10 @@
-"""What deploying costs: optimising, loading, memory, scaling, and workers side by side.
+"""What deploying costs: optimising, loading, memory, scaling, workers side by side, and exports.
 
     python bench/serving.py resnet50 --weights pruned.safetensors
+    python bench/serving.py --saved resnet50.convswap
 
 Each measurement that depends on a process's state runs in a new process. Memory is read from
-/proc, so this needs Linux.
+/proc, so this needs Linux. Exports need `cc`, and are set beside OpenVINO, from the `bench` extra.
 """
 
 from __future__ import annotations
@@ -11,7 +12,10 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
+import runpy
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,18 +28,44 @@ import torch
 import typer
 
 import convswap
+from convswap.benchmarks.engines.base import import_peer
+from convswap.benchmarks.engines.exported import OnnxExport, OpenVino
 from convswap.cli import options
+from convswap.frontend.module.wrapper import example_of, plain_copy
 from convswap.models import load_model
-from convswap.runtime import program
+from convswap.runtime.loading import release_workspaces
 from convswap.support.timer import time_interleaved
 
 SPAWN = multiprocessing.get_context("spawn")
+STARTS = 3
+# Each prints a line at its first result, and stays until its input ends.
+WITH_NUMPY = """
+import numpy, model
+run = model.Model({threads})
+run(numpy.ones({shape}, "float32"))
+print("ready", flush=True), input()
+"""
+WITH_OPENVINO = """
+import sys
+sys.modules["openvino_telemetry"] = None  # as import_peer does
+import numpy, openvino
+settings = dict(INFERENCE_PRECISION_HINT="f32", INFERENCE_NUM_THREADS={threads})
+run = openvino.Core().compile_model("model.xml", "CPU", dict(settings, CACHE_DIR={cache!r}))
+run(numpy.ones({shape}, "float32"))
+print("ready", flush=True), input()
+"""
 
 
 def main(
     name: Annotated[str, typer.Argument(metavar="MODEL")] = "resnet50",
     weights: options.Weights = None,
+    saved: Annotated[
+        Path | None, typer.Option(help="Measure only the export of this saved model.")
+    ] = None,
 ) -> None:
+    if saved is not None:
+        print(exported(saved))
+        return
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         files = [folder / "first.safetensors", folder / "second.safetensors"]
@@ -47,7 +77,8 @@ def main(
         os.environ["CONVSWAP_CACHE_DIR"] = str(folder / "cache0")
         print(apart(compare_plans, files), flush=True)
         print(apart(scaling, files[0]), flush=True)
-        print(side_by_side(files[0]))
+        print(side_by_side(files[0]), flush=True)
+        print(apart(exported, files[0]))
 
 
 def apart(function: Callable[..., str], *arguments: object) -> str:
@@ -110,7 +141,7 @@ def scaling(file: Path) -> str:
 
 def working_megabytes(call: Callable[[], object]) -> float:
     """The most that a call adds to resident memory, starting with no idle workspace."""
-    program.release_workspaces()
+    release_workspaces()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = megabytes("VmRSS")
     call()
@@ -136,6 +167,61 @@ def serve(file: Path, threads: int, together) -> float:
     return 1 / looped(fast, x, 100 * threads)
 
 
+def exported(file: Path) -> str:
+    """For a model of one input and one output. OpenVINO runs its weights in float32."""
+    fast, threads = convswap.load(file), torch.get_num_threads()
+    x = torch.randn(example_of(fast).image.shape)
+    onnx, openvino = OnnxExport(plain_copy(fast)), import_peer("openvino")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        convswap.export(fast, folder)
+        source = Path(__file__).with_name("serve.c").resolve()
+        subprocess.run(["cc", "-I.", source, "model.o", "-lpthread", "-lm"], cwd=folder, check=True)
+        converted = openvino.Core().read_model(onnx.path(x))
+        converted.reshape([1, *x.shape[1:]])
+        openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
+
+        def python(script: str, **fields: str) -> list[str]:
+            shape = (1, *x.shape[1:])
+            return [sys.executable, "-c", script.format(threads=threads, shape=shape, **fields)]
+
+        commands = {
+            "The export, from C": ["./a.out", str(threads)],
+            "The export, from NumPy": python(WITH_NUMPY),
+            "OpenVINO, from Python": python(WITH_OPENVINO, cache=""),
+            "OpenVINO, with its model cache": python(WITH_OPENVINO, cache="cache"),
+        }
+        lines = [f"model.o: {(folder / 'model.o').stat().st_size / 1e6:.1f} MB"]
+        for label, command in commands.items():
+            starts = [start_up(command, folder) for _ in range(STARTS)]
+            seconds, resident = map(statistics.median, zip(*starts, strict=True))
+            lines.append(f"{label}: first result in {seconds:.3f} s, {resident:.0f} MB resident")
+        run = runpy.run_path(str(folder / "model.py"))["Model"](threads)
+    calls = {"export": partial(run, x.numpy()), "in process": partial(fast, x)}
+    calls |= {f"OpenVINO, {how}": call for how, call in OpenVino(onnx).variants(x).items()}
+    spreads = time_interleaved(
+        calls, budget=10, settle=0.02, lead_in=1, repeats=dict.fromkeys(calls, 3)
+    )
+    for label, spread in spreads.items():
+        ratio = spreads["export"].speedup_over(spread)
+        against = f"; the export is {ratio.median:.3f}x ({ratio.low:.3f} to {ratio.high:.3f})"
+        lines.append(f"{label}: {spread.median * 1e3:.2f} ms{against * (label != 'export')}")
+    return "\n".join(lines)
+
+
+def start_up(command: list[str], folder: Path) -> tuple[float, float]:
+    """Seconds from a process's start to its first result, and the megabytes resident then."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        if child.stdout.readline() != b"ready\n":
+            raise RuntimeError(f"{command[0]} gave no result")
+        measured = time.perf_counter() - start, megabytes("VmRSS", child.pid)
+        child.communicate(b"\n")
+    return measured
+
+
 @torch.no_grad()
 def looped(model: Callable[..., object], x: torch.Tensor, calls: int) -> float:
     model(x)
@@ -149,8 +235,8 @@ def image(batch: int = 1, side: int = 224) -> torch.Tensor:
     return torch.randn(batch, 3, side, side)
 
 
-def megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
+def megabytes(field: str, process: int | str = "self") -> float:
+    status = Path(f"/proc/{process}/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
 
 
