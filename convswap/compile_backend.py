@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.operations import CONVOLUTIONS
 from convswap.frontend.capture.state import Randomness, named_tensors
 from convswap.frontend.module.wrapper import model_of
 from convswap.pipeline.planning import Preferences
@@ -47,7 +48,7 @@ def backend(
             raise InputError(unknown("option", key, ["force"]))
     preferences = Preferences.checked(None, (options or {}).get("force"))
     called = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
-    if "conv2d" not in called or any(name.startswith(_SWITCHES) for name in called):
+    if set(called).isdisjoint(CONVOLUTIONS) or any(name.startswith(_SWITCHES) for name in called):
         return graph.forward
     return _Compiled(graph, _Roles(graph, example_inputs), preferences)
 

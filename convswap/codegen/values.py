@@ -15,6 +15,7 @@ Index: TypeAlias = "int | Int"
 
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
+_SQRT_HALF_BITS = 0x3F3504F3
 # erfc(z) = exp(-z*z) * P(1 / (1 + p*z)) to 1.5e-7 for z >= 0: Abramowitz and Stegun, 7.1.26.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -152,6 +153,38 @@ class Vector(Value):
         remainder = x - (rounded - (ROUNDER + 127)) * math.log(2)
         power = (rounded.bits() << 23).as_floats()
         return power * remainder.polynomial([1 / math.factorial(n) for n in range(7)])
+
+    def expm1(self) -> Vector:
+        series = self * self.polynomial([1 / math.factorial(n) for n in range(1, 8)])
+        return self.builder.select(abs(self).compare("olt", 0.35), series, self.exp() - 1.0)
+
+    def log(self) -> Vector:
+        """n*log(2) + log(m), with m between sqrt(0.5) and sqrt(2)."""
+        b = self.builder
+        exponent = (self.bits() - _SQRT_HALF_BITS) >> 23
+        mantissa = (self.bits() - (exponent << 23)).as_floats()
+        ratio = (mantissa - 1.0) / (mantissa + 1.0)
+        series = ratio * (ratio * ratio).polynomial([2 / n for n in (1, 3, 5, 7, 9)])
+        ordinary = self.compare("ogt", 0.0) & self.compare("olt", math.inf)
+        special = b.select(self.compare("oeq", 0.0), b.splat(-math.inf), self.sqrt())
+        return b.select(ordinary, exponent.to_floats() * math.log(2) + series, special)
+
+    def log1p(self) -> Vector:
+        rounded = self + 1.0
+        return rounded.log() + (self - (rounded - 1.0)) / rounded
+
+    def sqrt(self) -> Vector:
+        return self.builder.call(Vector, self.type, f"llvm.sqrt.v{self.builder.lanes}f32", self)
+
+    def __abs__(self) -> Vector:
+        return self.builder.call(Vector, self.type, f"llvm.fabs.v{self.builder.lanes}f32", self)
+
+    def maximum(self, other: Vector) -> Vector:
+        """NaN if either is."""
+        return self.builder.select(other.compare("uno", other), other, self.at_least(other))
+
+    def minimum(self, other: Vector) -> Vector:
+        return self.builder.select(other.compare("uno", other), other, self.at_most(other))
 
     def normal_cdf(self) -> Vector:
         negative = self.compare("olt", 0.0)

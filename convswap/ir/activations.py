@@ -43,6 +43,10 @@ class Activation:
         return _TABLE[self.kind].on_vector(vector, self)
 
     @property
+    def fuses(self) -> bool:
+        return _TABLE[self.kind].fuses
+
+    @property
     def limits(self) -> tuple[float, float] | None:
         """If it does nothing but clamp, between what."""
         limits = _TABLE[self.kind].limits
@@ -65,6 +69,8 @@ class _Row:
     in_place: Callable[[Tensor, Activation], Tensor] | None = None
     post_op: Callable[[Activation], PostOp] | None = None
     limits: Callable[[Activation], tuple[float, float]] | None = None
+    # False for those that magnify rounding errors without bound: no epilogue could be verified.
+    fuses: bool = True
 
 
 def _plain(inplace: bool = False) -> dict[str, Any]:
@@ -83,6 +89,48 @@ def _hard_gate(x: Any) -> Any:
     return (x + 3.0).at_least(0.0).at_most(6.0) * (1 / 6)
 
 
+def _only(bound: str) -> Callable[..., dict[str, Any] | None]:
+    def settings(min: Any = None, max: Any = None) -> dict[str, Any] | None:
+        given = {key: n for key, n in (("low", min), ("high", max)) if n is not None}
+        return given if list(given) == [bound] else None
+
+    return settings
+
+
+def _power(wanted: float) -> Callable[..., dict[str, Any] | None]:
+    return lambda exponent: {} if is_number(exponent) and exponent == wanted else None
+
+
+def _softplus_settings(beta: Any = 1, threshold: Any = 20) -> dict[str, Any] | None:
+    return {"slope": beta} if threshold == _LINEAR_FROM and beta else None
+
+
+def _above_zero(x: Any, above: Any, otherwise: Any) -> Any:
+    return x.builder.select(x.compare("ogt", 0.0), above, otherwise)
+
+
+def _tanh(x: Any) -> Any:
+    grown = (x.at_most(_LINEAR_FROM) * 2.0).expm1()
+    return grown / (grown + 2.0)
+
+
+def _mish(x: Any) -> Any:
+    power = x.at_most(_LINEAR_FROM).exp()
+    grown = power * (power + 2.0)
+    return x * (grown / (grown + 2.0))
+
+
+def _softplus(x: Any, beta: float) -> Any:
+    curved = (x * beta).exp().log1p() * (1 / beta)
+    return _above_zero(x * beta - _LINEAR_FROM, x, curved)
+
+
+def _unfused(spellings: Mapping[str, Any], in_torch: Any, on_vector: Any) -> _Row:
+    return _Row(spellings, lambda x, _: in_torch(x), lambda x, _: on_vector(x), fuses=False)
+
+
+_LINEAR_FROM = 20.0  # where softplus(x) is x, and tanh(x) is 1
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 
 _TABLE = {
@@ -117,7 +165,7 @@ _TABLE = {
     "leaky_relu": _Row(
         {"leaky_relu": lambda negative_slope=0.01, inplace=False: {"slope": negative_slope}},
         in_torch=lambda x, a: F.leaky_relu(x, a.slope),
-        on_vector=lambda x, a: x.builder.select(x.compare("ogt", 0.0), x, x * a.slope),
+        on_vector=lambda x, a: _above_zero(x, x, x * a.slope),
         in_place=lambda x, a: F.leaky_relu_(x, a.slope),
         post_op=lambda a: ("leaky_relu", [a.slope], ""),
     ),
@@ -163,8 +211,53 @@ _TABLE = {
         ),
         post_op=lambda _: ("gelu", [], "tanh"),
     ),
+    "at_least": _Row(
+        {"clamp": _only("low"), "clip": _only("low"), "clamp_min": lambda min: {"low": min}},
+        in_torch=lambda x, a: x.clamp(min=a.low),
+        on_vector=lambda x, a: x.at_least(a.low),
+        limits=lambda a: (a.low, math.inf),
+    ),
+    "at_most": _Row(
+        {"clamp": _only("high"), "clip": _only("high"), "clamp_max": lambda max: {"high": max}},
+        in_torch=lambda x, a: x.clamp(max=a.high),
+        on_vector=lambda x, a: x.at_most(a.high),
+        limits=lambda a: (-math.inf, a.high),
+    ),
+    "tanh": _Row({"tanh": _plain}, lambda x, _: torch.tanh(x), lambda x, _: _tanh(x)),
+    "mish": _Row({"mish": _plain}, lambda x, _: F.mish(x), lambda x, _: _mish(x)),
+    "elu": _Row(
+        {"elu": lambda alpha=1, *, inplace=False: {"slope": alpha}},
+        in_torch=lambda x, a: F.elu(x, a.slope),
+        on_vector=lambda x, a: _above_zero(x, x, x.expm1() * a.slope),
+    ),
+    "celu": _Row(
+        {"celu": lambda alpha=1, *, inplace=False: {"slope": alpha} if alpha else None},
+        in_torch=lambda x, a: F.celu(x, a.slope),
+        on_vector=lambda x, a: _above_zero(x, x, (x * (1 / a.slope)).expm1() * a.slope),
+    ),
+    "selu": _Row(
+        {"selu": _plain},
+        in_torch=lambda x, _: F.selu(x),
+        on_vector=lambda x, _: _above_zero(x, x, x.expm1() * _SELU_ALPHA) * _SELU_SCALE,
+    ),
+    "softplus": _Row(
+        {"softplus": _softplus_settings},
+        in_torch=lambda x, a: F.softplus(x, a.slope),
+        on_vector=lambda x, a: _softplus(x, a.slope),
+    ),
+    "softsign": _Row(
+        {"softsign": _plain}, lambda x, _: F.softsign(x), lambda x, _: x / (abs(x) + 1.0)
+    ),
+    "abs": _Row({"abs": _plain}, lambda x, _: x.abs(), lambda x, _: abs(x)),
+    "square": _unfused({"square": _plain, "pow": _power(2)}, torch.square, lambda x: x * x),
+    "sqrt": _unfused({"sqrt": _plain, "pow": _power(0.5)}, torch.sqrt, lambda x: x.sqrt()),
+    "rsqrt": _unfused({"rsqrt": _plain, "pow": _power(-0.5)}, torch.rsqrt, lambda x: 1 / x.sqrt()),
+    "reciprocal": _unfused({"reciprocal": _plain}, torch.reciprocal, lambda x: 1.0 / x),
+    "exp": _unfused({"exp": _plain}, torch.exp, lambda x: (half := (x * 0.5).exp()) * half),
+    "log": _unfused({"log": _plain}, torch.log, lambda x: x.log()),
 }
-ACTIVATION_KINDS = tuple(_TABLE)
+EVERY_KIND = tuple(_TABLE)
+ACTIVATION_KINDS = tuple(kind for kind, row in _TABLE.items() if row.fuses)
 ACTIVATION_SPELLINGS = frozenset(name for row in _TABLE.values() for name in row.spellings)
 IDENTITY = Activation()
 

@@ -47,6 +47,7 @@ class LayerDecision:
     reason: str
     candidates: tuple[Candidate, ...]
     weight_name: str = ""
+    origin: str = "conv2d"  # the function that the model calls
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class _Layouts:
         self.operations: dict[int, Operation] = {}
         self.channels_last: set[int] = set()
         self._converted: dict[int, int] = {}
-        for value, operation in region.numbered.items():
+        for value, operation in region.at(shapes).items():
             if value in quantized or self._follows_inputs(operation):
                 self.channels_last.add(value)
             inputs = [self._in_layout(i, value in self.channels_last) for i in operation.inputs]

@@ -46,11 +46,18 @@ def lower_stretch(
                 else:
                     slices[part] = (value, at)
         elif (first := operation.view_start(shapes[0])) is not None:
-            skip = first * result.element.itemsize
-            if value in outside:
-                copy(operation.inputs[0], result, skip, value, result, 0)
+            (source,) = operation.inputs
+            whole, seen, skip = types[source], result, first * result.element.itemsize
+            if result.channels_last:
+                seen, skip = whole.channels(first // whole.pixels, result.shape[0])
+                seen = replace(seen, shape=result.shape)
+            movable = source not in outside and source not in slices
+            if seen == result and value not in outside:
+                slices[value] = (source, skip)
+            elif seen == result and movable and whole.image_bytes == result.image_bytes:
+                slices[source] = (value, 0)
             else:
-                slices[value] = (operation.inputs[0], skip)
+                copy(source, seen, skip, value, result, 0)
         else:
             packed = conv_kernels.get(value) or operation.kernel(
                 flow.input_types(value), result, target

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -28,9 +28,11 @@ class Chain(Protocol):
     """A graph node, which grows by the neighbours that its operator takes into its kernel."""
 
     name: str  # one for the function, the method and the in-place form
+    is_functional: bool  # whether it is the form in `torch.nn.functional`
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    caller: str  # for a convolution, the module that called it
+    caller: str  # for a layer with weights, the module that called it
+    origin: str  # the name of the model's own call, which this node may respell
 
     def arguments(self, **defaults: Any) -> dict[str, Any] | None:
         """The arguments after the first, by name. None if there are others than these."""
@@ -43,6 +45,9 @@ class Chain(Protocol):
 
     def is_constant(self, argument: Any) -> bool: ...
 
+    def is_affine(self) -> bool:
+        """Whether the node only scales and shifts each channel by constants."""
+
     def shape(self, argument: Any) -> tuple[int, ...]:
         """On the example. Regions take other sizes too, so `out_shape` must check again."""
 
@@ -54,6 +59,17 @@ class Chain(Protocol):
 
     def read(self, *arguments: Any) -> tuple[int, ...]:
         """Make these the operation's next inputs. The result goes into `Operation.inputs`."""
+
+    def sized(
+        self, inputs: tuple[int, ...], build: Callable[..., Operation], *arguments: Any
+    ) -> Operation | None:
+        """`build(inputs, *values)`, for arguments that may be computed from the sizes of maps.
+
+        None if they depend on anything else, or if the example gives another result's shape.
+        """
+
+    def share_batch(self, size: Any) -> bool:
+        """Whether it is some map's batch size. `sized` then requires that to be the region's."""
 
     def leave(self, reason: str) -> None:
         """Tell the report why this call stays in torch."""
@@ -91,6 +107,18 @@ class Operation(ABC):
         """None if the node is not one of these."""
         return None
 
+    @property
+    def measured(self) -> tuple[int, ...]:
+        """The values whose sizes decide what it does."""
+        return ()
+
+    def at(self, shapes: Sequence[Shape]) -> Operation:
+        """What it is when the region's values so far have these shapes."""
+        return self
+
+    def renumbered(self, number: Callable[[int], int]) -> Operation:
+        return replace(self, inputs=tuple(map(number, self.inputs)))
+
     @abstractmethod
     def out_shape(self, *shapes: Shape) -> Shape:
         """Raises `InputError` where the inputs do not fit."""
@@ -118,7 +146,10 @@ class Operation(ABC):
         return None
 
     def view_start(self, shape: ImageShape) -> int | None:
-        """If the result is one unbroken run of its planar input, the element at which it starts."""
+        """If the result is one unbroken run of its planar input, the element at which it starts.
+
+        Such a view can take channels-last values if the run is whole channels.
+        """
         return None
 
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:

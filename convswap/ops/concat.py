@@ -18,7 +18,7 @@ from convswap.support.errors import InputError
 
 @dataclass(frozen=True)
 class Concat(Operation):
-    spellings = ("cat", "concat")
+    spellings = ("cat",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

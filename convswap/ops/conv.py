@@ -39,18 +39,21 @@ class Conv(Operation):
     # TensorFlow's SAME: `padding` is replaced by what makes the output ceil(input / stride).
     same_padding: bool = False
     weight_name: str = ""  # the model's parameter, if the weight is one
+    origin: str = "conv2d"  # the function that the model calls
 
     spellings = ("conv2d",)
     matches_first = True
     # False for layers that only run as a convolution: `force` and pins pass them by.
     convolves: ClassVar[bool] = True
+    founds_region: ClassVar[bool] = True
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
         given = chain.unary(**CONV_ARGUMENTS)
-        conv = _bare(chain, given)
+        conv = cls._bare(chain, given)
         if isinstance(conv, str) or given is None:
-            chain.leave(str(conv))
+            if chain.origin != "linear":
+                chain.leave(str(conv))
             return None
         source = chain.args[0]
         if (before := chain.before()) and (padded := conv._with_padding(before)):
@@ -59,6 +62,42 @@ class Conv(Operation):
         weights = chain.take_weights(given["weight"], given["bias"])
         inputs = chain.read(source, *chain.take_residual())
         return replace(conv, inputs=inputs, weights=weights, activation=chain.take_activation())
+
+    @classmethod
+    def _bare(cls, chain: Chain, given: dict[str, Any] | None) -> Conv | str:
+        """The convolution without its inputs, weights and epilogue, or why there is none."""
+        if given is None:
+            return "its input is not a batch of real feature maps computed from the model's input"
+        if not all(map(chain.is_constant, (given["weight"], given["bias"]))):
+            return "its weights depend on the input"
+        out_channels, in_channels, *kernel = chain.shape(given["weight"])
+        stride, dilation, padding = pair(given["stride"]), pair(given["dilation"]), given["padding"]
+        each_side = pair(0 if isinstance(padding, str) else padding)
+        if (
+            stride is None
+            or dilation is None
+            or each_side is None
+            or type(given["groups"]) is not int
+        ):
+            return "its stride, padding or groups depend on the input"
+        if not out_channels or not in_channels:
+            return "it has no channels"
+        height, width = (
+            (kernel[axis] - 1) * dilation[axis] if padding == "same" else 2 * each_side[axis]
+            for axis in range(2)
+        )
+        return cls(
+            (),
+            chain.caller,
+            (out_channels, in_channels, kernel[0], kernel[1]),
+            chain.constant((given["weight"], given["bias"])),
+            stride,
+            (height // 2, height - height // 2, width // 2, width - width // 2),
+            dilation,
+            given["groups"],
+            weight_name=chain.parameter_name(given["weight"]),
+            origin=chain.origin,
+        )
 
     def _with_padding(self, before: Chain) -> Conv | None:
         if before.name == "pad_same" and before.is_map(before.args[0]):
@@ -116,36 +155,6 @@ class Conv(Operation):
     @classmethod
     def examples(cls) -> list[Example]:
         return []  # the implementations have conformance tests of their own
-
-
-def _bare(chain: Chain, given: dict[str, Any] | None) -> Conv | str:
-    """The convolution without its inputs, weights and epilogue, or why there is none."""
-    if given is None:
-        return "its input is not a batch of real feature maps computed from the model's input"
-    if not all(map(chain.is_constant, (given["weight"], given["bias"]))):
-        return "its weights depend on the input"
-    out_channels, in_channels, *kernel = chain.shape(given["weight"])
-    stride, dilation, padding = pair(given["stride"]), pair(given["dilation"]), given["padding"]
-    each_side = pair(0 if isinstance(padding, str) else padding)
-    if stride is None or dilation is None or each_side is None or type(given["groups"]) is not int:
-        return "its stride, padding or groups depend on the input"
-    if not out_channels or not in_channels:
-        return "it has no channels"
-    height, width = (
-        (kernel[axis] - 1) * dilation[axis] if padding == "same" else 2 * each_side[axis]
-        for axis in range(2)
-    )
-    return Conv(
-        (),
-        chain.caller,
-        (out_channels, in_channels, kernel[0], kernel[1]),
-        chain.constant((given["weight"], given["bias"])),
-        stride,
-        (height // 2, height - height // 2, width // 2, width - width // 2),
-        dilation,
-        given["groups"],
-        weight_name=chain.parameter_name(given["weight"]),
-    )
 
 
 OPERATORS = [Conv]

@@ -23,13 +23,24 @@ class Pointwise(Operation):
     activation: Activation = IDENTITY
     affine: ScaleAndShift | None = field(default=None, compare=False, repr=False)
 
-    spellings = ACTIVATION_SPELLINGS | {"batch_norm", "add", "sub", "rsub", "mul", "div"}
+    spellings = ACTIVATION_SPELLINGS | {
+        "batch_norm",
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "neg",
+        "clone",
+    }
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
         if affine := chain.take_affines():
             source, constants = affine
             return cls(chain.read(source), chain.take_activation(), constants)
+        if chain.name == "clone" and chain.unary() is not None:
+            return cls(chain.read(chain.args[0]))
         activation = activation_spelt(chain.name, chain.args[1:], chain.kwargs)
         if activation and chain.args and chain.is_map(chain.args[0]):
             return cls(chain.read(chain.args[0]), activation)

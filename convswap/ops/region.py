@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from convswap.ir.spec import Shape
+from convswap.ir.spec import Shape, shape_of
 from convswap.ops.base import Operation
 from convswap.ops.conv import Conv
+from convswap.ops.sized import Formula
 from convswap.support.errors import InputError
 
 
@@ -24,10 +25,11 @@ class Region:
     input_count: int
     operations: tuple[Operation, ...]
     outputs: tuple[int, ...]
+    checks: tuple[Formula, ...] = ()  # what the model's Python code assumed of the values' sizes
 
     def __post_init__(self) -> None:
         for value, operation in self.numbered.items():
-            if not all(0 <= source < value for source in operation.inputs):
+            if not all(0 <= source < value for source in (*operation.inputs, *operation.measured)):
                 raise InputError(f"operation {value} reads a value that does not exist yet")
         outputs = set(self.outputs)
         if len(outputs) != len(self.outputs) or not outputs <= set(self.numbered):
@@ -49,17 +51,23 @@ class Region:
             raise InputError(f"expected {self.input_count} inputs, got {len(input_shapes)}")
         shapes = list(input_shapes)
         for operation in self.operations:
-            shapes.append(operation.out_shape(*(shapes[i] for i in operation.inputs)))
+            shapes.append(operation.at(shapes).out_shape(*(shapes[i] for i in operation.inputs)))
+        for check in self.checks:
+            check(shapes)
         return shapes
+
+    def at(self, shapes: Sequence[Shape]) -> dict[int, Operation]:
+        """`numbered`, for values of these shapes."""
+        return {value: operation.at(shapes) for value, operation in self.numbered.items()}
 
     def reference(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The outputs, in plain torch operations."""
         values = list(inputs)
-        for operation in self.operations:
+        for operation in self.at(self.shapes([*map(shape_of, inputs)])).values():
             values.append(operation(*(values[i] for i in operation.inputs)))
         return tuple(values[i] for i in self.outputs)
 
 
 def worth_a_region(operations: Sequence[Operation]) -> bool:
     """Without a convolution, entering and leaving the runtime costs more than it saves."""
-    return any(isinstance(each, Conv) and each.convolves for each in operations)
+    return any(isinstance(each, Conv) and each.founds_region for each in operations)

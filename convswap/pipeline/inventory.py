@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.operations import CONVOLUTIONS
 from convswap.frontend.capture.recorder import calling_module
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.trace import Trace
@@ -21,18 +24,23 @@ from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import Graph, RegionNode
 from convswap.frontend.module.wrapper import assemble, graphs_of, noting_runs, plain_copy
 from convswap.ir.spec import Pair, Shape, shape_of
-from convswap.ops.base import pair
 from convswap.ops.region import Region
 from convswap.support.errors import InputError
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
+_TRANSPOSED_ARGUMENTS = (*_CONV_ARGUMENTS[:5], "output_padding", "groups", "dilation")
 
 
 @dataclass(frozen=True)
 class ConvCall:
-    """One call of `F.conv2d` by the original model."""
+    """One call of a convolution, or of a linear layer on pixels or tokens, by the original model.
+
+    Its geometry is two-dimensional: a sequence is one row, and a volume's planes are stacked.
+    """
 
     name: str
+    operation: str
     input_shape: Shape
     output_shape: Shape
     kernel: Pair
@@ -74,26 +82,44 @@ class _ConvSpy(TorchFunctionMode):
         start = time.perf_counter()
         result = function(*args, **(kwargs or {}))
         seconds = time.perf_counter() - start
-        if function is torch.conv2d:
-            given = {**dict(zip(_CONV_ARGUMENTS, args, strict=False)), **(kwargs or {})}
-            weight = given["weight"]
-            call = ConvCall(
-                calling_module(self.names),
-                _batched_shape(given["input"]),
-                _batched_shape(result),
-                kernel=shape_of(weight)[2:],
-                stride=pair(given.get("stride")) or (1, 1),
-                dilation=pair(given.get("dilation")) or (1, 1),
-                groups=int(given.get("groups", 1)),
-                sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
-                seconds=seconds,
-            )
-            self.calls.append(call)
+        operation = _LAYERS.get(function, "")
+        names = _TRANSPOSED_ARGUMENTS if "transpose" in operation else _CONV_ARGUMENTS
+        if operation:
+            given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+            self._note(operation, given, result, seconds)
         return result
 
+    def _note(self, operation: str, given: dict[str, Any], y: Tensor, seconds: float) -> None:
+        x, weight = given["input"], given["weight"]
+        dimensions = weight.dim() - 2
+        if operation == "linear":
+            if x.dim() < 3 or dimensions:
+                return
+            x, y, dimensions = x.movedim(-1, 1), y.movedim(-1, 1), x.dim() - 2
+        call = ConvCall(
+            calling_module(self.names),
+            operation,
+            _as_maps(x, dimensions),
+            _as_maps(y, dimensions),
+            kernel=_two_sides(weight.shape[2:], dimensions),
+            stride=_two_sides(given.get("stride", 1), dimensions),
+            dilation=_two_sides(given.get("dilation", 1), dimensions),
+            groups=int(given.get("groups", 1)),
+            sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+            seconds=seconds,
+        )
+        self.calls.append(call)
 
-def _batched_shape(tensor: Tensor) -> Shape:
-    return shape_of(tensor if tensor.dim() == 4 else tensor[None])
+
+def _as_maps(tensor: Tensor, dimensions: int) -> Shape:
+    batch, channels, *planes, width = (1, *tensor.shape)[-dimensions - 2 :]
+    return batch, channels, math.prod(planes), width
+
+
+def _two_sides(setting: Any, dimensions: int) -> Pair:
+    sides = list(setting) if isinstance(setting, Sequence) else [setting]
+    *_, height, width = 1, 1, *(sides * dimensions if len(sides) == 1 else sides)
+    return int(height), int(width)
 
 
 def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:

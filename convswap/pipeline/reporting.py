@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,7 +26,7 @@ from convswap.support.gpu import uses_tf32
 from convswap.support.threads import quota_warning
 from convswap.support.version import __version__
 
-_OTHER_CONVS = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_SWAPPED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _IN_PYTHON = "called from code that stays Python"
 
 
@@ -84,16 +85,29 @@ def _rows(
 ) -> list[LayerRow]:
     """One row for each call that the original makes, in its order."""
     decided: dict[object, deque[LayerDecision]] = defaultdict(deque)
-    for decision in decisions:
-        decided[decision.name, decision.spec.out_shape, decision.spec.kernel].append(decision)
+    for each in decisions:
+        decided[_key(each.name, each.origin, each.spec.out_shape, each.spec.kernel)].append(each)
     rows = []
     for call in calls:
-        if matching := decided[call.name, call.output_shape, call.kernel]:
-            row = LayerRow.of(matching.popleft())
+        if matching := decided[_key(call.name, call.operation, call.output_shape, call.kernel)]:
+            row = replace(LayerRow.of(matching.popleft()), **_geometry(call))
+            if "transpose" in call.operation:  # it runs with zeros between its own weights
+                row = replace(row, sparsity=call.sparsity)
             rows.append(_reverted(row) if kept else row)
-        else:
-            rows.append(_untouched(call, left.get(call.name, _IN_PYTHON)))
+        elif call.operation != "linear":
+            reason = left.get(call.name, _IN_PYTHON)
+            rows.append(LayerRow(call.name, "torch", call.sparsity, reason, **_geometry(call)))
     return rows
+
+
+def _key(name: str, operation: str, *shapes: tuple[int, ...]) -> object:
+    """Other layers run with another geometry than the model's, so their order has to do."""
+    return name, operation, shapes if operation in ("conv1d", "conv2d") else ()
+
+
+def _geometry(call: ConvCall) -> dict[str, Any]:
+    names = ("operation", "input_shape", "output_shape", "kernel", "stride", "dilation", "groups")
+    return {name: getattr(call, name) for name in names}
 
 
 def _reverted(row: LayerRow) -> LayerRow:
@@ -104,31 +118,16 @@ def _reverted(row: LayerRow) -> LayerRow:
     )
 
 
-def _untouched(call: ConvCall, reason: str) -> LayerRow:
-    return LayerRow(
-        name=call.name,
-        implementation="torch",
-        sparsity=call.sparsity,
-        reason=reason,
-        input_shape=call.input_shape,
-        output_shape=call.output_shape,
-        kernel=call.kernel,
-        stride=call.stride,
-        dilation=call.dilation,
-        groups=call.groups,
-    )
-
-
 def _skipped(model: nn.Module, reasons: dict[str, str], called: set[str]) -> list[Skipped]:
     modules = dict(model.named_modules())
     for name, module in modules.items():
-        if isinstance(module, _OTHER_CONVS):
-            reasons.setdefault(name, "only 2-D convolutions that are not transposed are swapped")
+        if isinstance(module, nn.ConvTranspose3d):
+            reasons.setdefault(name, "transposed 3-D convolutions are not swapped")
         elif isinstance(module, torch.jit.ScriptModule):
             parent = modules[name.rpartition(".")[0]]
             if not name or not isinstance(parent, torch.jit.ScriptModule):
                 reasons[name] = "it is TorchScript"
-        elif isinstance(module, nn.Conv2d) and name and name not in called:
+        elif isinstance(module, _SWAPPED) and name and name not in called:
             reasons.setdefault(name, "the example does not call it")
     return [Skipped(name or type(model).__name__, reason) for name, reason in reasons.items()]
 

@@ -127,7 +127,7 @@ class CandidateRow:
 
 @dataclass(frozen=True)
 class LayerRow:
-    """One convolution call."""
+    """One call of a convolution, or of a linear layer on each pixel or token."""
 
     name: str
     implementation: str
@@ -147,6 +147,7 @@ class LayerRow:
     residual: bool = False
     activation: str = "identity"
     precision: str = ""  # of its products; empty means the model's dtype
+    operation: str = "conv2d"  # the function that the model calls
 
     @classmethod
     def of(cls, decision: LayerDecision) -> LayerRow:
@@ -169,6 +170,7 @@ class LayerRow:
             groups=spec.groups,
             residual=spec.residual,
             activation=spec.activation.kind,
+            operation=decision.origin,
             precision=spec.precision,
         )
 

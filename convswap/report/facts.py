@@ -157,6 +157,9 @@ def shapes(input_shapes: Sequence[Sequence[int]]) -> str:
     return " and ".join(map(dimensions, input_shapes)) or "no tensor"
 
 
+_MARKS = {"conv_transpose1d": "T", "conv_transpose2d": "T", "conv3d": "3D", "linear": "fc"}
+
+
 def layer_shape(layer: LayerRow) -> str:
     """Such as `64>128 3x3/2 @56`: channels, kernel and stride, input map."""
     words = [f"{layer.input_shape[1]}>{layer.output_shape[1]}", dimensions(layer.kernel)]
@@ -166,6 +169,8 @@ def layer_shape(layer: LayerRow) -> str:
         words.append(f"d{_sides(layer.dilation)}")
     if layer.groups > 1:
         words.append("dw" if layer.groups == layer.input_shape[1] else f"g{layer.groups}")
+    if layer.operation in _MARKS:
+        words.append(_MARKS[layer.operation])
     return " ".join([*words, f"@{_sides(layer.input_shape[2:])}"])
 
 

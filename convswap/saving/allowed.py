@@ -125,7 +125,7 @@ _ELEMENTWISE = """
     logical_not logical_or logsigmoid lt masked_fill maximum minimum mish mul nan_to_num ne neg pow
     reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid sign silu sin softplus softshrink
     softsign sqrt square sub tanh tanhshrink threshold true_divide addcmul addcdiv bitwise_and
-    bitwise_not bitwise_or
+    bitwise_not bitwise_or negative multiply divide subtract
 """
 _OPERATORS = """
     __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__ __div__ __rdiv__
@@ -139,15 +139,16 @@ _NOT_GROWING = """
     movedim narrow norm normalize ones_like permute pixel_shuffle pixel_unshuffle prelu prod ravel
     reshape reshape_as rms_norm roll select softmax sort squeeze squeeze_ stack std std_mean sum
     swapaxes t topk transpose tril triu unflatten unsqueeze unsqueeze_ var var_mean view view_as
-    zeros_like full_like
+    zeros_like full_like moveaxis swapdims
 """
 _TYPES_AND_SIZES = "to type_as float double half bfloat16 long int bool size dim numel"
 _BATCHED = "linear adaptive_avg_pool2d adaptive_max_pool2d interpolate"
-_SLIDING = "conv2d conv_transpose2d max_pool2d avg_pool2d lp_pool2d pad unfold"
+_SLIDING = "conv2d conv_transpose1d conv_transpose2d max_pool2d avg_pool2d lp_pool2d pad unfold"
 _OTHERS = """
     arange linspace zeros ones full eye new_zeros new_ones new_full repeat tile gather index_select
     matmul __matmul__ mm bmm addmm baddbmm outer einsum meshgrid where conv1d conv3d max_pool1d
-    avg_pool1d adaptive_avg_pool1d embedding scaled_dot_product_attention
+    avg_pool1d adaptive_avg_pool1d embedding scaled_dot_product_attention adaptive_max_pool1d
+    max_pool3d avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d
 """
 _NUMBERS = "add sub mul truediv floordiv mod pow and_ or_ eq ne lt le gt ge neg pos abs"
 

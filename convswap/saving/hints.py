@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.spec import Shape
 from convswap.ops.conv import Conv
 from convswap.ops.region import Region
 from convswap.saving.schema import LayerHint, RegionHint
@@ -29,7 +31,7 @@ _SCHEDULE: dict[str, Any] = {
     if isinstance(field.default, int)
 }
 _UNPLANNED = LayerHint("", "torch")
-_LINEAR = Choice("shift", "features")
+_DENSE = Choice("shift", "features")  # on more than one pixel, the runtime takes another method
 
 
 def _placed_regions(trace: Trace, module: nn.Module) -> list[PlacedRegion]:
@@ -115,27 +117,41 @@ def _int8_in(region: Region, quantized: Mapping[str, QuantizedLayer]) -> dict[in
 
 def _region_plans(placed: PlacedRegion, hints: Sequence[RegionHint]) -> list[RegionPlan]:
     region = placed.region
-    # Older files name no linear layers.
+    # Older files name only 2-D convolutions.
     named = {layer.name for hint in hints for layer in hint.layers}
-    convs = {v: conv for v, conv in region.convs.items() if conv.convolves or conv.name in named}
-    unnamed = dict.fromkeys(region.convs.keys() - convs.keys(), _LINEAR)
+    convs = {
+        v: conv for v, conv in region.convs.items() if conv.origin == "conv2d" or conv.name in named
+    }
+    unnamed = dict.fromkeys(region.convs.keys() - convs.keys(), _DENSE)
     if fitting := [hint for hint in hints if _fits(hint, region, convs)]:
         return [
             RegionPlan(hint.input_shapes, _choices(convs, hint.layers) | unnamed, **_schedule(hint))
             for hint in fitting
         ]
     # The graph was divided otherwise when it was saved, but each layer's choice still holds.
-    by_name = {layer.name: layer for hint in reversed(hints) for layer in hint.layers}
-    layers = [by_name.get(conv.name, _UNPLANNED) for conv in convs.values()]
-    shapes = tuple(node.meta["traced"].tensor.shape for node in placed.inputs)
-    return [RegionPlan(shapes, _choices(convs, layers) | unnamed)]
+    by_name: dict[str, list[tuple[LayerHint, RegionHint]]] = defaultdict(list)  # for each size
+    for hint in hints:
+        for name, layer in {layer.name: layer for layer in reversed(hint.layers)}.items():
+            by_name[name].append((layer, hint))
+    traced = tuple(node.meta["traced"].tensor.shape for node in placed.inputs)
+    entries = next((by_name[conv.name] for conv in convs.values() if conv.name in named), [])
+    plans = []
+    for size, shapes in enumerate([hint.input_shapes for _, hint in entries] or [traced]):
+        if (fits := _takes(region, shapes)) or not size:
+            choices = [by_name[conv.name][: size + 1] for conv in convs.values()]
+            layers = [found[-1][0] if found else _UNPLANNED for found in choices]
+            plans.append(RegionPlan(shapes if fits else traced, _choices(convs, layers) | unnamed))
+    return plans
 
 
 def _fits(hint: RegionHint, region: Region, convs: Mapping[int, Conv]) -> bool:
-    if [layer.name for layer in hint.layers] != [conv.name for conv in convs.values()]:
-        return False
+    same = [layer.name for layer in hint.layers] == [conv.name for conv in convs.values()]
+    return same and _takes(region, hint.input_shapes)
+
+
+def _takes(region: Region, shapes: Sequence[Shape]) -> bool:
     try:
-        region.shapes(hint.input_shapes)
+        region.shapes(shapes)
     except InputError:
         return False
     return True

@@ -157,6 +157,7 @@ class Layer:
             reason=reason or self._reason(choice, candidates),
             candidates=tuple(candidates),
             weight_name=self.conv.weight_name,
+            origin=self.conv.origin,
         )
 
     def _reason(self, choice: Choice, candidates: list[Candidate]) -> str:

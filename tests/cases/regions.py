@@ -9,10 +9,10 @@ from convswap.ir.plan import Choice, RegionPlan
 from convswap.ops.combine import Combine
 from convswap.ops.concat import Concat
 from convswap.ops.conv import Conv
-from convswap.ops.global_mean import GlobalMean
 from convswap.ops.linear import Linear
 from convswap.ops.pointwise import Pointwise
 from convswap.ops.pool import Pool
+from convswap.ops.reduce import Reduce
 from convswap.ops.region import Region
 
 RELU = Activation("relu")
@@ -59,7 +59,7 @@ def tangle():
         conv((4,), 16, 5, activation=Activation("hardswish")),  # 5
         Concat((4, 5, 5, 1)),  # 6
         Pool((6,), "max", (3, 3), (2, 2), (1, 1)),  # 7
-        GlobalMean((7,)),  # 8
+        Reduce((7,)),  # 8
         conv((8,), 34, 34, activation=Activation("sigmoid")),  # 9
         Combine((9, 7), "mul"),  # 10
         Pointwise((10,), Activation("gelu")),  # 11

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.activations import Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.triton import launch
@@ -76,7 +76,7 @@ def main(capability):
         spec = replace(layer, dtype=dtype)
         for kernel in (registry.find("shift", "triton"), registry.find("ellr", "triton")):
             build(kernel, spec, kernel.tilings(spec, 0.5)[place], tf32)
-    for kind in ACTIVATION_KINDS:
+    for kind in launch.ACTIVATIONS:
         spec = replace(POINTWISE, activation=Activation(kind, high=6))
         tiling = {"layout": "channels_last", "epilogue": "triton"}
         build(registry.find("torch", "cudnn"), spec, tiling)

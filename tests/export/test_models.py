@@ -58,7 +58,7 @@ AROUND_REGIONS = {
     "view": (1, lambda s, x: (y := s.a(x)).view(y.size(0), -1)),
     "squeeze": (1, lambda s, x: F.adaptive_avg_pool2d(s.a(x), 1).squeeze()),
     "dropout": (1, lambda s, x: F.dropout(s.a(x).flatten(1), 0.5, False).float()),
-    "between": (2, lambda s, x: s.b(s.a(x).flatten(2).unflatten(2, (5, 20)))),
+    "between": (1, lambda s, x: s.b(s.a(x).flatten(2).unflatten(2, (5, 20)))),
     "permuted": (None, lambda s, x: s.a(x.transpose(2, 3)).permute(0, 2, 3, 1).contiguous()),
     "shuffled": (None, lambda s, x: s.b(s.a(x[:, [7, 6, 5, 4, 3, 2, 1, 0]]).flip(3)[..., 1::2])),
     "detector": (None, lambda s, x: torch.cat([f(x).flatten(2).mT for f in (s.a, s.b)], 1)),

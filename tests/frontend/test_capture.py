@@ -19,9 +19,9 @@ from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.wrapper import graphs_of
 from convswap.ops.combine import Combine
 from convswap.ops.conv import Conv
-from convswap.ops.flatten import Flatten
-from convswap.ops.global_mean import GlobalMean
 from convswap.ops.linear import Linear
+from convswap.ops.reduce import Reduce
+from convswap.ops.sized import Sized
 from tests.cases.graphs import (
     CHANNELS,
     Net,
@@ -73,7 +73,7 @@ def test_handwritten_swish_and_gates_stay_in_the_region():
         return (y * m.b(F.adaptive_avg_pool2d(y, 1)).sigmoid().expand_as(y)).mean((2, 3))
 
     (region,) = regions(Net(forward, a=conv(), b=conv()).eval(), image())
-    assert [type(op) for op in region.operations] == [Conv, GlobalMean, Conv, Combine, GlobalMean]
+    assert [type(op) for op in region.operations] == [Conv, Reduce, Conv, Combine, Reduce]
     assert region.operations[0].activation.kind == "silu"
 
 
@@ -84,7 +84,7 @@ def test_a_classifier_joins_the_region(flatten):
     head = nn.Sequential(nn.Linear(200, 7), nn.ReLU(True), nn.Dropout(), nn.Linear(7, 3, False))
     model = Net(lambda m, x: m.head(flatten(m.conv(x))).sin_(), conv=conv(stride=2), head=head)
     (region,) = regions(model.eval(), image())
-    assert [type(op) for op in region.operations] == [Conv, Flatten, Linear, Linear]
+    assert [type(op) for op in region.operations] == [Conv, Sized, Linear, Linear]
     assert [op.activation.kind for op in region.convs.values()] == ["identity", "relu", "identity"]
     assert len(region.outputs) == 1
     assert_behaves(forced(model), model, image(3))
@@ -391,14 +391,16 @@ def test_convolutions_that_are_left_have_rows_and_reasons():
         y = m.up(m.body(x))
         return F.conv2d(y, y[:1, :, :3, :3])
 
-    model = randomised(Net(forward, body=block(), up=nn.ConvTranspose2d(CHANNELS, CHANNELS, 2, 2)))
+    up, volume = nn.ConvTranspose2d(CHANNELS, CHANNELS, 2, 2), nn.ConvTranspose3d(1, 1, 1)
+    model = randomised(Net(forward, body=block(), up=up, volume=volume))
     fast = forced(model)
     assert [(row.name, row.implementation) for row in fast.report.layers] == [
         ("body.0", "shift"),
+        ("up", "shift"),
         ("Net", "torch"),
     ]
     assert skipped(fast)["Net"] == "its weights depend on the input"
-    assert "transposed" in skipped(fast)["up"]
+    assert "transposed" in skipped(fast)["volume"]
     assert_behaves(fast, model, image(3))
 
 

@@ -46,6 +46,14 @@ STATEMENTS = [
     lambda m, a, b: m.conv(a).add_(b),
     lambda m, a, b: a.sin_(),
     overwrite_half,
+    lambda m, a, b: m.fc(a.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+    lambda m, a, b: m.fc(a.movedim(1, 3)).sin_().movedim(3, 1) + b,
+    lambda m, a, b: m.line(a.flatten(2)).relu_().reshape(b.shape),
+    lambda m, a, b: a.transpose(2, 3).contiguous().transpose(3, 2),
+    lambda m, a, b: torch.cat([a[:, :3], b[:, 3:]], 1),
+    lambda m, a, b: torch.cat(a.chunk(2, 1), 1),
+    lambda m, a, b: F.interpolate(a[:, :, 1:], b.shape[2:]),
+    lambda m, a, b: a * torch.arange(b.shape[3]).add_(1) / b.shape[3],
     lambda m, a, b: a * m.fc(b.mean((2, 3))).sigmoid_()[..., None, None],
     lambda m, a, b: a + m.fc(m.fc(b.mean((2, 3))).relu_()).cos_()[..., None, None],
 ]
@@ -66,6 +74,7 @@ def random_model(seed):
 
     gain = nn.Parameter(torch.randn(CHANNELS, 1, 1))
     parts = {"norm": nn.BatchNorm2d(CHANNELS), "fc": nn.Linear(CHANNELS, CHANNELS)}
+    parts["line"] = nn.Conv1d(CHANNELS, CHANNELS, 3, padding=1)
     return randomised(Net(forward, conv=conv(bias=True), gain=gain, **parts))
 
 

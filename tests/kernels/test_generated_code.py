@@ -12,7 +12,7 @@ import torch
 
 from convswap.codegen.compiler import assembly
 from convswap.codegen.target import Target, _host_target, named_target
-from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.activations import EVERY_KIND, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
 from convswap.kernels.registry import find, implementations, refusal
@@ -60,7 +60,7 @@ def test_a_server_name_does_not_turn_on_sve():
     assert not re.search(r"\b[zp]\d+\.[bhsd]", assembly(built.kernel.source, target))
 
 
-@pytest.mark.parametrize("kind", ACTIVATION_KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_activations_over_the_whole_range(kind):
     activation = Activation(kind, low=0.0, high=6.0, slope=0.2)
     extremes = torch.tensor([0.0, 88.5, 89.5, 200.0, 1e10, 1e30, float("nan")])

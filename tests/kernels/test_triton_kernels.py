@@ -104,6 +104,9 @@ def test_dense_and_empty_weights(kernel, zeros):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.kind)
 def test_activations_keep_nan(kernel, activation):
     spec = ConvSpec(1, 2, 3, (3, 4), (1, 1), activation=activation, device=DEVICE)
+    if activation.kind not in launch.ACTIVATIONS:
+        assert activation.kind in kernel.decline(spec)
+        return
     weight, _, (x,) = random_layer(spec, zeros=0)
     x[0, 1, 0, :3] = torch.tensor([math.nan, 1e4, -1e4])
     expected = exact(spec, weight, None, [x]).float()

@@ -90,10 +90,10 @@ MODELS = {
     "squeezenet": (small_squeezenet, True),
     "densenet": (partial(tv.DenseNet, 8, (2, 1), 16, 1), True),
     "hugging face resnet": (hugging_face_resnet, True),
-    "convnext": (partial(timm.create_model, "test_convnext", ls_init_value=0.5), False),
+    "convnext": (partial(timm.create_model, "test_convnext", ls_init_value=0.5), True),
     "mobilevit": (small_mobilevit, False),
-    "shufflenet": (small_shufflenet, False),
-    "deeplab": (small_deeplab, False),
+    "shufflenet": (small_shufflenet, True),
+    "deeplab": (small_deeplab, True),
     "faster rcnn": (small_faster_rcnn, False),
     "detr": (hugging_face_detr, False),
 }
@@ -108,6 +108,7 @@ def test_every_convolution_is_replaced_and_the_result_is_the_same(name):
     assert 0 < fast.report.parity.max_error < 1e-4
     assert fast.report.parity.inputs == 3
     convs = sum(isinstance(module, nn.Conv2d) for module in model.modules())
+    convs += sum(row.operation == "linear" for row in fast.report.layers)
     for batch in (x, torch.randn(3, 3, 32, 32)):
         with no_warnings():
             assert_behaves(fast, model, batch)

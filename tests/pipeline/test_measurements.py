@@ -75,11 +75,11 @@ def test_time_is_divided_between_generated_code_and_named_operations(clock):
 
 
 def test_the_report_names_what_runs_in_torch():
-    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ConvTranspose2d(4, 64, 9, 4))
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ConvTranspose3d(len(X), 64, 5, 2))
     report = convswap.optimize(model, X, force="shift").report
     assert 0 < report.native_share < 1
-    assert "conv_transpose2d" in [cost.operation for cost in report.torch_costs]
-    assert "conv_transpose2d" in str(report)
+    assert "conv_transpose3d" in [cost.operation for cost in report.torch_costs]
+    assert "conv_transpose3d" in str(report)
     assert report.steps == () and report.exact_speedup == report.speedup
     assert convswap.optimize(model, X, force="torch").report.native_share == 0
 

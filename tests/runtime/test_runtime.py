@@ -14,8 +14,8 @@ import torch
 
 from convswap.codegen.target import host_target
 from convswap.ir.plan import Choice
-from convswap.ops.flatten import Flatten
 from convswap.ops.pool import Pool
+from convswap.ops.rearrange import Rearrange
 from convswap.ops.region import Region
 from convswap.runtime import launch
 from convswap.runtime import runner as runner_module
@@ -85,7 +85,7 @@ def test_a_huge_pooling_window_is_left_to_torch():
 
 def test_a_large_linear_layer_takes_the_whole_batch(launches, monkeypatch):
     monkeypatch.setattr(runner_module, "host_target", lambda: replace(host_target(), l3_bytes=1024))
-    region = Region(1, (conv((0,), 4, 4), Flatten((1,)), linear((2,), 36, 9)), (3,))
+    region = Region(1, (conv((0,), 4, 4), Rearrange((1,), (-1, 1, 1)), linear((2,), 36, 9)), (3,))
     runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3), "shift")])
     assert_right(runner, torch.randn(6, 4, 3, 3))
     assert len(launches) == 2

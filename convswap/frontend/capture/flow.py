@@ -80,6 +80,8 @@ class Flow:
             for node in graph.nodes
         )
         unstable = {memory.find(node) for node in self.barriers}
+        # Their memory is written through more than one name.
+        self.unstable = {node for node in graph.nodes if memory.find(node) in unstable}
         self.constants: set[fx.Node] = set()
         self.data: set[fx.Node] = set()  # computed from the inputs' values, not just their sizes
         for node in graph.nodes:
@@ -120,9 +122,9 @@ def run_node(node: fx.Node, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
-def evaluate(constant: Any, module: nn.Module) -> Any:
-    """The present value of a constant argument, from the module's own tensors."""
-    known: dict[fx.Node, Any] = {}
+def evaluate(constant: Any, module: nn.Module, sizes: dict[fx.Node, int] | None = None) -> Any:
+    """The present value of a constant argument, from the module's own tensors and `sizes`."""
+    known: dict[fx.Node, Any] = dict(sizes or {})
 
     def compute(node: fx.Node) -> Any:
         if node not in known:

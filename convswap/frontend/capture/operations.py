@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary, res
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import is_registered_operator
 
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 VIEW_ATTRIBUTES = ("T", "mT", "real", "imag")
 
 

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from convswap.frontend.capture.caches import STALE
-from convswap.frontend.capture.operations import VIEW_ATTRIBUTES, name_of
+from convswap.frontend.capture.operations import CONVOLUTIONS, VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
 from convswap.frontend.capture.structure import LITERALS
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
@@ -92,8 +92,8 @@ class Recorder(TorchFunctionMode):
         self._data: set[Ref] = set()  # varying with the inputs' values, not just their sizes
         self._squeezes: list[Ref] = []
         self._written: set[int] = set()
-        self._channel_counts = {
-            size for _, t in self._held.values() if t.dim() == 4 for size in t.shape[:2]
+        self._channel_counts = {  # by rank
+            (t.dim(), size) for _, t in self._held.values() if t.dim() > 2 for size in t.shape[:2]
         }
 
     def refuse(self, reason: str) -> NoReturn:
@@ -201,7 +201,7 @@ class Recorder(TorchFunctionMode):
         foreign = target.startswith("torch.ops.") and not target.startswith(_PURE_LIBRARIES)
         if foreign or name.startswith("__") or not target.startswith(("torch.", "convswap.")):
             self.refuse(f"it calls {target}")
-        scope = calling_module(self.names) if name == "conv2d" else ""
+        scope = calling_module(self.names) if name in (*CONVOLUTIONS, "linear") else ""
         return TracedNode("call_function", target, args, kwargs, scope=scope)
 
     def _leaf(self, leaf: Any) -> Any:
@@ -258,7 +258,7 @@ class Recorder(TorchFunctionMode):
 
     def _size(self, ref: Ref, tensor: Tensor, axis: int) -> Any:
         size = tensor.shape[axis]
-        steady = axis == 1 and tensor.dim() == 4 and size in self._channel_counts
+        steady = axis == 1 and (tensor.dim(), size) in self._channel_counts
         return symbol(self, self.add(TracedNode("call_method", "size", (ref, axis))), size, steady)
 
     def _write(self, node: TracedNode, target: Any, result: Any) -> Any:

@@ -45,7 +45,7 @@ class TracedNode:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     tensor: TracedTensor | None = None
-    scope: str = ""  # for a convolution, the module that called it
+    scope: str = ""  # for a convolution or a linear layer, the module that called it
 
 
 class TensorType(NamedTuple):

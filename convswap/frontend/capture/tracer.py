@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from convswap.frontend.capture.caches import cached_tensors, find_caches, missing
 from convswap.frontend.capture.flow import Flow
 from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.operations import pad_same
+from convswap.frontend.capture.operations import CONVOLUTIONS, pad_same
 from convswap.frontend.capture.recorder import (
     DEPENDS_ON_SIZE,
     FOREIGN_TENSOR,
@@ -147,7 +147,7 @@ class _Session:
                     except _Refusal:
                         raise refusal from None
         self._traced[path] = True
-        if not path or any(short_name(node.target) == "conv2d" for node in trace.nodes):
+        if not path or any(short_name(node.target) in CONVOLUTIONS for node in trace.nodes):
             self.traces.append(trace)
         return result
 

@@ -13,9 +13,21 @@ from torch import fx, nn
 from convswap.frontend.capture.flow import Flow, evaluate
 from convswap.frontend.fusion import patterns
 from convswap.frontend.fusion.folding import folded_weights, scale_and_shift
-from convswap.frontend.fusion.patterns import Affine, affine_of, spelling
+from convswap.frontend.fusion.formulas import formula_for, size_read
+from convswap.frontend.fusion.patterns import Affine, affine_of, is_functional, spelling
 from convswap.ir.activations import IDENTITY, Activation, activation_spelt
-from convswap.ops.base import ScaleAndShift, Weights
+from convswap.ops.base import Operation, ScaleAndShift, Weights
+from convswap.ops.sized import Formula, Sized
+from convswap.support.errors import InputError
+
+
+@dataclass(eq=False)
+class Fused:
+    """A chain of nodes of which only the last is read elsewhere, as one operation."""
+
+    nodes: list[fx.Node]
+    sources: list[fx.Node]  # that it reads or measures
+    operation: Operation  # it counts among `sources` until it joins a region
 
 
 @dataclass
@@ -35,10 +47,12 @@ class NodeChain:
     def __init__(self, node: fx.Node, surroundings: Surroundings) -> None:
         self._node, self._around, self._flow = node, surroundings, surroundings.flow
         self.name, self.caller = spelling(node), node.meta["traced"].scope
+        self.origin, self.is_functional = node.meta.get("origin", self.name), is_functional(node)
         self.args: tuple[Any, ...] = node.args
         self.kwargs: Any = node.kwargs
         self.nodes = [node]
         self.sources: list[fx.Node] = []
+        self._batches: tuple[int, ...] = ()
 
     def arguments(self, **defaults: Any) -> dict[str, Any] | None:
         return patterns.arguments(self._node, **defaults)
@@ -52,6 +66,9 @@ class NodeChain:
     def is_constant(self, argument: Any) -> bool:
         return patterns.is_constant(argument, self._flow)
 
+    def is_affine(self) -> bool:
+        return affine_of(self._node, self._flow) is not None
+
     def shape(self, argument: Any) -> tuple[int, ...]:
         return patterns.shape(argument)
 
@@ -60,6 +77,8 @@ class NodeChain:
         return cache(partial(evaluate, argument, self._around.module))
 
     def parameter_name(self, argument: Any) -> str:
+        if isinstance(argument, fx.Node):
+            argument = argument.meta.get("view_of", argument)
         if not isinstance(argument, fx.Node) or argument.op != "get_attr":
             return ""
         return f"{self._around.path}.{argument.target}".removeprefix(".")
@@ -67,6 +86,34 @@ class NodeChain:
     def read(self, *arguments: Any) -> tuple[int, ...]:
         self.sources += arguments
         return tuple(range(len(self.sources) - len(arguments), len(self.sources)))
+
+    def sized(
+        self, inputs: tuple[int, ...], build: Callable[..., Operation], *arguments: Any
+    ) -> Operation | None:
+        formula = formula_for(arguments, self._flow, self._around.module)
+        if formula is None or not all(map(self._has_this_batch, formula[0])):
+            return None
+        measured = (*self.read(*formula[0]), *self._batches)
+        count, values = len(formula[0]), formula[1]
+        sized = Sized(inputs, build, Formula(measured, lambda *shapes: values(*shapes[:count])))
+        shapes: Any = [*map(self.shape, self.sources)]
+        try:
+            operation = sized.at(shapes)
+            if operation.out_shape(*(shapes[i] for i in inputs)) != self.shape(self._node):
+                return None
+        except InputError:
+            return None
+        return sized if measured else operation
+
+    def share_batch(self, size: Any) -> bool:
+        read = size_read(size)
+        if read is None or read[1] != 0 or not self._has_this_batch(read[0]):
+            return False
+        self._batches += self.read(read[0])
+        return True
+
+    def _has_this_batch(self, node: fx.Node) -> bool:
+        return self.is_map(node) and self.shape(node)[0] == self.shape(self._node)[0]
 
     def leave(self, reason: str) -> None:
         self._around.left.setdefault(self.caller, reason)
@@ -109,9 +156,11 @@ class NodeChain:
         user = self._follower(last) if self._around.epilogues else None
         if user is None or user.args[:1] != (last,) or not patterns.is_map(last, user, self._flow):
             return IDENTITY
-        if activation := activation_spelt(spelling(user), user.args[1:], user.kwargs):
-            self.nodes.append(user)
-        return activation or IDENTITY
+        activation = activation_spelt(spelling(user), user.args[1:], user.kwargs)
+        if activation is None or not activation.fuses:
+            return IDENTITY
+        self.nodes.append(user)
+        return activation
 
     def _following_affines(self) -> list[Affine]:
         affines = []

@@ -2,49 +2,60 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 from torch import fx, nn
 
-from convswap.frontend.capture.flow import Flow
+from convswap.frontend.capture.flow import Flow, Partition
 from convswap.frontend.capture.trace import Trace
-from convswap.frontend.fusion.chain import NodeChain, Surroundings
-from convswap.frontend.fusion.idioms import respell_heads, respell_products_and_means
+from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings
+from convswap.frontend.fusion.grouping import nodes_in_regions
+from convswap.frontend.fusion.idioms import respell_products
 from convswap.frontend.fusion.patterns import spelling
+from convswap.frontend.fusion.respelling import respell
 from convswap.ops.base import Operation
 from convswap.ops.registry import operators
-
-
-@dataclass(eq=False)
-class Fused:
-    """A chain of nodes of which only the last is read elsewhere, as one operation."""
-
-    nodes: list[fx.Node]
-    sources: list[fx.Node]
-    operation: Operation  # its `inputs` count among `sources` until it joins a region
 
 
 class Fusion:
     """The fused operations of a trace, in an order in which they can run."""
 
     def __init__(self, trace: Trace, module: nn.Module, *, epilogues: bool = True) -> None:
-        self.graph = trace.graph()
-        respell_products_and_means(self.graph)
-        if epilogues:
-            respell_heads(self.graph)
-        self.flow = Flow(self.graph)
+        self.module = module
+        self.left: dict[str, str] = {}  # layers that stay as they are, with the reason
         device = next((t.device for t in trace.signature.types), torch.device("cpu"))
-        around = Surroundings(self.flow, module, trace.path, device, epilogues)
-        self.left = around.left  # convolutions that stay as they are, with the reason
-        by_result: dict[fx.Node, Fused] = {}
-        for first in (True, False):
-            asked = [each for each in operators() if each.matches_first == first]
-            for node in self.graph.nodes:
-                if node not in around.taken and (fused := _match(node, asked, around)):
-                    around.taken.update(fused.nodes)
-                    by_result[fused.nodes[-1]] = fused
-        self.operations = [by_result[node] for node in self.graph.nodes if node in by_result]
+        # Only a region can run a respelt node, so those that end up in none are spelt as they were.
+        kept: set[str] = set()
+        while True:
+            self.graph = trace.graph()
+            respell_products(self.graph)
+            origins = respell(self.graph, kept, device, self.left) if epilogues else {}
+            self.flow = Flow(self.graph)
+            around = Surroundings(self.flow, module, trace.path, device, epilogues, left=self.left)
+            self.operations = _measuring_their_own(_match_all(self.graph, around))
+            if not (stranded := origins.keys() - nodes_in_regions(self)):
+                break
+            kept.update(origins[node] for node in stranded)
+
+
+def _match_all(graph: fx.Graph, around: Surroundings) -> list[Fused]:
+    by_result: dict[fx.Node, Fused] = {}
+    for first in (True, False):
+        asked = [each for each in operators() if each.matches_first == first]
+        for node in graph.nodes:
+            if node not in around.taken and (fused := _match(node, asked, around)):
+                around.taken.update(fused.nodes)
+                by_result[fused.nodes[-1]] = fused
+    return [by_result[node] for node in graph.nodes if node in by_result]
+
+
+def _measuring_their_own(operations: list[Fused]) -> list[Fused]:
+    """Without those that measure an unrelated map, whose batch may only happen to be theirs."""
+    related: Partition[fx.Node] = Partition()
+    for fused in operations:
+        for position in fused.operation.inputs:
+            related.join(fused.sources[position], fused.nodes[-1])
+    kept = [fused for fused in operations if len(set(map(related.find, fused.sources))) == 1]
+    return kept if len(kept) == len(operations) else _measuring_their_own(kept)
 
 
 def _match(node: fx.Node, asked: list[type[Operation]], around: Surroundings) -> Fused | None:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import fx
 
 from convswap.frontend.capture.flow import Partition
-from convswap.frontend.fusion.fuser import Fused, Fusion
+from convswap.frontend.capture.trace import CHECKS
+from convswap.frontend.fusion.chain import Fused
+from convswap.frontend.fusion.formulas import formula_for, size_read
 from convswap.ops.region import Region, worth_a_region
+from convswap.ops.sized import Formula
+
+if TYPE_CHECKING:
+    from convswap.frontend.fusion.fuser import Fusion
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,26 +31,61 @@ class PlacedRegion:
     channels_last: bool
 
 
+class _Group:
+    """The operations that will be one region."""
+
+    def __init__(self, members: list[Fused]) -> None:
+        self.members = members
+        self.nodes = {node for fused in members for node in fused.nodes}
+        self.inputs = tuple(
+            dict.fromkeys(s for fused in members for s in fused.sources if s not in self.nodes)
+        )
+        self.results = [fused.nodes[-1] for fused in members]
+        self.number = {node: index for index, node in enumerate([*self.inputs, *self.results])}
+        self.checks: list[Formula] = []
+
+    def placed(self, needed: Collection[fx.Node]) -> PlacedRegion:
+        operations = tuple(
+            fused.operation.renumbered([self.number[s] for s in fused.sources].__getitem__)
+            for fused in self.members
+        )
+        outputs = tuple(node for node in self.results if node in needed)
+        numbers = tuple(self.number[node] for node in outputs)
+        region = Region(len(self.inputs), operations, numbers, tuple(self.checks))
+        channels_last = any(node.meta["traced"].tensor.channels_last for node in outputs)
+        return PlacedRegion(region, self.inputs, outputs, channels_last)
+
+
 def schedule(fusion: Fusion) -> list[PlacedRegion | fx.Node]:
     """Regions and the remaining nodes, in an order in which they can run."""
-    fused_of = {node: fused for fused in fusion.operations for node in fused.nodes}
-    phases = _phases(fusion, fused_of)
-    regions: dict[int, list[PlacedRegion]] = defaultdict(list)
-    covered: set[fx.Node] = set()
-    for members in _connected(fusion.operations, phases):
-        if worth_a_region([fused.operation for fused in members]):
-            regions[phases[members[0].nodes[-1]]].append(_placed(members))
-            covered.update(node for fused in members for node in fused.nodes)
+    phases = _phases(fusion)
+    groups = _groups(fusion, phases)
+    covered = {node for group in groups for node in group.nodes}
+    unread = _take_in_sizes(fusion, groups, covered)
+    needed = {node for group in groups for node in group.inputs}
     rest: dict[int, list[fx.Node]] = defaultdict(list)
     for node in fusion.graph.nodes:
-        if node not in covered:
+        if node not in covered and node not in unread:
             rest[phases[node]].append(node)
+            needed.update(node.all_input_nodes)
+    regions: dict[int, list[PlacedRegion]] = defaultdict(list)
+    for group in groups:
+        regions[phases[group.results[0]]].append(group.placed(needed))
     return [item for phase in sorted({*regions, *rest}) for item in regions[phase] + rest[phase]]
 
 
-def _phases(fusion: Fusion, fused_of: dict[fx.Node, Fused]) -> dict[fx.Node, int]:
-    """The earliest phase of each node. Fused operations take odd phases, the rest even ones."""
-    phases: dict[fx.Node, int] = {}
+def nodes_in_regions(fusion: Fusion) -> set[fx.Node]:
+    return {node for group in _groups(fusion, _phases(fusion)) for node in group.nodes}
+
+
+def _phases(fusion: Fusion) -> dict[fx.Node, int]:
+    """The earliest phase of each node.
+
+    Fused operations take odd phases, and other work on the input's values even ones. What follows
+    from sizes runs after the regions of either kind.
+    """
+    fused_of = {node: fused for fused in fusion.operations for node in fused.nodes}
+    flow, phases = fusion.flow, dict[fx.Node, int]()
     floor = latest = 0
     for node in fusion.graph.nodes:
         fused = fused_of.get(node)
@@ -51,40 +94,55 @@ def _phases(fusion: Fusion, fused_of: dict[fx.Node, Fused]) -> dict[fx.Node, int
             continue
         sources = (source for each in nodes for source in each.all_input_nodes)
         phase = max([floor, *(phases.get(source, 0) for source in sources)])
-        if node in fusion.flow.barriers or node.op == "output":
+        if node in flow.barriers or node.op == "output":
             floor = phase = latest + latest % 2
-        phase += phase % 2 != bool(fused)
+        if node in flow.data or node in flow.unstable:
+            phase += phase % 2 != bool(fused)
         phases.update(dict.fromkeys(nodes, phase))
         latest = max(latest, phase)
     return phases
 
 
-def _connected(operations: list[Fused], phases: dict[fx.Node, int]) -> list[list[Fused]]:
+def _groups(fusion: Fusion, phases: dict[fx.Node, int]) -> list[_Group]:
     """The operations of one phase that share values. Others may differ in batch size."""
     sets: Partition[Fused] = Partition()
     first_to_touch: dict[tuple[fx.Node, int], Fused] = {}
-    for fused in operations:
+    for fused in fusion.operations:
         result = fused.nodes[-1]
         for value in (*fused.sources, result):
             sets.join(fused, first_to_touch.setdefault((value, phases[result]), fused))
-    members: dict[Fused, list[Fused]] = defaultdict(list)
-    for fused in operations:
-        members[sets.find(fused)].append(fused)
-    return list(members.values())
+    connected: dict[Fused, list[Fused]] = defaultdict(list)
+    for fused in fusion.operations:
+        connected[sets.find(fused)].append(fused)
+    return [
+        _Group(members)
+        for members in connected.values()
+        if worth_a_region([fused.operation for fused in members])
+    ]
 
 
-def _placed(members: list[Fused]) -> PlacedRegion:
-    inside = {node for fused in members for node in fused.nodes}
-    inputs = dict.fromkeys(s for fused in members for s in fused.sources if s not in inside)
-    results = [fused.nodes[-1] for fused in members]
-    number = {node: index for index, node in enumerate([*inputs, *results])}
-    operations = tuple(
-        replace(
-            fused.operation, inputs=tuple(number[fused.sources[i]] for i in fused.operation.inputs)
-        )
-        for fused in members
-    )
-    outputs = tuple(node for node in results if not inside.issuperset(node.users))
-    region = Region(len(inputs), operations, tuple(number[node] for node in outputs))
-    channels_last = any(node.meta["traced"].tensor.channels_last for node in outputs)
-    return PlacedRegion(region, tuple(inputs), outputs, channels_last)
+def _take_in_sizes(fusion: Fusion, groups: list[_Group], covered: set[fx.Node]) -> set[fx.Node]:
+    """The constants, sizes and guards that only regions need. A size would draw its map out."""
+    group_of = {node: group for group in groups for node in group.results}
+    unread: set[fx.Node] = set()
+    for node in fusion.graph.nodes:
+        if (read := size_read(node)) and read[1] == 0 and read[0] in group_of:
+            node.update_arg(0, group_of[read[0]].inputs[0])
+        elif node.meta["traced"].target in CHECKS and _take_check(fusion, node, group_of):
+            unread.add(node)
+    for node in reversed(fusion.graph.nodes):
+        steady = node not in fusion.flow.data and node not in fusion.flow.unstable
+        if steady and node.users and all(user in covered or user in unread for user in node.users):
+            unread.add(node)
+    return unread
+
+
+def _take_check(fusion: Fusion, check: fx.Node, group_of: dict[fx.Node, _Group]) -> bool:
+    if (formula := formula_for(check, fusion.flow, fusion.module)) is None:
+        return False
+    measured, function = formula
+    for group in (group_of[node] for node in measured if node in group_of):
+        if all(node in group.number for node in measured):
+            group.checks.append(Formula(tuple(group.number[node] for node in measured), function))
+            return True
+    return False

@@ -12,12 +12,23 @@ from torch import Tensor, fx
 from convswap.frontend.capture.flow import Flow, operation_of, traced_tensor
 from convswap.ir.activations import is_number
 
-_ALIASES = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub"}
+_ALIASES = {
+    "multiply": "mul",
+    "subtract": "sub",
+    "rtruediv": "rdiv",
+    "negative": "neg",
+    **dict.fromkeys(("divide", "true_divide", "truediv"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+}
 
 
 def spelling(node: fx.Node) -> str:
     name = operation_of(node)
     return _ALIASES.get(name, name)
+
+
+def is_functional(node: fx.Node) -> bool:
+    return node.meta["traced"].target.startswith("torch.nn.functional.")
 
 
 def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any] | None:
@@ -67,9 +78,11 @@ def affine_of(node: fx.Node, flow: Flow) -> Affine | None:
     name = spelling(node)
     if name == "batch_norm":
         return _batch_norm(node, flow)
+    source: Any = node.args[0] if node.args else None
+    if name == "neg" and arguments(node) == {} and is_map(source, node, flow):
+        return Affine(source, (), lambda: (-1, 0))
     if name not in _ARITHMETIC_TERMS or len(node.args) != 2 or node.kwargs:
         return None
-    source: Any
     source, constant = node.args
     if name in ("add", "mul") and is_constant(source, flow):
         source, constant = constant, source
@@ -90,7 +103,7 @@ def _per_channel(constant: Any, flow: Flow) -> bool:
 def _batch_norm(node: fx.Node, flow: Flow) -> Affine | None:
     names = ("running_mean", "running_var", "weight", "bias", "training", "momentum")
     given = arguments(node, **dict.fromkeys(names), eps=1e-5)
-    if given is None or node.meta["traced"].target != "torch.nn.functional.batch_norm":
+    if given is None or not is_functional(node):
         return None
     source: Any = node.args[0]
     constant = not given["training"] and all(is_constant(each, flow) for each in given.values())

@@ -36,14 +36,9 @@ def rewrite(
                     copies[node] = graph.call_method("contiguous", (copies[node],))
         elif item.op == "get_attr":
             copies[item] = graph.get_attr(item.name)
+            held[item.name] = attribute(module, str(item.target))
         else:
             copies[item] = _copy(graph, item, copies, flow)
-    # What only fed folded weights is not needed at run time. Everything else acts or is read.
-    for node, copied in reversed(copies.items()):
-        if node in flow.constants and node.users and not copied.users:
-            graph.erase_node(copied)
-        elif node.op == "get_attr":
-            held[node.name] = attribute(module, str(node.target))
     return graph_module(held, graph)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from convswap.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.target import Target
-from convswap.codegen.values import Vector
+from convswap.codegen.values import Index, Pointer, Vector
 from convswap.ir.types import ValueType
 from convswap.kernels.cpu.channels_last.access import Access, per_channel
+from convswap.kernels.cpu.strided import dense_steps
 
 _FLAT_RUN = 1024
 
@@ -24,29 +25,47 @@ def elementwise(
     compute: Callable[..., Vector],
     constants: Sequence[Tensor] = (),
 ) -> PackedKernel:
-    """compute(inputs..., constants...), where constants and 1x1 maps have a value per channel."""
+    """compute(inputs..., constants...). Each broadcasts, and a 1-D constant is per channel.
+
+    If they are channels-last, inputs may only be whole or 1x1, and constants only per channel.
+    """
     b = KernelBuilder(target, inputs, output)
     (_channels_last if output.channels_last else _planar)(b, compute, constants)
-    return b.packed(overwrites=[type_.shape for type_ in inputs].index(output.shape))
+    shapes = [type_.shape for type_ in inputs]
+    return b.packed(overwrites=shapes.index(output.shape) if output.shape in shapes else None)
 
 
 def _planar(b: KernelBuilder, compute: Callable[..., Vector], constants: Sequence[Tensor]) -> None:
-    shape = b.output_type.shape
-    gates = [i for i, type_ in enumerate(b.input_types) if type_.shape != shape]
-    tables = [b.carry(per_channel(constant)) for constant in constants]
-    floats = math.prod(shape)
-    length = floats // shape[0] if gates or tables else _FLAT_RUN
-    runs = ceil_div(floats, length)
-    for item in b.share(b.batch * runs):
-        image, run = item.split(runs)
-        sources = [b.input(i, image) for i in range(len(b.input_types))]
-        fixed = {i: (sources[i] + run).broadcast() for i in gates}
-        factors = [(table + run).broadcast() for table in tables]
-        end = b.min((run + 1) * length, floats)
-        for x in b.range(run * length, end, b.lanes):
-            mask = b.mask(0, end - x) if length % b.lanes or floats % b.lanes else None
+    tables = [b.carry(per_channel(constant.flatten())) for constant in constants]
+    shapes = [type_.shape for type_ in (b.output_type, *b.input_types)]
+    shapes += [(*constant.shape, 1, 1)[:3] for constant in constants]
+    *outer, (length, along_row) = _axes(shapes)
+    pieces = ceil_div(length, _FLAT_RUN)
+    for item in b.share(b.batch * (math.prod(size for size, _ in outer) * pieces)):
+        image, piece = item.split(pieces)
+        offsets: list[Index] = [0] * len(shapes)
+        for size, steps in reversed(outer):
+            image, index = image.split(size)
+            offsets = [offset + index * step for offset, step in zip(offsets, steps, strict=True)]
+        starts = [b.output(image), *(b.input(i, image) for i in range(len(b.input_types))), *tables]
+        result, *sources = map(Pointer.__add__, starts, offsets)
+        fixed = {i: each.broadcast() for i, each in enumerate(sources) if not along_row[i + 1]}
+        for x in b.range(piece * _FLAT_RUN, b.min((piece + 1) * _FLAT_RUN, length), b.lanes):
+            mask = b.mask(0, length - x) if length % b.lanes else None
             values = [fixed[i] if i in fixed else (s + x).load(mask) for i, s in enumerate(sources)]
-            (b.output(image) + x).store(compute(*values, *factors), mask)
+            (result + x).store(compute(*values), mask)
+
+
+def _axes(shapes: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
+    """The fewest axes of the first shape, each with every shape's step: 0 where it broadcasts."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(shapes[0]):
+        steps = [dense_steps(shape)[axis] * (shape[axis] > 1) for shape in shapes]
+        if size > 1 and axes and axes[-1][1] == [step * size for step in steps]:
+            axes[-1] = (axes[-1][0] * size, steps)
+        elif size > 1:
+            axes.append((size, steps))
+    return axes or [(1, [0] * len(shapes))]
 
 
 def _channels_last(

@@ -37,10 +37,7 @@ def _layout(spec: ConvSpec, target: Target) -> SlidingLayout:
 
 
 def _largest(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
-    def larger(a: Vector, other: Vector) -> Vector:
-        return b.select(other.compare("uno", other), other, a.at_least(other))
-
-    return _reduce_windows(b, layout, run, larger)
+    return _reduce_windows(b, layout, run, Vector.maximum)
 
 
 def _average(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:

@@ -25,6 +25,11 @@ from convswap.support.gpu import has_tensor_float, on_device
 MOST_ELEMENTS = 2**30
 _MULTIPROCESSORS = 128
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The branches of `kernels._activate`.
+ACTIVATIONS = (
+    *("identity", "relu", "clamp", "leaky_relu", "sigmoid", "silu"),
+    *("hardsigmoid", "hardswish", "gelu", "gelu_tanh"),
+)
 
 # Enqueues a kernel on the current stream, for (input, output, residual or None).
 Launch = Callable[[Tensor, Tensor, Tensor | None], object]
@@ -42,6 +47,8 @@ def decline(spec: ConvSpec) -> str | None:
         return reason
     if spec.dtype not in DTYPES:
         return f"the Triton kernel does not run in {spec.dtype}"
+    if spec.activation.kind not in ACTIVATIONS:
+        return f"the Triton kernel has no {spec.activation.kind}"
     if max(_image_elements(spec), math.prod(spec.weight_shape)) > MOST_ELEMENTS // 2:
         return "one image or the weight is too large for 32-bit offsets"
     return None

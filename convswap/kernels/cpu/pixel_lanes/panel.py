@@ -6,7 +6,8 @@ import math
 
 from convswap.codegen.builder import Builder
 from convswap.codegen.memory import ceil_div
-from convswap.codegen.values import Flag, Index, Pointer, Value, Vector
+from convswap.codegen.values import Flag, Index, Pointer, Vector
+from convswap.kernels.cpu.lanes import gather, pick, steps
 from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
 
 # Up to this stride, whole vectors are loaded and shuffled; beyond it, lanes are gathered.
@@ -103,23 +104,11 @@ class _RowReader:
         for row, part, offset, mask in self._loads:
             so_far = parts.get(part, b.splat(0.0))
             source = rows[row] + offset
-            parts[part] = (
-                self._gather(source, mask, so_far) if self._gathers else source.load(mask, so_far)
-            )
+            if self._gathers:
+                parts[part] = gather(source, steps(b, self._step), mask, so_far)
+            else:
+                parts[part] = source.load(mask, so_far)
         if self._gathers or self._step == 1:
             return parts[0]
-        sources = [divmod(lane * self._step, b.lanes) for lane in range(b.lanes)]
-        picked = parts[0].shuffle([lane if part == 0 else 0 for part, lane in sources])
-        for number in sorted(parts)[1:]:
-            lanes = [b.lanes + lane if p == number else i for i, (p, lane) in enumerate(sources)]
-            picked = picked.shuffle(lanes, parts[number])
-        return picked
-
-    def _gather(self, source: Pointer, mask: Flag | None, otherwise: Vector) -> Vector:
-        b = self._b
-        steps = ", ".join(f"i32 {lane * self._step}" for lane in range(b.lanes))
-        instruction = f"getelementptr float, {source}, <{b.lanes} x i32> <{steps}>"
-        addresses = b.emit(Value, f"<{b.lanes} x ptr>", instruction)
-        lanes = Flag(b, b.mask_type, "splat (i1 true)") if mask is None else mask
-        name = f"llvm.masked.gather.v{b.lanes}f32.v{b.lanes}p0"
-        return b.call(Vector, b.vector_type, name, addresses, "i32 4", lanes, otherwise)
+        places = [divmod(lane * self._step, b.lanes) for lane in range(b.lanes)]
+        return pick([*parts.values()], [(n if n in parts else 0, lane) for n, lane in places])
