@@ -21,9 +21,10 @@ from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
 from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
+from convswap.compress.analysis.judges import DataJudge, Judge, MeasureJudge, Verdict
 from convswap.compress.analysis.layers import NamedConv, find_layers, find_weights, ordinary_copy
 from convswap.compress.analysis.recorded import RecordedModel
-from convswap.compress.analysis.summary import Accuracy, OutputChange, Score
+from convswap.compress.analysis.summary import Accuracy, OutputChange
 from convswap.compress.data.batches import Batch, Signature
 from convswap.compress.data.calibration import Calibration, no_calibration, open_calibration
 from convswap.compress.data.preprocessing import find_preprocessing
@@ -100,20 +101,29 @@ class CompressionJob:
         if self.evaluation:
             self.evaluation.make_repeatable(self._cleanup)
 
+    def judge(self, max_drop: float) -> Judge:
+        """By the user's measure if there is one, else by the evaluation data."""
+        self.make_evaluation_repeatable()
+        if self.user_measure:
+            return MeasureJudge(self.user_measure, max_drop)
+        assert self.evaluation is not None
+        return DataJudge(self.original, self.evaluation, max_drop)
+
     def record(self, model: nn.Module) -> RecordedModel:
         batches = self.calibration.batches
         return RecordedModel(model, batches[0]() if batches else self.signature.example)
 
     def assess(
-        self, changed: nn.Module, score: Score | None = None
+        self, changed: nn.Module, verdict: Verdict | None = None
     ) -> tuple[OutputChange, Accuracy | None]:
         """Against the original, on the evaluation data or else the held-out calibration data.
 
-        `score` saves calling the user's measure on a model that it has already seen.
+        A confirmed `verdict` on this model saves measuring it again.
         """
         comparison, accuracy = Comparison(self.original, changed), None
         if data := self.evaluation:
-            accuracy = comparison.add(data.batches()).accuracy(data.description)
+            comparison = (verdict and verdict.comparison) or comparison.add(data.batches())
+            accuracy = comparison.accuracy(data.description)
             change = comparison.change("evaluation inputs")
         else:
             comparison.add(load() for load in self.calibration.checks)
@@ -121,7 +131,8 @@ class CompressionJob:
             change = comparison.change(self.calibration.checks_description)
         if measure := self.user_measure:
             accuracy = accuracy or Accuracy("the caller's evaluate function", 0)
-            accuracy = dataclasses.replace(accuracy, score=score or measure.score(changed))
+            score = (verdict and verdict.score) or measure.score(changed)
+            accuracy = dataclasses.replace(accuracy, score=score)
         return change, accuracy
 
     def data_warnings(self, calibrated: bool = True) -> list[str]:

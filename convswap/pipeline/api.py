@@ -10,15 +10,15 @@ from typing import Any
 
 from torch import nn
 
-from convswap.frontend.capture.inputs import Example, example_for
+from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.precision import check_precision
+from convswap.pipeline.stopwatch import PipelineStopwatch
 from convswap.pipeline.swap import plain_torch, swap_convolutions
-from convswap.pipeline.timing import time_models
 from convswap.report.public import Report
 from convswap.report.steps import pruning_steps
 from convswap.support.errors import InputError
@@ -87,7 +87,7 @@ def optimize(
         }  # fmt: skip
         pruning: dict[str, Any] = {
             "amount": prune if prunes else 0.0, "pattern": pattern, "max_drop": max_drop,
-            "latency": _Latency(example, preferences),
+            "stopwatch": PipelineStopwatch(example, preferences, reporter),
         }  # fmt: skip
         if precision is not None:
             from convswap.pipeline.int8 import optimize_int8
@@ -105,25 +105,6 @@ def optimize(
         steps = measure_gains(fast, starts, example, preferences, reporter)
     fast.report = replace(fast.report, pruning=summary, steps=steps)
     return fast
-
-
-class _Latency:
-    """Times candidates that come minutes apart, while the machine's speed drifts.
-
-    Zeros do not change eager's time, so each is measured against it and put on the first's scale.
-    """
-
-    def __init__(self, example: Example, preferences: Preferences) -> None:
-        self._example, self._preferences = example, replace(preferences, options={})
-        self._eager: float | None = None
-
-    def __call__(self, candidate: nn.Module) -> float:
-        report = swap_convolutions(candidate, [self._example], self._preferences, silent).report
-        if self._eager is None:
-            self._eager = time_models({"eager": candidate}, self._example)["eager"].median
-        if report.timing is None or report.kept_original:
-            return self._eager
-        return self._eager / report.timing.speedup.median
 
 
 def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextManager[Progress]:

@@ -58,6 +58,8 @@ def search_facts(summary: PruningSummary | None) -> list[Fact]:
     if summary is None or (search := summary.search) is None:
         return []
     goal = f"the fastest model within a drop of {search.max_drop:g} in {search.metric}"
+    if search.points and search.points[0].chosen:
+        return [Fact("Search", f"{goal} is the unpruned one")]
     if search.confirmation is None:
         return [Fact("Search", f"{goal}; no data could be held back to confirm it")]
     verdict = "confirmed" if search.confirmed else "NOT confirmed"
@@ -69,8 +71,9 @@ def search_rows(search: Search) -> list[tuple[str, ...]]:
     return [
         (
             f"{point.amount:.1%}",
-            f"{point.drop:.2f}",
-            milliseconds(point.seconds),
+            f"{point.drop:.2f}"
+            + ("" if point.expected_drop is None else f" (expected {point.expected_drop:.2f})"),
+            "~" * (not point.timed) + milliseconds(point.seconds),
             f"{point.speedup:.2f}x",
             "chosen" if point.chosen else "" if point.within_limit else "over the limit",
         )

@@ -34,6 +34,12 @@ def is_static_input(tensor: Tensor) -> bool:
     return hasattr(tensor, "_dynamo_static_input_type")
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether oneDNN multiplies bfloat16 natively. Emulated, it is slower than float32."""
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    return bool(torch.backends.mkldnn.enabled and native())
+
+
 # Modes
 
 set_grad_enabled = torch._C._set_grad_enabled  # without the cost of a context manager

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
+from convswap.compress.analysis.stopwatch import LayerSeconds
+
 SIDE = 12
 CONFIGURATION = {"mean": (0.5,) * 3, "std": (0.25,) * 3, "input_size": (3, SIDE, SIDE)}
 
@@ -61,6 +63,34 @@ def zero_share(model):
 
 def relative_error(actual, expected):
     return ((actual - expected).norm() / (expected - expected.mean(0)).norm()).item()
+
+
+def centred_net():
+    """A classifier whose predictions depend on its input, and inputs with those predictions."""
+    model, x = Net(), images(96)
+    with torch.no_grad():
+        model.head.bias -= model(x).mean(0)
+        return model, x, model(x).argmax(1)
+
+
+class Stopwatch:
+    """A machine on which each weight takes a second, and `dense` layers take that share of it."""
+
+    def __init__(self, dense=None):
+        self.dense = dense or {}
+
+    def layers(self, model):
+        return {
+            id(conv.weight): LayerSeconds(
+                0.1 * conv.weight.numel() + int(conv.weight.count_nonzero()),
+                self.dense.get(name, 1) * conv.weight.numel(),
+            )
+            for name, conv in model.named_modules()
+            if isinstance(conv, nn.Conv2d)
+        }
+
+    def models(self, models):
+        return [sum(min(t.sparse, t.dense) for t in self.layers(m).values()) for m in models]
 
 
 def write_image(path, colour=None):

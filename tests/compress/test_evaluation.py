@@ -1,18 +1,13 @@
-"""Image folders, accuracy, and the search for the fastest model within a loss."""
-
-from types import SimpleNamespace
+"""Image folders and accuracy."""
 
 import pytest
 import torch
 from torch import nn
 
 from convswap.compress.analysis.comparison import PairedCounts
-from convswap.compress.analysis.summary import Accuracy, PruningSummary, Score
 from convswap.compress.prune import prune_with_summary
-from convswap.pipeline import api
-from convswap.pipeline.planning import Preferences
 from convswap.support.errors import InputError
-from tests.cases.pruning import Net, images, write_image, zero_share
+from tests.cases.pruning import Net, Stopwatch, centred_net, images, write_image
 
 
 def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
@@ -50,14 +45,6 @@ def test_accuracy_from_a_folder(tmp_path):
     assert "loose.png" in summary.warnings[0]
 
 
-def centred_net():
-    """A classifier whose predictions depend on its input, and inputs with those predictions."""
-    model, x = Net(), images(96)
-    with torch.no_grad():
-        model.head.bias -= model(x).mean(0)
-        return model, x, model(x).argmax(1)
-
-
 def test_accuracy_matches_a_direct_computation():
     model, x, labels = centred_net()
     stream = zip(x.split(10), labels.split(10), strict=True)
@@ -78,59 +65,6 @@ def test_the_interval_is_paired():
     assert score.drop_interval == pytest.approx((0.243, 3.737), abs=0.001)
 
 
-def density(model):
-    return 1.1 - zero_share(model)
-
-
-def test_the_search_finds_the_limit_of_the_users_measure():
-    pruned, summary = prune_with_summary(
-        Net(),
-        max_drop=7.2,
-        evaluate=lambda model: 50 - 10 * zero_share(model),
-        latency=density,
-        calibration="none",
-    )
-    search = summary.search
-    assert summary.amount == 0.7 and zero_share(pruned) == pytest.approx(0.7, abs=1e-3)
-    assert [point.amount for point in search.points if point.chosen] == [0.7]
-    assert all(point.within_limit == (point.amount <= 0.7) for point in search.points)
-    assert (search.metric, search.confirmed) == ("score", None)
-    assert summary.accuracy.score.drop == pytest.approx(7, abs=0.01)
-    assert PruningSummary.from_dict(summary.to_dict()) == summary
-
-
-@pytest.mark.parametrize("labelled", [True, False])
-def test_the_search_confirms_on_held_back_images(labelled):
-    model, x, labels = centred_net()
-    data = iter([(x, labels)] if labelled else [x])
-    _, summary = prune_with_summary(
-        model, max_drop=15, eval_data=data, latency=density, calibration=images(16)
-    )
-    search = summary.search
-    assert search.metric == ("top-1" if labelled else "agreement") and summary.amount >= 0.5
-    assert search.confirmed and search.confirmation.images == 48
-    assert search.confirmation.agreement >= 0.85 and summary.accuracy.images == 96
-
-
-def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch):
-    def accuracy(self, model, half):
-        drop = 10.0 * half * (zero_share(model) > 0.6)
-        return Accuracy("", 8, Score(100, 100 - drop, drop))
-
-    monkeypatch.setattr("convswap.compress.prune.search.Searcher._accuracy", accuracy)
-    _, summary = prune_with_summary(
-        Net(), max_drop=1, eval_data=images(16), latency=density, calibration="none"
-    )
-    assert summary.amount == 0.5 and any("rejected" in warning for warning in summary.warnings)
-
-
-def test_the_search_keeps_the_weights_if_zeros_buy_nothing():
-    pruned, summary = prune_with_summary(
-        Net(), max_drop=1, evaluate=lambda _: 1, latency=lambda _: 1, calibration="none"
-    )
-    assert zero_share(pruned) == 0 and "unchanged" in summary.warnings[-1]
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -147,17 +81,4 @@ def test_the_search_keeps_the_weights_if_zeros_buy_nothing():
 )
 def test_bad_evaluation_arguments_name_their_cause(options, cause):
     with pytest.raises(InputError, match=cause):
-        prune_with_summary(Net(), latency=density, **options)
-
-
-def test_a_machine_that_slows_down_does_not_reorder_the_candidates(monkeypatch):
-    def report(eager, speedup):
-        medians = {"eager": eager, "optimized": eager / speedup, "speedup": speedup}
-        timing = SimpleNamespace(**{k: SimpleNamespace(median=v) for k, v in medians.items()})
-        return SimpleNamespace(report=SimpleNamespace(timing=timing, kept_original=None))
-
-    reports = iter([report(eager=6, speedup=2), report(eager=18, speedup=3)])
-    monkeypatch.setattr(api, "swap_convolutions", lambda *_: next(reports))
-    monkeypatch.setattr(api, "time_models", lambda *_: {"eager": SimpleNamespace(median=6)})
-    latency = api._Latency(None, Preferences.checked(None, None))
-    assert [latency(Net()), latency(Net())] == [3, 2]
+        prune_with_summary(Net(), stopwatch=Stopwatch(), **options)

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convswap.compress.analysis.moments import Moments
+from convswap.compress.analysis.covariance import Covariance
+from convswap.compress.analysis.regression import Regression
 from convswap.compress.prune.pruner import FULL_EFFORT
 from convswap.compress.prune.solver import _polish, _solver, reconstruct
 
@@ -13,7 +14,7 @@ def quadratic(groups, rows=5, taps=12):
     covariance = samples.mT @ samples / 60
     pattern, goal = torch.randn(2, groups, rows, taps)
     whole = covariance[:, None] + pattern[..., None] * pattern[..., None, :]
-    return covariance, pattern, goal, whole.double()
+    return Covariance(covariance), pattern, goal, whole.double()
 
 
 @pytest.mark.parametrize("groups", [1, 3])
@@ -36,12 +37,10 @@ def test_polishing_reaches_the_best_weights_under_the_mask():
 def test_doubt_keeps_the_response_to_inputs_that_the_data_lacks():
     rows = torch.randn(1, 16, 128)
     inputs = torch.randn(1, 2000, 6) @ torch.randn(1, 6, 128)  # spans 6 directions of 128
-    moments = Moments()
-    moments.add(inputs, inputs @ rows.mT)
-    moments.finish(centred=True)
+    data = Regression.exact([(inputs, inputs @ rows.mT)], centred=True)
 
     def fit(doubt):
-        fitted = reconstruct(rows, moments, torch.ones(1, 16, 1), 1600, FULL_EFFORT, doubt)
+        fitted = reconstruct(rows, data, torch.ones(1, 16, 1), 1600, FULL_EFFORT, doubt)
         assert (fitted == 0).sum() == 1600
         assert F.cosine_similarity(inputs @ fitted.mT, inputs @ rows.mT, dim=1).min() > 0.99
         return ((fitted * rows).sum() / rows.square().sum()).item()

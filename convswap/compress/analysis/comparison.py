@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,17 +57,19 @@ class Comparison:
         self.images = 0
         self._top = {1: PairedCounts(), 5: PairedCounts()}
         self._classified = self._agreeing = 0
-        self._divergence, self._spread = 0.0, OutputSpread()
+        self._divergence, self._swing, self._spread = 0.0, 0.0, OutputSpread()
 
     def add(self, batches: Iterable[Batch]) -> Comparison:
         for batch in batches:
-            before, after = (batch.matching(model).call(model) for model in self._models)
-            self.images += len(batch)
-            old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
-            if old_scores is not None and new_scores is not None:
-                self._add_predictions(old_scores, new_scores, batch)
-            self._spread.add(len(batch), comparable(before), comparable(after))
+            self.add_outputs(batch, *(batch.matching(model).call(model) for model in self._models))
         return self
+
+    def add_outputs(self, batch: Batch, before: Any, after: Any) -> None:
+        self.images += len(batch)
+        old_scores, new_scores = (class_scores(out, len(batch)) for out in (before, after))
+        if old_scores is not None and new_scores is not None:
+            self._add_predictions(old_scores, new_scores, batch)
+        self._spread.add(len(batch), comparable(before), comparable(after))
 
     def widen(self, batches: Iterable[Batch]) -> None:
         """Learn the outputs' spread from further inputs, where too few have been compared."""
@@ -80,6 +83,8 @@ class Comparison:
         self._agreeing += int((before.argmax(1) == after.argmax(1)).sum())
         terms = before.exp() * (before - after)
         self._divergence += float(terms.where(before > -math.inf, 0).sum())
+        winners = before.argmax(1, keepdim=True)
+        self._swing += float((_lead(before, winners) - _lead(after, winners)).abs().sum())
         labels = class_labels(batch, before.shape[1])
         if labels is not None:
             known = labels != NO_LABEL
@@ -94,6 +99,13 @@ class Comparison:
     def accuracy(self, data: str) -> Accuracy:
         top1, top5 = (hits.score() for hits in self._top.values())
         return Accuracy(data, self.images, top1, top5, None, *self._predictions())
+
+    def top1(self) -> Score | None:
+        return self._top[1].score()
+
+    def swing(self) -> float:
+        """A smooth estimate of the share of predictions that change, to which every image adds."""
+        return self._swing / max(self._classified, 1)
 
     def _predictions(self) -> tuple[float | None, float | None]:
         if not self._classified:
@@ -116,6 +128,12 @@ def class_labels(batch: Batch, classes: int) -> Tensor | None:
     if labels.min() < NO_LABEL or labels.max() >= classes:
         raise InputError(f"evaluation labels must be from 0 to {classes - 1}: {labels.tolist()}")
     return labels.long()
+
+
+def _lead(scores: Tensor, classes: Tensor) -> Tensor:
+    """The probability of each image's given class, against its strongest rival alone."""
+    rivals = scores.scatter(1, classes, -math.inf).amax(1, keepdim=True)
+    return (scores.gather(1, classes) - rivals).sigmoid()
 
 
 def _finite(value: float) -> float | None:

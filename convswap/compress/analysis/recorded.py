@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from convswap.compress.analysis.outputs import float_tensors
-from convswap.compress.analysis.tape import Slot, Tape
+from convswap.compress.analysis.rough import RoughPlayback, rough_playback_suits
+from convswap.compress.analysis.tape import Playback, Slot, Tape
 from convswap.compress.data.batches import Batch
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import plain_copy
@@ -22,6 +23,7 @@ class RecordedModel:
     def __init__(self, model: nn.Module, example: Batch) -> None:
         self.model = plain_copy(model).float().requires_grad_(False)
         self._tapes: dict[str, Tape] = {}
+        self._example, self._rough = example, False
         for layout in (torch.channels_last, torch.contiguous_format):
             for conv in self.model.modules():
                 if isinstance(conv, nn.Conv2d):
@@ -42,6 +44,16 @@ class RecordedModel:
         for name, tensor in _named_tensors(self.model).items():
             if id(tensor) in replaced:
                 targets[name].copy_(replaced[id(tensor)])
+
+    def allow_rough_playback(self) -> None:
+        """For a step whose own errors will be far larger than those of bfloat16."""
+        self._rough = rough_playback_suits(*self.start(self._example))
+
+    def playback(
+        self, tape: Tape, values: Mapping[Slot, Tensor], replaced: Mapping[int, Tensor]
+    ) -> Playback:
+        rough = self._rough and tape is self.tape
+        return (RoughPlayback if rough else Playback)(tape, values, replaced)
 
     def start(self, batch: Batch) -> tuple[Tape, dict[Slot, Tensor]]:
         """The tape that this batch follows, and the values it starts from."""

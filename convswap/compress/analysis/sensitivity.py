@@ -57,7 +57,7 @@ def measure(
     loaded = [load() for load in batches]
     spread = _output_spread(recorded, [layer.weight for layer in layers.values()], loaded, seed)
     for batch in loaded:
-        playback = Playback(*recorded.start(batch), {})
+        playback = recorded.playback(*recorded.start(batch), {})
         _backpropagate_noise(playback, list(layers.values()), spread, len(batch), generator)
         advance()
     reached = {name: layer for name, layer in layers.items() if layer.usable()}
@@ -79,11 +79,11 @@ def _output_spread(
     spread = OutputSpread()
     for batch in batches:
         tape, values = recorded.start(batch)
-        outputs, moved = Playback(tape, values, {}).finish(), []
+        outputs, moved = recorded.playback(tape, values, {}).finish(), []
         # After a ReLU, a channel that barely fires varies far less than an error would move it.
         if not all(output.all() for output in outputs):
             with contextlib.suppress(RuntimeError, IndexError):  # a path that depends on the data
-                moved = Playback(tape, values, jittered()).finish()
+                moved = recorded.playback(tape, values, jittered()).finish()
         spread.add(len(batch), outputs, moved)
     return spread
 
@@ -137,26 +137,26 @@ class _LayerStatistics:
         self._groups, self._calls = call.args[8], self._calls + 1
         channels = self.weight.shape[1]
         pixels = sample_pixels(y, _SAMPLES_PER_BATCH, self._generator)
-        seen = patches(x, call, pixels)
+        seen = patches(x, call, pixels).float()
         seen = seen - seen.mean(1, keepdim=True)
         variance = seen.square().mean(1, keepdim=True)
         self._input_variance = self._input_variance + variance
-        outputs = at_pixels(y.detach(), pixels)
-        self._output_variance += outputs.var(0, correction=0)
+        outputs = at_pixels(y.detach(), pixels).float()
+        self._output_variance += (outputs - outputs.mean(0)).square_().mean(0)
         # One group stands for all. Taps and channels are taken to correlate independently.
         by_tap = seen[0].unflatten(1, (-1, channels))
         centre = by_tap[:, by_tap.shape[1] // 2, :_MOST_CHANNELS].T[None]
         self._covariance = self._covariance + product(centre, centre)[0]
         taps = by_tap[:128].transpose(0, 1).flatten(1)
         self._tap_covariance = self._tap_covariance + taps @ taps.T
-        error = self._typical_error(x, call)
+        error = self._typical_error(x.to(y.dtype), call)
 
         def note_gradient(gradient: Tensor) -> None:
-            energy = gradient.square().sum((0, 2, 3))
+            energy = gradient.square().sum((0, 2, 3)).float()
             self._gradient_energy += energy
             # Errors that agree across a map add up, and so do more harm than independent ones.
-            self._coherent += float((gradient * error).sum((2, 3)).square().sum())
-            self._incoherent += float(energy @ error.square().mean((0, 2, 3)))
+            self._coherent += float((gradient * error).sum((2, 3)).float().square().sum())
+            self._incoherent += float(energy @ error.square().mean((0, 2, 3)).float())
 
         if not y.requires_grad:
             y = y + anchor
@@ -166,7 +166,7 @@ class _LayerStatistics:
     def _typical_error(self, x: Tensor, call: AtenCall) -> Tensor:
         """What the output loses with the smaller weights, apart from its mean."""
         magnitude = self.weight.abs()
-        smaller = self.weight * (magnitude < magnitude.mean())
+        smaller = (self.weight * (magnitude < magnitude.mean())).to(x.dtype)
         return call.operator(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *call.args[3:])
 
     def usable(self) -> bool:

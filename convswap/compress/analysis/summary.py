@@ -58,6 +58,8 @@ class SearchPoint:
     speedup: float  # over the unpruned model, timed the same way
     within_limit: bool
     chosen: bool = False
+    expected_drop: float | None = None  # from `drop` and the divergence together
+    timed: bool = True  # else `seconds` is worked out from its layers' times
 
 
 @dataclass(frozen=True)

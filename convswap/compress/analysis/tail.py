@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.tape import AtenCall, Playback, Slot, Tape, aten
+from convswap.compress.analysis.tape import Playback, Slot, Tape, aten
 
 _LARGEST_SHARE = 0.25  # of the network's multiply-adds in convolutions
 
@@ -61,7 +61,7 @@ def find_tail(tape: Tape) -> Tail | None:
         shape = tape.shapes[slot]
         return len(shape) == 4 and shape[0] == images and min(shape[1:]) > 1
 
-    work = [_multiply_adds(tape, call) for call in tape.calls]
+    work = [tape.multiply_adds(call) for call in tape.calls]
     live = set(tape.inputs)
     for position, call in enumerate(tape.calls):
         if call.is_conv and len(live) == 1 and sum(work[position:]) <= _LARGEST_SHARE * sum(work):
@@ -72,11 +72,3 @@ def find_tail(tape: Tape) -> Tail | None:
             return Tail(tape, position, entry, maps[-1]) if maps and is_map(entry) else None
         live = (live | {slot for slot in call.results if slot}) - set(call.expired)
     return None
-
-
-def _multiply_adds(tape: Tape, call: AtenCall) -> int:
-    if not call.is_conv or not call.results[0]:
-        return 0
-    weight = call.args[1]
-    shape = tape.shapes[weight] if isinstance(weight, Slot) else weight.shape
-    return tape.shapes[call.results[0]].numel() * shape[1:].numel()

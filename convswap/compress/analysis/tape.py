@@ -105,6 +105,14 @@ class Tape:
         readers = self.readers[slot] if slot else []
         return self.calls[readers[0]] if len(readers) == 1 and slot not in self.outputs else None
 
+    def multiply_adds(self, call: AtenCall) -> int:
+        """Of a convolution. Other calls count for nothing."""
+        if not call.is_conv or not call.results[0]:
+            return 0
+        weight = call.args[1]
+        shape = self.shapes[weight] if isinstance(weight, Slot) else weight.shape
+        return self.shapes[call.results[0]].numel() * shape[1:].numel()
+
     def paused_bytes(self, start: int) -> int:
         """The most memory that a playback holds when paused at any convolution from `start` on."""
         return max((size for at, size in self._bytes_at_convs.items() if at >= start), default=0)
@@ -133,7 +141,7 @@ class Playback:
         self.values = {slot: tensor.clone() for slot, tensor in values.items()}
 
     def fork(self) -> Playback:
-        return Playback(self.tape, self.values, self.replaced, self.position)
+        return type(self)(self.tape, self.values, self.replaced, self.position)
 
     def advance(self, stop: int) -> None:
         """Run every call before `stop`."""
@@ -149,7 +157,7 @@ class Playback:
         """Run one call, and go on with what `finish` makes of its result."""
         call = self.tape.calls[self.position]
         kwargs = {name: self.resolve(value) for name, value in call.kwargs.items()}
-        result = finish(call.operator(*self.resolve(call.args), **kwargs))
+        result = finish(self.compute(call.operator, self.resolve(call.args), kwargs))
         for slot, tensor in zip(call.results, tree_leaves(result), strict=True):
             if slot is not None:
                 self.values[slot] = tensor
@@ -157,6 +165,9 @@ class Playback:
             del self.values[slot]
         self.position += 1
         return result
+
+    def compute(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
 
     def resolve(self, operand: Any) -> Any:
         if isinstance(operand, Slot):

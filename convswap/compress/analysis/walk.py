@@ -46,9 +46,9 @@ class LayerWalk:
                 break
             batch = self._waiting.pop()()
             tape, values = self._recorded.start(batch)
-            paused = PausedBatch(
-                Playback(tape, values, {}), Playback(tape, values, self.replaced), len(batch)
-            )
+            original = self._recorded.playback(tape, values, {})
+            changed = self._recorded.playback(tape, values, self.replaced)
+            paused = PausedBatch(original, changed, len(batch))
             self._paused_batches.append(paused)
             held, running = held + self._bytes(paused, weight), running + paused.images
             for position in tape.convolutions(weight)[:1]:

@@ -11,15 +11,17 @@ from torch import nn
 
 from convswap.compress.analysis.damage import damage_warnings
 from convswap.compress.analysis.layers import NamedConv, sparsity
+from convswap.compress.analysis.search import Searcher, first_error
 from convswap.compress.analysis.summary import (
     PrunedLayer,
     PruningSummary,
 )
 from convswap.compress.job import CompressionJob, open_job
 from convswap.compress.prune.masks import Pattern
+from convswap.compress.prune.menus import sparsity_menus
 from convswap.compress.prune.pruner import Pruner
 from convswap.compress.prune.request import PruningRequest
-from convswap.compress.prune.search import Searcher
+from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
 
@@ -87,8 +89,8 @@ def prune_original(
     if isinstance(goal, Pattern):
         _exempt_misfits(layers, goal)
     idle = request.max_drop is None and _has_enough_zeros(job, goal)
-    pruner, measure = Pruner(job, layers), job.user_measure
-    notes, score, search = [], None, None
+    pruner, _ = Pruner(job, layers), job.user_measure  # its mistakes show before the slow work
+    notes, verdict, search = [], None, None
     if idle and amount and sparsity(layers) > amount + 0.005:
         notes.append(f"{sparsity(layers):.1%} of the weights were zero already; they stay so.")
 
@@ -96,18 +98,20 @@ def prune_original(
     if request.max_drop is None:
         pruned = pruner.prune(goal)
     else:
-        assert request.latency is not None
-        job.make_evaluation_repeatable()
-        searcher = Searcher(
-            job.original, float(request.max_drop), job.evaluation, measure, request.latency
-        )
-        chosen, search = searcher.run(pruner)
-        assert chosen.model is not None
-        pruned, amount, score = chosen.model, chosen.amount, chosen.score
+        assert request.stopwatch is not None
+        judge = job.judge(float(request.max_drop))
+        pruner.expect_error(first_error(judge))
+        free = [layer for layer in layers if not layer.exemption]
+        menus = sparsity_menus(job.original, free, pruner.errors(), request.stopwatch)
+        searcher = Searcher(job.original, menus, pruner.candidate, judge, request.stopwatch)
+        chosen, search = searcher.run()
+        pruned, amount = plain_copy(job.original), sparsity(layers)
+        if chosen and chosen.model is not None:
+            pruned, amount, verdict = chosen.model, chosen.amount, chosen.verdict
         notes += searcher.warnings
     seconds = time.perf_counter() - start
 
-    change, accuracy = job.assess(pruned, score)
+    change, accuracy = job.assess(pruned, verdict)
     if not idle:
         notes += _method_warnings(job, pruner, amount)
     after = job.layers(pruned)
@@ -115,7 +119,7 @@ def prune_original(
         amount=amount,
         sparsity=sparsity(after),
         pattern=str(goal) if isinstance(goal, Pattern) else None,
-        method="none" if idle else pruner.method(amount),
+        method="none" if idle else pruner.method(),
         calibration=job.calibration.kind,
         calibration_description=job.calibration.description,
         calibration_images=job.calibration.images,

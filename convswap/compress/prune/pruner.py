@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from convswap.compress.analysis import sensitivity
-from convswap.compress.analysis.layers import NamedConv
+from convswap.compress.analysis.layers import NamedConv, sparsity
 from convswap.compress.analysis.walk import LayerWalk
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
+from convswap.compress.prune.costs import gains_from_zeros
 from convswap.compress.prune.masks import Pattern, Quota
 from convswap.compress.prune.refinement import refine
-from convswap.compress.prune.refit import Refit, by_magnitude, scarcity
+from convswap.compress.prune.refit import LayerFit, Refit, by_magnitude, scarcity
 from convswap.compress.prune.solver import Effort
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
@@ -28,6 +31,7 @@ BUILTIN_EFFORT = Effort(
     sensitivity_images=16,
     least_samples=8192,
     samples_per_tap=4,
+    most_exact_taps=1024,
     damping=0.05,
     scarcity_damping=0.3,
     iterations=6,
@@ -37,12 +41,24 @@ FULL_EFFORT = Effort(
     sensitivity_images=32,
     least_samples=16384,
     samples_per_tap=24,
+    most_exact_taps=4096,
     damping=0.02,
     scarcity_damping=0.4,
     iterations=16,
 )
 _MOST_SCARCITY = 20  # however few its pixels, a layer can still be pruned by magnitude
+# From this share of new zeros, or this squared error, bfloat16's errors are small beside pruning's.
+_ROUGH_FROM, _ROUGH_FROM_ERROR = 0.45, 0.2
 _REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the time it takes
+
+
+@dataclass
+class _Solved:
+    """A layer's statistics, and its latest reconstruction from them."""
+
+    fit: LayerFit | None
+    quota: Quota | None = None
+    replaced: Mapping[int, Tensor] | None = None
 
 
 class Pruner:
@@ -51,13 +67,14 @@ class Pruner:
         self._seed, self._progress, self._signature = job.seed, job.progress, job.signature
         self._effort = BUILTIN_EFFORT if job.calibration.kind == "builtin" else FULL_EFFORT
         self._recorded = job.record(job.original)
-        self._refined: set[float] = set()  # the amounts whose refinement was kept
+        self._refined = False
+        self._solved: dict[str, _Solved] = {}
 
-    def method(self, amount: float) -> str:
-        """How the model was pruned by this amount."""
+    def method(self) -> str:
+        """How the latest model was pruned."""
         if not self._calibration.batches:
             return "magnitude"
-        if amount in self._refined:
+        if self._refined:
             return "layer-wise reconstruction, statistics matching and refinement"
         return "layer-wise reconstruction and statistics matching"
 
@@ -76,19 +93,47 @@ class Pruner:
 
     def prune(self, goal: float | Pattern) -> nn.Module:
         free = [layer for layer in self._layers if not layer.exemption]
+        amount = goal.sparsity if isinstance(goal, Pattern) else goal
+        if self._calibration.batches and amount - sparsity(self._layers) >= _ROUGH_FROM:
+            self._recorded.allow_rough_playback()
         quotas: dict[str, Quota]
         if isinstance(goal, Pattern):
             quotas = {layer.name: goal for layer in free}
         else:
             quotas = dict(self._divide(goal, free))
-        pruned = plain_copy(self._model)
-        replaced = self._walk(quotas) if quotas else {}
-        amount = goal.sparsity if isinstance(goal, Pattern) else goal
+        replaced = self._walk(quotas, remember=False) if quotas else {}
+        refined = {}
         if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
             refined = self._refine(free, replaced, amount)
-            replaced |= refined
-            if refined:
-                self._refined.add(amount)
+        self._refined = bool(refined)
+        return self._written(replaced | refined)
+
+    def expect_error(self, error: float) -> None:
+        """Say roughly what the candidates' error will be, before asking for `errors`."""
+        if self._calibration.batches and error >= _ROUGH_FROM_ERROR:
+            self._recorded.allow_rough_playback()
+
+    def errors(self) -> dict[str, np.ndarray]:
+        """At each of LEVELS, squared and over the outputs' variance, where zeros might pay."""
+        return {
+            layer.name: self._tradeoff(layer).errors / max(self._sensitivity_batches, 1)
+            for layer in self._layers
+            if not layer.exemption and self._positions(layer) and gains_from_zeros(layer.conv)
+        }
+
+    def candidate(self, zeros: Mapping[str, int], afresh: bool) -> nn.Module:
+        """Unless `afresh`, from the last walk's statistics, solving only the layers that differ."""
+        if afresh:
+            return self._written(self._walk(zeros, remember=True))
+        replaced: dict[int, Tensor] = {}
+        for layer in self._in_order(zeros):
+            solved = self._solved.setdefault(layer.name, _Solved(None))
+            if zeros[layer.name] > layer.zeros or (replaced and solved.fit):
+                replaced |= self._solve(layer, solved, zeros[layer.name])
+        return self._written(replaced)
+
+    def _written(self, replaced: Mapping[int, Tensor]) -> nn.Module:
+        pruned = plain_copy(self._model)
         self._recorded.write(replaced, pruned)
         return pruned
 
@@ -124,26 +169,49 @@ class Pruner:
             errors = errors * math.sqrt(1 + min(shortage, _MOST_SCARCITY))
         return budget.Tradeoff(layer, pixels, errors)
 
-    def _walk(self, quotas: dict[str, Quota]) -> dict[int, Tensor]:
-        recorded, sensitivities = self._recorded, self._sensitivities
-        walk = LayerWalk(recorded, self._calibration.batches)
+    def _walk(self, quotas: Mapping[str, Quota], remember: bool) -> dict[int, Tensor]:
+        walk = LayerWalk(self._recorded, self._calibration.batches)
         generator = torch.Generator().manual_seed(self._seed)
-        in_order = sorted(
-            (layer for layer in self._layers if layer.name in quotas), key=self._positions
-        )
-        for done, layer in enumerate(in_order):
-            self._progress("Pruning", done, len(in_order))
-            weight, quota = recorded.weight(layer.name), quotas[layer.name]
-            if quota == layer.zeros and (not walk.replaced or not self._calibration.batches):
-                continue  # nothing to remove, and no earlier error to make up for
-            if self._calibration.batches and self._positions(layer):
-                images = self._calibration.images
-                refit = Refit(walk, recorded.tape, weight, self._effort, images, generator)
-                refit.prune(quota, sensitivities[layer.name])
-            else:
-                walk.replaced[id(weight)] = by_magnitude(weight, quota, sensitivities[layer.name])
-        self._progress("Pruning", len(in_order), len(in_order))
+        self._solved = {}
+        for done, layer in enumerate(self._in_order(quotas)):
+            self._progress("Pruning", done, len(quotas))
+            quota, solved = quotas[layer.name], _Solved(None)
+            observable = self._calibration.batches and self._positions(layer)
+            # A layer that takes no zeros can still make up for earlier errors.
+            changes = quota != layer.zeros or (observable and walk.replaced)
+            if observable and (changes or remember):
+                refit = self._refit(walk, layer, quota, generator)
+                solved = _Solved(refit.observe())
+                if solved.fit is None and changes:
+                    replaced = refit.without_fit(quota, self._sensitivities[layer.name])
+                    solved = _Solved(None, quota, replaced)
+            if changes:
+                walk.replaced |= self._solve(layer, solved, quota)
+            if remember:
+                self._solved[layer.name] = solved
+        self._progress("Pruning", len(quotas), len(quotas))
         return walk.replaced
+
+    def _refit(
+        self, walk: LayerWalk, layer: NamedConv, quota: Quota, generator: torch.Generator
+    ) -> Refit:
+        effort, weight = self._effort, self._recorded.weight(layer.name)
+        if quota == layer.zeros:  # a small correction needs no exact covariance
+            effort = replace(effort, most_exact_taps=BUILTIN_EFFORT.most_exact_taps)
+        return Refit(walk, self._recorded.tape, weight, effort, self._calibration.images, generator)
+
+    def _solve(self, layer: NamedConv, solved: _Solved, quota: Quota) -> Mapping[int, Tensor]:
+        if solved.replaced is None or solved.quota != quota:
+            weight, measured = self._recorded.weight(layer.name), self._sensitivities[layer.name]
+            solved.quota = quota
+            if solved.fit:
+                solved.replaced = solved.fit.prune(quota, measured, self._effort)
+            else:
+                solved.replaced = {id(weight): by_magnitude(weight, quota, measured)}
+        return solved.replaced
+
+    def _in_order(self, names: Mapping[str, Quota]) -> list[NamedConv]:
+        return sorted((layer for layer in self._layers if layer.name in names), key=self._positions)
 
     def _refine(
         self, free: Sequence[NamedConv], replaced: dict[int, Tensor], amount: float
@@ -161,11 +229,15 @@ class Pruner:
             self._progress,
         )
 
+    @property
+    def _sensitivity_batches(self) -> int:
+        wanted = math.ceil(self._effort.sensitivity_images / self._signature.batch_size)
+        return min(wanted, len(self._calibration.batches))
+
     @cached_property
     def _sensitivities(self) -> dict[str, sensitivity.Sensitivity]:
         free = {layer.name: layer for layer in self._layers if not layer.exemption}
-        count = math.ceil(self._effort.sensitivity_images / self._signature.batch_size)
-        batches = self._calibration.batches[:count]
+        batches = self._calibration.batches[: self._sensitivity_batches]
         done = itertools.count(1)
         measured = sensitivity.measure(
             self._recorded,

@@ -14,6 +14,7 @@ from convswap.compress.data.calibration import Calibration
 from convswap.compress.prune.costs import interpolate
 from convswap.compress.prune.distillation import SyntheticSamples, gather_tail_inputs
 from convswap.support.progress import Progress
+from convswap.support.torch_internals import cpu_has_bfloat16
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ def refine(
 
 
 def _precisions(device: torch.device) -> list[torch.dtype]:
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return [torch.bfloat16] * (device.type == "cpu" and native()) + [torch.float32]
+    return [torch.bfloat16] * (device.type == "cpu" and cpu_has_bfloat16()) + [torch.float32]
 
 
 def _differentiable(samples: SyntheticSamples, start: Mapping[int, Tensor]) -> bool:

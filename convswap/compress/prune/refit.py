@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from convswap.compress.analysis.covariance import cosine_waves
 from convswap.compress.analysis.matrices import (
     as_rows,
     as_weight,
@@ -15,7 +17,7 @@ from convswap.compress.analysis.matrices import (
     patches,
     sample_pixels,
 )
-from convswap.compress.analysis.moments import Moments, product
+from convswap.compress.analysis.regression import Regression
 from convswap.compress.analysis.sensitivity import Sensitivity
 from convswap.compress.analysis.tape import Slot, Tape, aten
 from convswap.compress.analysis.walk import LayerWalk, PausedBatch
@@ -23,6 +25,7 @@ from convswap.compress.prune.masks import Quota, survivors
 from convswap.compress.prune.solver import Effort, reconstruct
 
 _LARGEST_COVARIANCE = 6144**2
+_SAMPLES_BY_FREQUENCY = 1 / 3  # of those that the exact covariance would take
 _FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
 _LARGEST_RESCALING = 4.0
 # Part of a residual sum's spread is drift that no weights can predict, so matching all of it would
@@ -46,6 +49,37 @@ def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tens
     return as_weight(rows.where(survivors(scores, rows != 0, quota), 0), weight)
 
 
+@dataclass(frozen=True)
+class LayerFit:
+    """What the walk saw at one layer. It serves any number of zeros."""
+
+    weight: Tensor
+    data: Regression
+    offset: tuple[Tensor, int] | None
+    aims_at_sum: bool
+    doubt: float
+
+    def prune(self, quota: Quota, sensitivity: Sensitivity, effort: Effort) -> dict[int, Tensor]:
+        """The new weights, and the offset that goes with them, by the ids of the old."""
+        rows = as_rows(self.weight, len(self.data.cross))
+        rows = reconstruct(rows, self.data, sensitivity.importance, quota, effort, self.doubt)
+        return self.matched(as_weight(rows, self.weight), rows)
+
+    def matched(self, weight: Tensor, rows: Tensor) -> dict[int, Tensor]:
+        """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
+        squares = (self.data.inputs.times(rows) * rows).sum(2, keepdim=True)
+        scale = (self.data.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
+        if self.aims_at_sum:
+            scale = scale**_RESCALING_POWER_FOR_SUMS
+        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
+        replaced = {id(self.weight): weight.mul_(scale.view(-1, 1, 1, 1))}
+        if self.offset is not None:
+            tensor, sign = self.offset
+            shift = self.data.target_mean - scale * (rows @ self.data.input_mean)
+            replaced[id(tensor)] = tensor + sign * shift.flatten()
+        return replaced
+
+
 class Refit:
     def __init__(
         self,
@@ -56,59 +90,46 @@ class Refit:
         distinct_images: int,
         generator: torch.Generator,
     ) -> None:
-        self._walk, self._weight, self._effort, self._generator = walk, weight, effort, generator
+        self._walk, self._weight, self._generator = walk, weight, generator
         calls = [tape.calls[position] for position in tape.convolutions(weight)]
-        self._groups, self._bias = calls[0].args[8], calls[0].args[2]
-        self._offset = _offset(tape, weight)
+        self._groups, self._offset = calls[0].args[8], _offset(tape, weight)
         self._aims_at_sum = False
-        self._taps = weight[0].numel()
+        taps, channels = weight[0].numel(), weight.shape[1]
+        self._by_frequency = self._groups == 1 and taps > max(effort.most_exact_taps, channels)
+        entries = taps * (channels if self._by_frequency else self._groups * taps)
+        self._too_wide = entries > _LARGEST_COVARIANCE
         pixels = sum(tape.shapes[call.results[0]][2:].numel() for call in calls if call.results[0])
         self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
-        samples = max(effort.samples_per_tap * self._taps, effort.least_samples)
+        samples = effort.samples_per_tap * taps
+        if self._by_frequency:
+            samples = math.ceil(samples * _SAMPLES_BY_FREQUENCY)
+        samples = max(samples, effort.least_samples)
         images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
         self._share = min(samples / (pixels * max(walk.admit(weight, images), 1)), 1)
 
-    def prune(self, quota: Quota, sensitivity: Sensitivity) -> None:
-        """Leave the new weights, and the offset that goes with them, in the walk."""
-        weight = self._weight
-        if self._groups * self._taps**2 <= _LARGEST_COVARIANCE:
-            moments = self._moments(self._patches_and_targets())
-            if moments is None:
-                self._walk.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
-                return
-            rows = as_rows(weight, self._groups)
-            rows = reconstruct(
-                rows, moments, sensitivity.importance, quota, self._effort, self._doubt
-            )
-            self._match_statistics(as_weight(rows, weight), rows, moments)
-        else:
-            masked = self._walk.replaced[id(weight)] = by_magnitude(weight, quota, sensitivity)
-            moments = self._moments(self._outputs_and_targets())
-            if moments is not None:
-                self._match_statistics(masked, weight.new_ones(len(weight), 1, 1), moments)
-
-    def _match_statistics(self, weight: Tensor, rows: Tensor, moments: Moments) -> None:
-        """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
-        squares = (product(rows, moments.inputs) * rows).sum(2, keepdim=True)
-        scale = (moments.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
-        if self._aims_at_sum:
-            scale = scale**_RESCALING_POWER_FOR_SUMS
-        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
-        self._walk.replaced[id(self._weight)] = weight.mul_(scale.view(-1, 1, 1, 1))
-        if self._offset is not None:
-            tensor, sign = self._offset
-            shift = moments.target_mean - scale * (rows @ moments.input_mean)
-            self._walk.replaced[id(tensor)] = tensor + sign * shift.flatten()
-
-    def _moments(self, samples: Iterator[tuple[Tensor, Tensor]]) -> Moments | None:
-        moments = Moments()
-        for inputs, targets in samples:
-            moments.add(inputs, targets)
-        if moments.count < 2:
+    def observe(self) -> LayerFit | None:
+        """None if the layer is too wide to be fitted, or the data is of no use."""
+        if self._too_wide:
             return None
-        moments.finish(centred=self._offset is not None)
-        finite = moments.inputs.sum().isfinite() and moments.target_squares.sum().isfinite()
-        return moments if finite else None
+        samples, centred = self._patches_and_targets(), self._offset is not None
+        if self._by_frequency:
+            waves = cosine_waves(*self._weight.shape[2:]).to(self._weight.device)
+            data = Regression.by_frequency(samples, centred, as_rows(self._weight, 1), waves)
+        else:
+            data = Regression.exact(samples, centred)
+        return None if data is None else self._fit(data)
+
+    def without_fit(self, quota: Quota, sensitivity: Sensitivity) -> dict[int, Tensor]:
+        """A mask by magnitude, and the original's statistics if they can be measured."""
+        masked = by_magnitude(self._weight, quota, sensitivity)
+        if self._too_wide:
+            samples = self._outputs_and_targets(masked)
+            if outputs := Regression.exact(samples, self._offset is not None):
+                return self._fit(outputs).matched(masked, masked.new_ones(len(masked), 1, 1))
+        return {id(self._weight): masked}
+
+    def _fit(self, data: Regression) -> LayerFit:
+        return LayerFit(self._weight, data, self._offset, self._aims_at_sum, self._doubt)
 
     def _patches_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
         for paused in self._walk.visits(self._weight):
@@ -117,13 +138,13 @@ class Refit:
             inputs = patches(paused.changed.resolve(call.args[0]), call, pixels)
             yield inputs, targets.unflatten(1, (self._groups, -1)).transpose(0, 1)
 
-    def _outputs_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _outputs_and_targets(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for paused in self._walk.visits(self._weight):
-            x, weight, _, *rest = paused.changed.resolve(
+            x, _, _, *rest = paused.changed.resolve(
                 paused.changed.tape.calls[paused.changed.position].args
             )
             pixels, targets = self._targets(paused)
-            outputs = at_pixels(aten.convolution(x, weight, None, *rest), pixels)
+            outputs = at_pixels(aten.convolution(x.float(), weight, None, *rest), pixels)
             yield outputs.T.unsqueeze(2), targets.T.unsqueeze(2)
 
     def _targets(self, paused: PausedBatch) -> tuple[Tensor, Tensor]:
@@ -133,12 +154,12 @@ class Refit:
         y = paused.original.run_next()
         count = math.ceil(self._share * y.numel() / y.shape[1])
         pixels = sample_pixels(y, count, self._generator)
-        targets = at_pixels(y, pixels) - (0 if bias is None else bias)
+        targets = at_pixels(y, pixels).float() - (0 if bias is None else bias)
         if shortcut := _shortcut(tape, position):
             slot, gain = shortcut
             wanted, actual = paused.original.values[slot], paused.changed.values[slot]
             if actual.shape == wanted.shape:
-                drift = at_pixels(wanted, pixels) - at_pixels(actual, pixels)
+                drift = at_pixels(wanted, pixels).float() - at_pixels(actual, pixels)
                 targets += drift * gain
                 self._aims_at_sum = True
         return pixels, targets

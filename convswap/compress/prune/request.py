@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from torch import nn
-
+from convswap.compress.analysis.stopwatch import Stopwatch
 from convswap.compress.options import CompressionOptions
 from convswap.compress.prune.masks import Pattern
 from convswap.support.errors import InputError
@@ -20,7 +18,7 @@ class PruningRequest(CompressionOptions):
     amount: Any = None
     pattern: str | None = None
     max_drop: Any = None
-    latency: Callable[[nn.Module], float] | None = None
+    stopwatch: Stopwatch | None = None
 
     def __post_init__(self) -> None:
         if self.max_drop is not None:

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.compress.analysis.moments import Moments, product
+from convswap.compress.analysis.covariance import Covariance
+from convswap.compress.analysis.regression import Regression
 from convswap.compress.prune.masks import Quota, survivors
 
 # What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
@@ -40,28 +41,28 @@ class Effort:
     sensitivity_images: int
     least_samples: int
     samples_per_tap: int
+    most_exact_taps: int  # a wider layer's covariance is approximated by frequency, if it can be
     damping: float  # pull towards the original weights, whatever the number of samples
     scarcity_damping: float  # further pull, times taps per sample
     iterations: int
 
 
 def reconstruct(
-    rows: Tensor, moments: Moments, importance: Tensor, quota: Quota, effort: Effort, doubt: float
+    rows: Tensor, data: Regression, importance: Tensor, quota: Quota, effort: Effort, doubt: float
 ) -> Tensor:
     """Rows that meet the quota and best predict the targets, weighted by each row's importance.
 
     As `doubt` rises from 0 to 1, the original weights count for more and the data for less.
     """
-    variance = moments.inputs.diagonal(dim1=1, dim2=2).clamp_min(0)
+    variance = data.inputs.variances()
     # The floor keeps a weight whose input happened to be silent from looking free to remove.
     floor = (_LEAST_VARIANCE + _DOUBT_VARIANCE * doubt) * variance.mean()
-    scale = (variance + floor + 1e-20).sqrt().unsqueeze(1)
-    covariance = (moments.inputs / scale).div_(scale.mT)
+    scale = (variance + floor + 1e-20).sqrt()
     original, allowed = rows * scale, rows != 0
     damping = effort.damping + _DOUBT_DAMPING * doubt
-    damping += effort.scarcity_damping * rows.shape[2] / moments.count
-    goal = moments.cross / scale + (damping + _OWN_INPUT * doubt) * original
-    covariance.diagonal(dim1=1, dim2=2).add_(damping)
+    damping += effort.scarcity_damping * rows.shape[2] / data.count
+    goal = data.cross / scale + (damping + _OWN_INPUT * doubt) * original
+    covariance = data.inputs.divided(scale).plus(damping)
     own_input = F.normalize(original, dim=2, eps=1e-30) * (_OWN_INPUT * doubt) ** 0.5
 
     if quota == 0 and allowed.all():
@@ -76,7 +77,7 @@ def reconstruct(
 
 
 def _alternate(
-    covariance: Tensor,
+    covariance: Covariance,
     own_input: Tensor,
     goal: Tensor,
     sparse: Tensor,
@@ -103,31 +104,31 @@ def _alternate(
     return sparse, mask
 
 
-def _solver(covariance: Tensor, own_input: Tensor, penalty: float) -> Callable[[Tensor], Tensor]:
+def _solver(
+    covariance: Covariance, own_input: Tensor, penalty: float
+) -> Callable[[Tensor], Tensor]:
     """Solves each row's `(covariance + penalty + outer(own_input, own_input)) row = goal`.
 
     The rows share one inverse, and Sherman-Morrison adds each one's own_input to it.
     """
-    shifted = covariance.clone()
-    shifted.diagonal(dim1=1, dim2=2).add_(penalty)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT
-    correction = product(own_input, inverse)
+    inverse = covariance.plus(penalty).inverse()
+    correction = inverse.times(own_input)
     correction /= 1 + _dot(correction, own_input)
 
     def solve(goal: Tensor) -> Tensor:
-        rows = product(goal, inverse)
+        rows = inverse.times(goal)
         return rows.addcmul_(correction, _dot(rows, own_input), value=-1)
 
     return solve
 
 
 def _polish(
-    covariance: Tensor, own_input: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
+    covariance: Covariance, own_input: Tensor, goal: Tensor, rows: Tensor, mask: Tensor, steps: int
 ) -> Tensor:
     """Conjugate gradients on the surviving weights, for all rows at once."""
 
     def bend(vectors: Tensor) -> Tensor:
-        return product(vectors, covariance).addcmul_(own_input, _dot(vectors, own_input))
+        return covariance.times(vectors).addcmul_(own_input, _dot(vectors, own_input))
 
     residual = (goal - bend(rows)) * mask
     direction, energy = residual, _dot(residual, residual)

@@ -1,0 +1,53 @@
+"""Choosing one option for each layer, for the least time within an error.
+
+A setting may be anything that a lossy step can build: a number of zeros, a precision, or both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Setting = TypeVar("Setting")
+
+
+@dataclass(frozen=True)
+class Option(Generic[Setting]):
+    """Against the layer as it is. Errors are squared, over the outputs' variance, and add up."""
+
+    setting: Setting
+    error: float = 0.0
+    seconds_saved: float = 0.0
+
+
+@dataclass(frozen=True)
+class Selection(Generic[Setting]):
+    settings: dict[str, Setting]
+    error: float
+    seconds_saved: float
+
+
+Menus = Mapping[str, Sequence[Option[Setting]]]  # each begins with the layer as it is
+
+
+def fastest_within(menus: Menus[Setting], error: float) -> Selection[Setting]:
+    """Greedily, by the change that adds the least error for each second that it saves."""
+    chosen = {name: menu[0] for name, menu in menus.items()}
+    while True:
+        room = error - sum(option.error for option in chosen.values())
+        changes = [
+            (added / saved, name, option)
+            for name, menu in menus.items()
+            for option in menu
+            if (saved := option.seconds_saved - chosen[name].seconds_saved) > 0
+            and (added := option.error - chosen[name].error) <= room
+        ]
+        if not changes:
+            return Selection(
+                {name: option.setting for name, option in chosen.items()},
+                sum(option.error for option in chosen.values()),
+                sum(option.seconds_saved for option in chosen.values()),
+            )
+        _, name, option = min(changes, key=lambda change: change[0])
+        chosen[name] = option

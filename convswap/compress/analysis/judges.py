@@ -1,0 +1,144 @@
+"""Deciding whether a changed model stays within a given loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import nn
+
+from convswap.compress.analysis.comparison import Comparison
+from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
+from convswap.compress.analysis.outputs import float_tensors
+from convswap.compress.analysis.summary import Accuracy, Score
+from convswap.compress.analysis.walk import MEMORY
+from convswap.compress.data.batches import Batch
+from convswap.support.errors import InputError
+
+_SEARCH_HALF, _HELD_BACK_HALF = 0, 1
+# ImageNet classifiers lose about this many points of top-1 for each nat of divergence.
+_POINTS_PER_NAT = 20.0
+_DOUBT = 0.35  # the standard deviation of a drop foretold from the scores, as a share of it
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Verdict:
+    measured: float
+    expected: float  # on more data of the same kind
+    score: Score | None = None
+    comparison: Comparison | None = None
+
+
+class Judge(Protocol):
+    limit: float
+    metric: str
+
+    def limit_in_points(self) -> float:
+        """The limit as a percentage of the whole scale."""
+
+    def weigh(self, model: nn.Module) -> Verdict: ...
+
+    def confirm(self, model: nn.Module, verdict: Verdict) -> tuple[Accuracy | None, str]:
+        """The result on data that `weigh` never sees, and any objection."""
+
+
+def within(drop: float, limit: float) -> bool:
+    return drop <= limit + _ROUNDING
+
+
+class MeasureJudge:
+    """Takes the user's own measure at its word."""
+
+    metric = "score"
+
+    def __init__(self, measure: UserMeasure, limit: float) -> None:
+        self._measure, self.limit = measure, limit
+
+    def limit_in_points(self) -> float:
+        return 100 * self.limit / (abs(self._measure.score(None).before) or 1)
+
+    def weigh(self, model: nn.Module) -> Verdict:
+        score = self._measure.score(model)
+        return Verdict(score.drop, score.drop, score)
+
+    def confirm(self, model: nn.Module, verdict: Verdict) -> tuple[Accuracy | None, str]:
+        return None, ""
+
+
+class DataJudge:
+    """Weighs on one half of the evaluation data, and confirms on the other."""
+
+    def __init__(self, original: nn.Module, data: EvaluationData, limit: float) -> None:
+        if not data.classes:
+            raise InputError(
+                "the model's output is not class scores, so max_drop needs your own "
+                "evaluate(model) -> float"
+            )
+        if not data.divisible:
+            raise InputError("max_drop needs more evaluation images, to hold some back")
+        self._original, self._data, self.limit = original, data, limit
+        self._known: dict[tuple[int, int], Any] = {}  # the original's outputs
+        self._known_bytes = 0
+        # Without labels, every changed prediction counts as lost.
+        self.metric = "top-1" if self._compare(original, _SEARCH_HALF).top1() else "agreement"
+
+    def limit_in_points(self) -> float:
+        return self.limit
+
+    def weigh(self, model: nn.Module) -> Verdict:
+        comparison = self._compare(model, _SEARCH_HALF)
+        return Verdict(self._drop(comparison), self._expected(comparison), None, comparison)
+
+    def confirm(self, model: nn.Module, verdict: Verdict) -> tuple[Accuracy | None, str]:
+        """Afterwards the verdict's comparison covers all of the data."""
+        assert verdict.comparison is not None
+        held_back = self._compare(model, _HELD_BACK_HALF, verdict.comparison)
+        accuracy = held_back.accuracy(f"the held-back half of {self._data.description}")
+        for images, comparison in (("the held-back", held_back), ("all", verdict.comparison)):
+            if not within(drop := self._drop(comparison), self.limit):
+                return accuracy, f"lost {drop:.2f} points on {images} images"
+        return accuracy, ""
+
+    def _drop(self, comparison: Comparison) -> float:
+        top1 = comparison.top1() if self.metric == "top-1" else None
+        return top1.drop if top1 else 100 * (1 - (comparison.accuracy("").agreement or 0))
+
+    def _expected(self, comparison: Comparison) -> float:
+        """The counted drop and the one that the scores foretell, each weighted by its precision.
+
+        A few hundred images hardly move the second, and many thousands overrule it.
+        """
+        counted, divergence = self._drop(comparison), comparison.accuracy("").kl_divergence
+        if divergence is None:
+            return math.inf
+        if (top1 := comparison.top1()) and top1.drop_interval:
+            low, high = top1.drop_interval
+            foretold, noise = _POINTS_PER_NAT * divergence, (high - low) / 3.92
+        else:
+            one_image = 100 / comparison.images
+            foretold, noise = 100 * comparison.swing(), math.sqrt(one_image * (counted + one_image))
+        doubt = _DOUBT * max(foretold, self.limit, counted - 2 * noise)
+        return foretold + (counted - foretold) * doubt**2 / (doubt**2 + noise**2)
+
+    def _compare(self, model: nn.Module, half: int, *others: Comparison) -> Comparison:
+        comparison = Comparison(self._original, model)
+        for batch, before in self._with_original_outputs(half):
+            after = before if model is self._original else batch.matching(model).call(model)
+            for each in (comparison, *others):
+                each.add_outputs(batch, before, after)
+        if not comparison.images:
+            raise InputError("max_drop needs more readable evaluation images, to hold some back")
+        return comparison
+
+    def _with_original_outputs(self, half: int) -> Iterator[tuple[Batch, Any]]:
+        for index, batch in enumerate(self._data.batches(half)):
+            output = self._known.get((half, index))
+            if output is None:
+                output = batch.matching(self._original).call(self._original)
+                self._known_bytes += sum(tensor.nbytes for tensor in float_tensors(output))
+                if self._known_bytes <= MEMORY:
+                    self._known[half, index] = output
+            yield batch, output

@@ -1,0 +1,86 @@
+"""The numbers of zeros that would make each layer faster on this machine, and their errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from convswap.compress.analysis.frontier import Menus, Option
+from convswap.compress.analysis.layers import NamedConv
+from convswap.compress.analysis.sensitivity import LEVELS
+from convswap.compress.analysis.stopwatch import LayerSeconds, Stopwatch
+from convswap.compress.prune.masks import survivors
+from convswap.frontend.module.wrapper import plain_copy
+
+_TIMED_SPARSITIES = (0.5, 0.8)
+_OFFERED_SPARSITIES = np.arange(2, 20) / 20
+_LEAST_GAIN = 0.05  # of a layer's time; less may be the timer's noise
+
+
+@dataclass(frozen=True)
+class _Timed:
+    density: float
+    seconds: LayerSeconds
+
+
+def sparsity_menus(
+    model: nn.Module,
+    layers: Sequence[NamedConv],
+    errors: Mapping[str, np.ndarray],
+    stopwatch: Stopwatch,
+) -> Menus[int]:
+    """`errors` are at each of LEVELS, for those of the layers that may take zeros."""
+    offered = [layer for layer in layers if layer.name in errors]
+    fuller, emptier = (_time(model, offered, each, stopwatch) for each in _TIMED_SPARSITIES)
+    menus = {layer.name: [Option(layer.zeros)] for layer in layers}
+    for layer in offered:
+        if layer.name not in fuller or layer.name not in emptier:
+            continue
+        zeros = np.ceil(_OFFERED_SPARSITIES * layer.size).astype(int)
+        zeros = np.array([layer.zeros, *zeros[(zeros > layer.zeros) & (zeros < layer.size)]])
+        seconds = _seconds(fuller[layer.name], emptier[layer.name], 1 - zeros / layer.size)
+        added = np.interp(zeros / layer.size, LEVELS, errors[layer.name])
+        menus[layer.name] += [
+            Option(int(count), float(error), float(seconds[0] - own))
+            for count, error, own in zip(zeros, added, seconds, strict=True)
+            if own < (1 - _LEAST_GAIN) * seconds[0]
+        ]
+    return menus
+
+
+def _time(
+    model: nn.Module, layers: Sequence[NamedConv], sparsity: float, stopwatch: Stopwatch
+) -> dict[str, _Timed]:
+    """Those layers that have a sparse kernel, with their smallest weights gone."""
+    probe = plain_copy(model)
+    weights = {
+        layer.name: probe.get_parameter(f"{layer.name}.weight".lstrip(".")) for layer in layers
+    }
+    for weight in weights.values():
+        scores = weight.detach().abs().float().contiguous()
+        weight.mul_(survivors(scores, scores != 0, int(sparsity * weight.numel())))
+    seconds = stopwatch.layers(probe)
+    return {
+        name: _Timed(int(weight.count_nonzero()) / weight.numel(), seconds[id(weight)])
+        for name, weight in weights.items()
+        if id(weight) in seconds and math.isfinite(seconds[id(weight)].sparse) and weight.any()
+    }
+
+
+def _seconds(fuller: _Timed, emptier: _Timed, densities: np.ndarray) -> np.ndarray:
+    """The sparse kernel's time is a line in the density. The dense one runs where it is faster."""
+    dense = min(fuller.seconds.dense, emptier.seconds.dense)
+    # Zeros do not change the dense time, so it shows how the machine drifted between the two.
+    high, low = (
+        each.seconds.sparse * (dense / each.seconds.dense if math.isfinite(dense) else 1)
+        for each in (fuller, emptier)
+    )
+    # Noise only adds time. Zeros never slow the kernel, nor save more than their share of it.
+    high, low = min(high, low * fuller.density / emptier.density), min(low, high)
+    span = fuller.density - emptier.density
+    slope = (high - low) / span if span else high / fuller.density
+    return np.minimum(high + slope * (densities - fuller.density), dense)
