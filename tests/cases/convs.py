@@ -40,6 +40,8 @@ CASES = {
     "absurd_stride": ConvSpec(1, 8, 8, (1, 1), (1, 1), stride=(2**31, 2**31)),
     "longest_stride": ConvSpec(1, 2, 2, (3, 1030), (1, 2), stride=(1024, 1024)),
     "stride_three": ConvSpec(1, 2, 3, (5, 50), (1, 3), stride=(1, 3), padding=(0, 0, 1, 1)),
+    "row_dilated": ConvSpec(2, 18, 5, (1, 150), (1, 4), padding=(0, 0, 4, 5), dilation=(1, 3)),
+    "row_strided": ConvSpec(1, 3, 17, (3, 41), (1, 9), (2, 2), (1, 0, 4, 4), residual=True),
     "groups": ConvSpec(2, 6, 15, (8, 9), (3, 3), padding=padded(1), groups=3, residual=True),
     "narrow_groups": ConvSpec(1, 24, 24, (9, 17), (3, 3), padding=padded(1), groups=6),
     "depthwise": ConvSpec(

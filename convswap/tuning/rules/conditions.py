@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # A fact with several numbers, such as a kernel's two sides, passes when all of them do.
 _NUMBERS: dict[str, Callable[[ConvSpec, float], tuple[float, ...]]] = {
     "kernel": lambda spec, _: spec.kernel,
+    "kernel_height": lambda spec, _: spec.kernel[:1],
     "taps": lambda spec, _: (math.prod(spec.kernel),),
     "stride": lambda spec, _: spec.stride,
     "dilation": lambda spec, _: spec.dilation,

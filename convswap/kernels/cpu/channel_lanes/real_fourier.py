@@ -33,6 +33,7 @@ class RealFourier:
     spec: ConvSpec
     in_size: Pair
     parts: int = 2
+    phases: int = 1
 
     @property
     def out_size(self) -> Pair:

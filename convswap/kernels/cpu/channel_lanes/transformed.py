@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from convswap.codegen.kernel import Kernel, KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.target import Target
-from convswap.codegen.values import Index, Pointer
+from convswap.codegen.values import Index, Int, Pointer
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
 from convswap.kernels.base import MEMORY_BOUND
@@ -56,6 +56,9 @@ class Transform(Protocol):
     def points(self) -> int: ...
     @property
     def parts(self) -> int: ...
+    @property
+    def phases(self) -> int:
+        """Tiles that interleave within those sizes, each a pixel to the right of the last."""
 
     def weight_matrix(self) -> NDArray:
         """From a kernel's taps to its planes, in float64."""
@@ -138,6 +141,7 @@ class Transformed(Generated[TransformedLayout]):
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
         transform = self.transform(spec, tiling)
         tiles = math.prod(map(ceil_div, spec.out_size, transform.out_size)) * spec.batch
+        tiles *= transform.phases
         return tiles * transform.points * transform.parts**2 * spec.in_channels * spec.out_channels
 
 
@@ -145,7 +149,7 @@ def _segments(spec: ConvSpec, transform: Transform, widest: int) -> tuple[Segmen
     (rows, columns), (in_rows, in_columns) = transform.out_size, transform.in_size
     tiles = balanced(ceil_div(spec.out_size[1], columns), widest // columns)
     window = (in_rows, (tiles - 1) * columns * spec.stride[1] + in_columns)
-    return Segments(spec, (rows, tiles * columns), window), tiles
+    return Segments(spec, (rows, tiles * columns), window), tiles * transform.phases
 
 
 def _generate(layout: TransformedLayout) -> Kernel:
@@ -171,7 +175,11 @@ def _generate(layout: TransformedLayout) -> Kernel:
         part_step=in_step,
     )
     total, point_floats = b.batch * segments.per_image, parts * spec.in_channels * width
-    tile_floats = transform.out_size[1] * b.lanes
+
+    def in_window(tile: Int, stride: int) -> Pointer:
+        number, phase = tile.split(transform.phases)
+        return window + (number * (transform.out_size[1] * stride) + phase) * b.lanes
+
     for band, first_chunk, end_chunk in b.share_rows(
         (total + layout.band - 1) // layout.band,
         ceil_div(spec.out_channels, width),
@@ -184,7 +192,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
             for member in b.range(members):
                 Segment(b, segments, band * layout.band + member).read(window, vector * b.lanes)
                 for tile in b.range(layout.segment_tiles):
-                    pixels = window + tile * (tile_floats * spec.stride[1])
+                    pixels = in_window(tile, spec.stride[1])
                     slot = spectra.at(0, vector * band_tiles + member * layout.segment_tiles + tile)
                     transform.forward(
                         b, Grid(pixels, segments.window[1] * b.lanes), Grid(slot, in_step)
@@ -210,7 +218,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
                 for member in b.range(members):
                     first_slot = lane // b.lanes * band_tiles + member * layout.segment_tiles
                     for tile in b.range(layout.segment_tiles):
-                        pixels = window + tile * tile_floats
+                        pixels = in_window(tile, 1)
                         slot = products.at(0, first_slot + tile)
                         transform.inverse(
                             b, Grid(slot, out_step), Grid(pixels, segments.size[1] * b.lanes)
