@@ -87,6 +87,10 @@ class Resize(Operation):
                 return "torch's own kernels differ on a scale that leaves a size as it is"
         return None
 
+    def view_start(self, shape: ImageShape) -> int | None:
+        """As in VGG, whose adaptive pool has nothing to do at the usual size."""
+        return 0 if self.size == shape[1:] else None
+
     def kernel(
         self, inputs: Sequence[ValueType], output: ValueType, target: Target
     ) -> PackedKernel:
@@ -127,7 +131,8 @@ class Resize(Operation):
     def input_quantizations(
         self, result: Quantization, shapes: Sequence[ImageShape]
     ) -> list[Quantization] | None:
-        return [result] if self.mode.startswith("nearest") else None
+        picks = self.mode.startswith("nearest") or self.size == shapes[0][1:]
+        return [result] if picks else None
 
     @classmethod
     def examples(cls) -> list[Example]:
@@ -138,6 +143,7 @@ class Resize(Operation):
             cls((0,), (150, 100), mode="bilinear", align_corners=True),
             cls((0,), (4, 9), mode="bicubic", antialias=True),
             cls((0,), (3, 6), mode="area"),
+            cls((0,), (10, 21), mode="area"),
         ]
         return [(resize, [(2, 3, 10, 21)]) for resize in resizes]
 

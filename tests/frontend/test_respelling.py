@@ -158,6 +158,35 @@ def test_sequences(name, launches):
     assert_one_native_call(model, sequence(), sequence(3, 40), launches)
 
 
+def test_volumes(launches):
+    def forward(m, x):
+        y = F.max_pool3d(m.stem(x), (2, 3, 3), (1, 2, 2), (0, 1, 1))
+        y = torch.cat([F.relu(y + m.block(y)), y], 1)
+        pooled = F.adaptive_avg_pool3d(F.avg_pool3d(y, 2, ceil_mode=True), 1)
+        return y * pooled.sigmoid(), m.fc(pooled.flatten(1))
+
+    stem = nn.Sequential(nn.Conv3d(2, 4, (3, 5, 3), (1, 2, 1), 1), nn.BatchNorm3d(4), nn.ReLU(True))
+    block = nn.Sequential(
+        nn.Conv3d(4, 4, 3, padding="same"), nn.Conv3d(4, 4, 1), nn.GroupNorm(2, 4)
+    )
+    model = randomised(Net(forward, stem=stem, block=block, fc=nn.Linear(8, 3)))
+    fast = forced(model, torch.randn(2, 2, 5, 12, 7))
+    assert (fast.report.layers[0].operation, fast.report.layers[0].activation) == ("conv3d", "relu")
+    for x in (torch.randn(2, 2, 5, 12, 7), torch.randn(1, 2, 8, 9, 10)):
+        launches.clear()
+        assert_behaves(fast, model, x)
+        assert len(launches) == 1
+
+
+@pytest.mark.parametrize("stride", [1, (2, 3, 1)])
+def test_every_geometry_of_a_3d_convolution(stride):
+    for kernel, padding, dilation in torch.cartesian_prod(*map(torch.arange, (3, 4, 2))).tolist():
+        layers = [nn.Conv3d(2, 2, kernel + 1, stride, padding, dilation + 1, g) for g in (1, 2)]
+        model = nn.Sequential(*layers).eval()
+        reference = in_regions(model, torch.randn(1, 2, 14, 17, 9))
+        assert_behaves(reference, model, torch.randn(2, 2, 13, 19, 10))
+
+
 def in_regions(model, x):
     """Runs regions through their references, which compiles nothing."""
     example = example_for(model, x)
@@ -236,7 +265,8 @@ def test_writes_through_views_of_a_sequence():
 
 def test_linear_layers_away_from_convolutions_stay_as_they_are():
     def forward(m, x):
-        return m.fc(m.conv(x).flatten(2).transpose(1, 2).cumsum(1))
+        heads = m.conv(x).flatten(2).transpose(1, 2).unflatten(2, (2, 2, -1)).cumsum(1)
+        return m.fc((heads.transpose(2, 3) * 2).flatten(2))
 
     model = Net(forward, conv=conv(), fc=nn.Linear(C, C)).eval()
     fast = forced(model)

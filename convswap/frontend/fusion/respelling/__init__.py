@@ -13,7 +13,7 @@ from torch import fx
 
 from convswap.frontend.capture.flow import writes
 from convswap.frontend.fusion.patterns import spelling
-from convswap.frontend.fusion.respelling import arithmetic, layers, views
+from convswap.frontend.fusion.respelling import arithmetic, layers, views, volumes
 from convswap.frontend.fusion.respelling.maps import Maps, Unspellable
 
 _COMPUTED = {**arithmetic.RULES, **layers.RULES}
@@ -42,7 +42,9 @@ def respell(
 
 def _respell(maps: Maps, node: fx.Node) -> None:
     name = spelling(node)
-    if name in _COMPUTED and (held := _COMPUTED[name](maps, node)):
+    if name in volumes.RULES and volumes.reads_volume(node):
+        maps.replace(node, volumes.RULES[name](maps, node))
+    elif name in _COMPUTED and (held := _COMPUTED[name](maps, node)):
         maps.replace(node, held)
     elif name in views.RULES and node not in maps.flow.unstable and not writes(node):
         # The view stays for any reader in torch, to which it costs nothing.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import torch
 from torch import fx
 
 from convswap.frontend.capture.flow import Flow, traced_tensor, writes
+from convswap.frontend.capture.operations import expect
 from convswap.frontend.capture.trace import CHECKS, TracedNode, TracedTensor
 from convswap.frontend.fusion.formulas import size_read
 from convswap.frontend.fusion.patterns import arguments, shape, spelling
@@ -49,6 +51,15 @@ class Split:
     batches: tuple[fx.Node, ...] = ()  # sizes that the view took to be the map's batch size
 
 
+@dataclass(frozen=True)
+class Volume:
+    """A 5-D tensor whose planes lie one below the other in a map, perhaps with rows between."""
+
+    map: fx.Node
+    sizes: tuple[Size, ...]  # channels, depth, height, width
+    pitch: Size | None = None  # rows from one plane to the next, if there are gaps
+
+
 Form = Held | Split
 
 
@@ -58,6 +69,11 @@ def with_unused(axes: Axes) -> Axes:
 
 def map_shape(sizes: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
     return tuple(sizes[axes.index(axis)] if axis in axes else 1 for axis in range(4))
+
+
+def stacked(sizes: Sequence[int]) -> tuple[int, ...]:
+    batch, channels, depth, height, width = sizes
+    return batch, channels, depth * height, width
 
 
 def given(node: fx.Node, **defaults: Any) -> dict[str, Any]:
@@ -77,9 +93,10 @@ def image_axis(dim: Any, rank: int) -> int:
 class Maps:
     def __init__(self, graph: fx.Graph, device: torch.device) -> None:
         self.graph, self.flow, self.device = graph, Flow(graph), device
-        self.forms: dict[fx.Node, Form] = {}  # of every tensor that is not its own map
+        self.forms: dict[fx.Node, Form | Volume] = {}  # of every tensor that is not its own map
         self._origins: dict[fx.Node, str] = {}
         self._moved: dict[tuple[Held, Axes, int], fx.Node] = {}
+        self._guarded: dict[fx.Node, fx.Node] = {}  # a guard goes when its view does
         self._node: Any = None
 
     @contextlib.contextmanager
@@ -108,10 +125,19 @@ class Maps:
             if len(shape(argument)) == 4:
                 return Held(argument, STANDARD[4])
             self.forms[argument] = self._lifted(argument)
-        return self.forms[argument]
+        if isinstance(form := self.forms[argument], Volume):
+            return Split(self.without_gaps(form, shape(argument)).map, form.sizes, (0, 1, 2, 3))
+        return form
+
+    def without_gaps(self, volume: Volume, example: Sequence[int]) -> Volume:
+        if volume.pitch is None:
+            return volume
+        _, depth, height, _ = volume.sizes
+        sizes = (depth, height, volume.pitch, height)
+        return Volume(self.emit("map_restack", stacked(example), volume.map, *sizes), volume.sizes)
 
     def held(self, argument: Any) -> Held:
-        if not isinstance(form := self.form(argument), Held):
+        if len(shape(argument)) > 4 or not isinstance(form := self.form(argument), Held):
             raise Unspellable("its input has more than four axes")
         return form
 
@@ -174,7 +200,7 @@ class Maps:
         arguments = (split.map, split.batches, tuple(sizes), split.sizes, split.order)
         return self.emit("map_rearrange", example, *arguments, shares=True)
 
-    def replace(self, node: fx.Node, held: Held) -> None:
+    def replace(self, node: fx.Node, held: Held | Volume) -> None:
         """Whatever still reads `node` in torch then reads a view of the map."""
         tensor = self.as_tensor(held)
         if tensor is not held.map and node not in self.flow.unstable:
@@ -185,15 +211,19 @@ class Maps:
             self.flow.unstable.add(tensor)
         self.graph.erase_node(node)
 
-    def as_tensor(self, held: Held) -> fx.Node:
+    def as_tensor(self, held: Held | Volume) -> fx.Node:
         """The present node's tensor, with its own axes."""
+        if isinstance(held, Volume):
+            batch, channels, depth, *plane = example = shape(self._node)
+            split = Split(self.without_gaps(held, example).map, (-1,), (0,))
+            planes = self.rearranged(
+                split, (-1, *held.sizes[2:]), (batch, channels * depth, *plane)
+            )
+            return self._view(planes, example, "unflatten", 1, (channels, -1))
         rank, traced = len(held.axes), self._node.meta["traced"].tensor
         standard = self.along(held, STANDARD[rank])
         if rank < 4:
-            flat = TracedNode(
-                "call_method", "flatten", tensor=replace(traced, shares=True, writes=False)
-            )
-            return self._add(flat, "flatten", standard, rank - 1)
+            return self._view(standard, traced.shape, "flatten", rank - 1)
         if standard in self._origins:
             own = standard.meta["traced"]
             tensor = replace(own.tensor, channels_last=traced.channels_last)
@@ -202,35 +232,59 @@ class Maps:
 
     def finish(self) -> dict[fx.Node, str]:
         """Measures maps in place of the tensors that they hold, and drops what nothing reads."""
+        present = self._drop_unread()
         for node in self.graph.nodes:
             if (read := size_read(node)) and (form := self.forms.get(read[0])):
-                if isinstance(form, Held) and read[0] is not form.map:
+                if form.map in present and isinstance(form, Held):
                     node.args = (form.map, form.axes[read[1]])
-                elif read[1] == 0:
+                elif form.map in present and read[1] == 0:
                     node.args = (form.map, 0)
+        present = self._drop_unread()
+        return {node: name for node, name in self._origins.items() if node in present}
+
+    def _drop_unread(self) -> set[fx.Node]:
+        """Returns the nodes that are left."""
+        left: set[fx.Node] = set()
         for node in reversed(self.graph.nodes):
             acts = node.op in ("placeholder", "output") or node.meta["traced"].target in CHECKS
-            if not (node.users or acts or writes(node)):
+            if node in self._guarded:
+                acts = self._guarded[node] in left
+            if node.users or acts or writes(node):
+                left.add(node)
+            else:
                 self.graph.erase_node(node)
-        return {node: self._origins[node] for node in self.graph.nodes if node in self._origins}
+        return left
 
-    def _lifted(self, tensor: fx.Node) -> Held:
+    def _lifted(self, tensor: fx.Node) -> Form:
         """A view, made as early as can be, so that every read of a size can go to it."""
-        sizes, traced = shape(tensor), tensor.meta["traced"].tensor
-        if len(sizes) > 4:
-            raise Unspellable("its input has more than four axes")
+        sizes = shape(tensor)
+        if len(sizes) > 5 or (len(sizes) == 5 and tensor in self.flow.unstable):
+            raise Unspellable("its input has too many axes, or is written through a view")
         following = tensor.next
         while following.op == "placeholder":
             following = following.next
-        axes = STANDARD[len(sizes)]
         with self.graph.inserting_before(following):
+            if len(sizes) == 5:
+                return self._lifted_volume(tensor)
+            axes = STANDARD[len(sizes)]
             while len(sizes) < 4:
                 sizes = (*sizes[:2], 1, *sizes[2:])
-                view = TracedTensor(sizes, traced.dtype, shares=True)
-                tensor = self._add(
-                    TracedNode("call_method", "unsqueeze", tensor=view), "unsqueeze", tensor, 2
-                )
+                tensor = self._view(tensor, sizes, "unsqueeze", 2)
         return Held(tensor, axes)
+
+    def _lifted_volume(self, tensor: fx.Node) -> Split:
+        batch, channels, depth, *plane = shape(tensor)
+        guard = self.call(expect, self.size(tensor, 1), channels)
+        planes = self._view(tensor, (batch, channels * depth, *plane), "flatten", 1, 2)
+        self._guarded[guard] = planes
+        count, *sides = self.sizes(planes)
+        depths = self.call(operator.floordiv, count, channels)
+        return Split(planes, (channels, depths, *sides), (0, 1, 2, 3))
+
+    def _view(self, source: fx.Node, example: Sequence[int], method: str, *args: Any) -> fx.Node:
+        """One that torch makes, at a region's edge."""
+        tensor = TracedTensor(tuple(example), source.meta["traced"].tensor.dtype, shares=True)
+        return self._add(TracedNode("call_method", method, tensor=tensor), method, source, *args)
 
     def _add(self, traced: TracedNode, target: Any, *args: Any) -> fx.Node:
         node = self.graph.create_node(
