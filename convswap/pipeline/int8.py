@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,14 +13,14 @@ from convswap.compress.job import CompressionJob, open_job
 from convswap.compress.options import CompressionOptions
 from convswap.compress.prune.pipeline import prune_original
 from convswap.compress.prune.request import PruningRequest
-from convswap.compress.quantize.quantizer import SENSITIVE, QuantizedModel, Quantizer
+from convswap.compress.quantize.quantizer import SENSITIVE, QuantizedModel
 from convswap.compress.quantize.summary import LayerPrecision, QuantizationSummary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.plan import LayerDecision
 from convswap.pipeline.gains import measure_gains
+from convswap.pipeline.int8_step import Int8Step, weights_named
 from convswap.pipeline.planning import Preferences
-from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.significance import NOISE
 from convswap.pipeline.swap import PlannedModel, finish, prepare
 from convswap.pipeline.timing import time_models
@@ -31,7 +30,6 @@ from convswap.support.suggest import some_of
 from convswap.tuning.precision import no_faster_in_int8
 
 NO_FASTER = "int8 is no faster there"
-IN_PYTORCH = "it runs in PyTorch, or not at all"
 _REMEDY = "Calibrate on images like the real ones, or keep the layers that matter in float32."
 _NAMES_SHOWN = 3
 
@@ -44,13 +42,15 @@ def optimize_int8(
     with open_job(model, request) as job:
         _ = job.calibration, job.user_measure  # their mistakes show before the slow work
         model, pruning = job.original, None
+        step = Int8Step(job, examples, preferences)
         if isinstance(request, PruningRequest):
             job.make_evaluation_repeatable()
-            model, pruning = prune_original(job, request)
-        result = swap_quantized(job, model, examples, preferences)
+            fits = request.max_drop is None or step.fit_unpruned(job.judge(float(request.max_drop)))
+            model, pruning = prune_original(job, request, step if fits else None)
+        result = _swap_quantized(step, model, examples, preferences, job.progress)
         summary, steps = _describe(job, result)
-    starts = [(step, job.original) for step in pruning_steps(pruning)]
-    starts += [(step, result.exact) for step in steps]
+    starts = [(each, job.original) for each in pruning_steps(pruning)]
+    starts += [(each, result.exact) for each in steps]
     fast = result.fast
     measured = measure_gains(fast, starts, examples[0], preferences, job.progress)
     fast.report = replace(fast.report, pruning=pruning, quantization=summary, steps=measured)
@@ -67,26 +67,18 @@ class Int8Result:
     seconds: float
 
 
-def swap_quantized(
-    job: CompressionJob,
+def _swap_quantized(
+    step: Int8Step,
     model: nn.Module,
     examples: Sequence[Example],
     preferences: Preferences,
+    progress: Progress,
 ) -> Int8Result:
     """`model` is the job's original, or its pruned form."""
-    wide = prepare(model, examples, preferences, _labelled(job.progress, "float32"))
-    exact = finish(wide, _labelled(job.progress, "float32"))
-    planned = _weights_named(model, (decision.weight_name for decision in _decisions(wide)))
-    exemptions = {
-        name: reason or ("" if name in planned else IN_PYTORCH)
-        for name, reason in job.weights(model).items()
-    }
-    start = time.perf_counter()
-    quantizer = Quantizer(job, model, exemptions)
-    quantized = quantizer.quantize_all() if UNTRAINED.get() else quantizer.quantize()
-    seconds = time.perf_counter() - start
-    fast, quantized = _fastest(quantized, wide, exact, job.progress)
-    return Int8Result(fast, exact, quantized, seconds)
+    wide = prepare(model, examples, preferences, _labelled(progress, "float32"))
+    exact = finish(wide, _labelled(progress, "float32"))
+    fast, quantized = _fastest(step.result(model), wide, exact, progress)
+    return Int8Result(fast, exact, quantized, step.seconds)
 
 
 def _fastest(
@@ -99,7 +91,7 @@ def _fastest(
         slow = no_faster_in_int8(_decisions(wide), _decisions(narrow))
         slow -= {d.weight_name for d in _decisions(narrow) if preferences.insist_on(d)}
         if slow:
-            quantized = quantized.without(_weights_named(wide.model, slow), NO_FASTER)
+            quantized = quantized.without(weights_named(wide.model, slow), NO_FASTER)
             continue
         fast = finish(narrow, progress)
         if not (reason := fast.report.kept_original):
@@ -120,13 +112,6 @@ def _faster(fast: nn.Module, exact: nn.Module, examples: Sequence[Example]) -> b
 
 def _decisions(planned: PlannedModel) -> list[LayerDecision]:
     return [decision for decisions in planned.plan.decisions for decision in decisions]
-
-
-def _weights_named(model: nn.Module, names: Iterable[str]) -> set[str]:
-    """A tied weight has several names, and is quantised under its first."""
-    by_any_name = dict(model.named_parameters(remove_duplicate=False))
-    meant = {id(by_any_name[name]) for name in names if name in by_any_name}
-    return {name for name, weight in model.named_parameters() if id(weight) in meant}
 
 
 def _labelled(progress: Progress, label: str) -> Progress:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from torch import nn
 
 from convswap.compress.analysis.stopwatch import LayerSeconds
 from convswap.frontend.capture.inputs import Example
+from convswap.frontend.module.wrapper import plain_copy
 from convswap.ir.plan import Candidate
+from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import prepare, swap_convolutions
 from convswap.pipeline.timing import time_models
@@ -19,14 +22,18 @@ from convswap.support.progress import Progress
 
 _SPARSE = "ellr"
 
+Quantized = Mapping[str, QuantizedLayer]
+
 
 class PipelineStopwatch:
     def __init__(self, example: Example, preferences: Preferences, progress: Progress) -> None:
         self._example, self._preferences = example, replace(preferences, options={})
         self._progress = progress
 
-    def layers(self, model: nn.Module) -> dict[int, LayerSeconds]:
-        planned = prepare(model, [self._example], self._preferences, self._advance)
+    def layers(
+        self, model: nn.Module, quantized: Quantized | None = None
+    ) -> dict[int, LayerSeconds]:
+        planned = prepare(model, [self._example], self._preferences, self._advance, quantized)
         weights = dict(model.named_parameters(remove_duplicate=False))
         totals: dict[int, LayerSeconds] = {}
         for decision in planned.plan.decisions[0]:
@@ -44,10 +51,13 @@ class PipelineStopwatch:
             )
         return totals
 
-    def models(self, models: Sequence[nn.Module]) -> list[float]:
+    def models(
+        self, models: Sequence[nn.Module], quantized: Sequence[Quantized] = ()
+    ) -> list[float]:
+        settings = [self._example], self._preferences, self._advance
         fast = {
-            str(number): swap_convolutions(model, [self._example], self._preferences, self._advance)
-            for number, model in enumerate(models)
+            str(number): swap_convolutions(plain_copy(model), *settings, layers)
+            for number, (model, layers) in enumerate(zip_longest(models, quantized))
         }
         with on_device(self._example.image.device):
             times = list(time_models(fast, self._example).values())

@@ -15,6 +15,7 @@ from convswap.compress.analysis.summary import PruningSummary
 from convswap.compress.job import open_job
 from convswap.compress.options import CompressionOptions
 from convswap.compress.prune import prune_with_summary, pruner
+from convswap.compress.prune.costs import FLOAT_COSTS
 from convswap.frontend.capture.inputs import example_for
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.stopwatch import PipelineStopwatch
@@ -76,7 +77,7 @@ def test_candidates_share_a_walk_and_reconstructions(monkeypatch):
     model, unseen = Net(), images(32)
     with open_job(model, CompressionOptions(calibration=images(64))) as job:
         layers = job.layers(job.original)
-        shared = pruner.Pruner(job, layers)
+        shared = pruner.Pruner(job, layers, FLOAT_COSTS)
         first = {layer.name: layer.size // 2 for layer in layers[2:]} | {layers[1].name: 0}
         second = first | {layers[1].name: layers[1].size // 2}
         shared.candidate(first, afresh=True)
@@ -152,7 +153,7 @@ def test_the_search_keeps_the_weights_if_zeros_buy_nothing(gains_alone):
         stopwatch.layers = lambda _: {}
     pruned, summary = search(model, 1, evaluate=lambda _: 1, stopwatch=stopwatch)
     torch.testing.assert_close(pruned.state_dict(), model.state_dict(), atol=0, rtol=0)
-    assert "unchanged" in summary.warnings[-1] and summary.search.points[0].chosen
+    assert "nothing was pruned" in summary.warnings[-1] and summary.search.points[0].chosen
 
 
 @pytest.mark.parametrize("force", [None, "ellr", "shift"])

@@ -18,7 +18,6 @@ from convswap.compress.analysis.judges import Judge, Verdict, within
 from convswap.compress.analysis.layers import find_layers, sparsity
 from convswap.compress.analysis.stopwatch import Stopwatch
 from convswap.compress.analysis.summary import Accuracy, Search, SearchPoint
-from convswap.frontend.module.wrapper import plain_copy
 
 _ERROR_PER_POINT = 0.2  # a first guess, from ImageNet classifiers
 _LEAST_GUESS = 0.002
@@ -61,18 +60,18 @@ class Searcher(Generic[Setting]):
         self._gathered_at: list[float] = []
         self.warnings: list[str] = []
 
-    def run(self) -> tuple[Candidate[Setting] | None, Search]:
+    def run(self, start_drop: float = 0.0) -> tuple[Candidate[Setting] | None, Search]:
         """There is no candidate if none was both faster and within the limit."""
         self._explore()
         chosen, confirmation = self._confirm()
         models = [self._original, chosen.model if chosen else None]
-        seconds = self._stopwatch.models([plain_copy(each) for each in models if each is not None])
-        points = self._points(seconds, chosen)
+        seconds = self._stopwatch.models([each for each in models if each is not None])
+        points = self._points(seconds, chosen, start_drop)
         if seconds[-1] >= seconds[0]:
             chosen, confirmation = None, None
             self.warnings.append(
                 f"No pruned model was both faster and within a drop of {self._judge.limit:g}, "
-                "so the weights are unchanged."
+                "so nothing was pruned."
             )
         confirmed = None if confirmation is None else True
         return chosen, Search(
@@ -153,13 +152,13 @@ class Searcher(Generic[Setting]):
         return None, None
 
     def _points(
-        self, seconds: list[float], best: Candidate[Setting] | None
+        self, seconds: list[float], best: Candidate[Setting] | None, start_drop: float
     ) -> tuple[SearchPoint, ...]:
         """The unchanged model and the best are timed. The layers' times place the others."""
         whole, saved = seconds[0], seconds[0] - seconds[-1]
         scale = saved / best.selection.seconds_saved if best else 1.0
         start = sparsity(find_layers(self._original, ()))
-        points = [SearchPoint(start, 0.0, whole, 1.0, within_limit=True, chosen=saved <= 0)]
+        points = [SearchPoint(start, start_drop, whole, 1.0, within_limit=True, chosen=saved <= 0)]
         for one in sorted(self._tried, key=lambda one: one.amount):
             # Layers timed alone may add up to more than the whole.
             own = max(whole - scale * one.selection.seconds_saved, min(seconds) / 4)

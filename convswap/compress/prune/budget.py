@@ -10,7 +10,7 @@ import numpy as np
 
 from convswap.compress.analysis.layers import NamedConv
 from convswap.compress.analysis.sensitivity import LEVELS
-from convswap.compress.prune.costs import gains_from_zeros, interpolate, layer_cost
+from convswap.compress.prune.costs import FLOAT_COSTS, KernelCosts, gains_from_zeros, interpolate
 
 # The result may take this multiple of the time that the same sparsity in every layer would.
 # Moving zeros to where they save time costs little accuracy at first, and several points later.
@@ -26,9 +26,10 @@ class Tradeoff:
     layer: NamedConv
     pixels: Sequence[float]  # in the output of each of its calls
     errors: np.ndarray  # at each of LEVELS
+    kernels: KernelCosts = FLOAT_COSTS
 
     def cost(self, sparsity: np.ndarray) -> np.ndarray:
-        costs = (layer_cost(self.layer.conv, pixels, sparsity) for pixels in self.pixels)
+        costs = (self.kernels.of(self.layer.conv, pixels, sparsity) for pixels in self.pixels)
         return sum(costs, np.zeros_like(sparsity))
 
 

@@ -4,18 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from torch import nn
 
-# All in units of the layer's time as a dense, direct convolution.
-_SPARSE_OVERHEAD = 0.12
-_SPARSE_PER_DENSITY = 1.15
-_WINOGRAD_BY_MAP_SIDE: dict[float, float] = {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}
+from convswap.compress.prune.masks import Quads, Quota
+
 _WINOGRAD_MIN_CHANNELS = 16
 _SPARSE_MIN_CHANNELS = 8
 # A 1x1 layer on a large map waits for memory, however few its weights.
 _POINTWISE_FLOOR_BY_MAP_SIDE: dict[float, float] = {28: 0.0, 56: 0.3}
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """In units of the layer's time as a dense, direct convolution."""
+
+    sparse_overhead: float
+    sparse_per_density: float
+    winograd_by_map_side: Mapping[float, float]
+    span: int | None = None  # of channels, if the sparse kernel needs its zeros in `Quads`
+
+    def of(self, conv: nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarray:
+        """The time of the fastest implementation at each sparsity, in dense multiply-adds."""
+        dense = _look_up(self.winograd_by_map_side, pixels) if _suits_winograd(conv) else 1.0
+        share = np.full_like(sparsity, dense, dtype=float)
+        if gains_from_zeros(conv) and (self.span is None or conv.groups == 1):
+            sparse = self.sparse_overhead + self.sparse_per_density * (1 - sparsity)
+            share = np.minimum(share, sparse)
+        if conv.kernel_size == (1, 1):
+            share = np.maximum(share, _look_up(_POINTWISE_FLOOR_BY_MAP_SIDE, pixels))
+        return share * conv.weight.numel() * pixels
+
+    def quota(self, conv: nn.Conv2d, zeros: int) -> Quota:
+        """These zeros, placed so that the sparse kernel can use them."""
+        if self.span is None or conv.groups > 1:
+            return zeros
+        return Quads(zeros, self.span, conv.in_channels)
+
+
+FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37})
+
+
+def int8_costs(span: int | None) -> KernelCosts:
+    """Without a span, no sparse int8 kernel runs here, and zeros go wherever they do least harm."""
+    return KernelCosts(0.08 if span else 1.0, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span)
 
 
 def interpolate(table: Mapping[float, float], at: float) -> float:
@@ -28,24 +62,13 @@ def gains_from_zeros(conv: nn.Conv2d) -> bool:
     return conv.in_channels // conv.groups >= _SPARSE_MIN_CHANNELS
 
 
-def layer_cost(conv: nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarray:
-    """The time of the fastest implementation at each sparsity, in dense multiply-adds."""
-    share = np.full_like(sparsity, _dense_share(conv, pixels), dtype=float)
-    if gains_from_zeros(conv):
-        share = np.minimum(share, _SPARSE_OVERHEAD + _SPARSE_PER_DENSITY * (1 - sparsity))
-    if conv.kernel_size == (1, 1):
-        share = np.maximum(share, _look_up(_POINTWISE_FLOOR_BY_MAP_SIDE, pixels))
-    return share * conv.weight.numel() * pixels
-
-
-def _dense_share(conv: nn.Conv2d, pixels: float) -> float:
-    suits_winograd = (
+def _suits_winograd(conv: nn.Conv2d) -> bool:
+    return (
         conv.kernel_size == (3, 3)
         and conv.stride == conv.dilation == (1, 1)
         and conv.groups == 1
         and min(conv.in_channels, conv.out_channels) >= _WINOGRAD_MIN_CHANNELS
     )
-    return _look_up(_WINOGRAD_BY_MAP_SIDE, pixels) if suits_winograd else 1.0
 
 
 def _look_up(by_map_side: Mapping[float, float], pixels: float) -> float:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.quantization import QUAD
 from convswap.support.errors import InputError
 
 
@@ -34,7 +36,20 @@ class Pattern:
         return f"{self.kept}:{self.block}"
 
 
-Quota = int | Pattern  # a number of zeros anywhere in the layer, or a pattern
+@dataclass(frozen=True)
+class Quads:
+    """At least `zeros` zeros, placed for the sparse int8 kernel.
+
+    In each `span` of a tap's input channels, all rows keep equally many fours of weights, each its
+    own. How many differs from span to span.
+    """
+
+    zeros: int
+    span: int
+    channels: int
+
+
+Quota = int | Pattern | Quads  # a plain number is of zeros anywhere in the layer
 
 
 def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
@@ -45,6 +60,8 @@ def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
         best = blocks.topk(quota.kept, dim=1).indices
         mask = torch.zeros_like(blocks, dtype=torch.bool).scatter_(1, best, True)
         return mask.view(scores.shape) & allowed
+    if isinstance(quota, Quads):
+        return _in_quads(scores, quota) & allowed
     if quota == 0:
         return allowed
     flat = scores.cpu().numpy().ravel()
@@ -56,3 +73,18 @@ def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
         tied = np.flatnonzero(flat == threshold)
         kept[tied[np.arange(surplus) * len(tied) // surplus]] = True
     return torch.from_numpy(kept).view(scores.shape).to(allowed.device) & allowed
+
+
+def _in_quads(scores: Tensor, quota: Quads) -> Tensor:
+    """`scores` are rows, with the input channel varying fastest."""
+    by_tap = scores.reshape(scores.shape[-2], -1, quota.channels)
+    padded = F.pad(by_tap, (0, -quota.channels % quota.span), value=-1)
+    spans = padded.reshape(len(padded), -1, quota.span)
+    ordered, places = spans.sort(2, descending=True)
+    worth = ordered.clamp_(min=0).square_().sum(0).view(-1, QUAD).sum(1)
+    affordable = (scores.numel() - quota.zeros) // (QUAD * len(spans))
+    kept = torch.zeros_like(worth, dtype=torch.bool)
+    kept[worth.argsort(descending=True, stable=True)[:affordable]] = True
+    by_rank = kept.repeat_interleave(QUAD).view(-1, quota.span).expand_as(spans)
+    mask = torch.zeros_like(by_rank).scatter_(2, places, by_rank)
+    return mask.view(padded.shape)[..., : quota.channels].reshape(scores.shape)

@@ -11,8 +11,10 @@ from torch import nn
 
 from convswap.compress.analysis.frontier import Menus, Option
 from convswap.compress.analysis.layers import NamedConv
+from convswap.compress.analysis.matrices import as_rows, as_weight
 from convswap.compress.analysis.sensitivity import LEVELS
 from convswap.compress.analysis.stopwatch import LayerSeconds, Stopwatch
+from convswap.compress.prune.costs import KernelCosts
 from convswap.compress.prune.masks import survivors
 from convswap.frontend.module.wrapper import plain_copy
 
@@ -32,10 +34,13 @@ def sparsity_menus(
     layers: Sequence[NamedConv],
     errors: Mapping[str, np.ndarray],
     stopwatch: Stopwatch,
+    kernels: KernelCosts,
 ) -> Menus[int]:
     """`errors` are at each of LEVELS, for those of the layers that may take zeros."""
     offered = [layer for layer in layers if layer.name in errors]
-    fuller, emptier = (_time(model, offered, each, stopwatch) for each in _TIMED_SPARSITIES)
+    fuller, emptier = (
+        _time(model, offered, each, stopwatch, kernels) for each in _TIMED_SPARSITIES
+    )
     menus = {layer.name: [Option(layer.zeros)] for layer in layers}
     for layer in offered:
         if layer.name not in fuller or layer.name not in emptier:
@@ -53,16 +58,21 @@ def sparsity_menus(
 
 
 def _time(
-    model: nn.Module, layers: Sequence[NamedConv], sparsity: float, stopwatch: Stopwatch
+    model: nn.Module,
+    layers: Sequence[NamedConv],
+    sparsity: float,
+    stopwatch: Stopwatch,
+    kernels: KernelCosts,
 ) -> dict[str, _Timed]:
     """Those layers that have a sparse kernel, with their smallest weights gone."""
     probe = plain_copy(model)
     weights = {
         layer.name: probe.get_parameter(f"{layer.name}.weight".lstrip(".")) for layer in layers
     }
-    for weight in weights.values():
-        scores = weight.detach().abs().float().contiguous()
-        weight.mul_(survivors(scores, scores != 0, int(sparsity * weight.numel())))
+    for layer, weight in zip(layers, weights.values(), strict=True):
+        scores = as_rows(weight.detach().abs().float(), layer.conv.groups)
+        quota = kernels.quota(layer.conv, int(sparsity * layer.size))
+        weight.mul_(as_weight(survivors(scores, scores != 0, quota), weight))
     seconds = stopwatch.layers(probe)
     return {
         name: _Timed(int(weight.count_nonzero()) / weight.numel(), seconds[id(weight)])

@@ -5,18 +5,20 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from convswap.compress.analysis.damage import damage_warnings
 from convswap.compress.analysis.layers import NamedConv, sparsity
 from convswap.compress.analysis.search import Searcher, first_error
+from convswap.compress.analysis.stopwatch import Stopwatch
 from convswap.compress.analysis.summary import (
     PrunedLayer,
     PruningSummary,
 )
 from convswap.compress.job import CompressionJob, open_job
+from convswap.compress.prune.costs import FLOAT_COSTS, KernelCosts
 from convswap.compress.prune.masks import Pattern
 from convswap.compress.prune.menus import sparsity_menus
 from convswap.compress.prune.pruner import Pruner
@@ -27,6 +29,18 @@ from convswap.support.progress import Progress
 
 _MOST_FOR_BUILTIN = 0.6
 _REMEDY = "Prune less, or calibrate on more images like the real ones."
+
+
+class FollowingStep(Stopwatch, Protocol):
+    """A lossy step after pruning. A search weighs and times its candidates as that leaves them."""
+
+    kernels: KernelCosts
+    unpruned_drop: float
+
+    def __call__(self, pruned: nn.Module) -> nn.Module: ...
+
+    def source(self, result: nn.Module) -> nn.Module:
+        """The pruned model that gave this one."""
 
 
 def prune(
@@ -81,7 +95,7 @@ def prune_with_summary(
 
 
 def prune_original(
-    job: CompressionJob, request: PruningRequest
+    job: CompressionJob, request: PruningRequest, following: FollowingStep | None = None
 ) -> tuple[nn.Module, PruningSummary]:
     """A pruned copy of the job's model. A further lossy step may follow in the same job."""
     goal, layers = request.goal(), job.layers(job.original)
@@ -89,7 +103,11 @@ def prune_original(
     if isinstance(goal, Pattern):
         _exempt_misfits(layers, goal)
     idle = request.max_drop is None and _has_enough_zeros(job, goal)
-    pruner, _ = Pruner(job, layers), job.user_measure  # its mistakes show before the slow work
+    kernels = following.kernels if following else FLOAT_COSTS
+    pruner, _ = (
+        Pruner(job, layers, kernels),
+        job.user_measure,
+    )  # its mistakes show before the slow work
     notes, verdict, search = [], None, None
     if idle and amount and sparsity(layers) > amount + 0.005:
         notes.append(f"{sparsity(layers):.1%} of the weights were zero already; they stay so.")
@@ -102,12 +120,21 @@ def prune_original(
         judge = job.judge(float(request.max_drop))
         pruner.expect_error(first_error(judge))
         free = [layer for layer in layers if not layer.exemption]
-        menus = sparsity_menus(job.original, free, pruner.errors(), request.stopwatch)
-        searcher = Searcher(job.original, menus, pruner.candidate, judge, request.stopwatch)
-        chosen, search = searcher.run()
+        stopwatch, finish = following or request.stopwatch, following or (lambda model: model)
+        menus = sparsity_menus(job.original, free, pruner.errors(), stopwatch, kernels)
+        searcher = Searcher(
+            finish(job.original),
+            menus,
+            lambda *how: finish(pruner.candidate(*how)),
+            judge,
+            stopwatch,
+        )
+        chosen, search = searcher.run(following.unpruned_drop if following else 0.0)
         pruned, amount = plain_copy(job.original), sparsity(layers)
         if chosen and chosen.model is not None:
             pruned, amount, verdict = chosen.model, chosen.amount, chosen.verdict
+            if following:  # the summary is of pruning alone
+                pruned, verdict = following.source(chosen.model), None
         notes += searcher.warnings
     seconds = time.perf_counter() - start
 

@@ -17,7 +17,7 @@ from convswap.compress.analysis.layers import NamedConv, sparsity
 from convswap.compress.analysis.walk import LayerWalk
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
-from convswap.compress.prune.costs import gains_from_zeros
+from convswap.compress.prune.costs import KernelCosts, gains_from_zeros
 from convswap.compress.prune.masks import Pattern, Quota
 from convswap.compress.prune.refinement import refine
 from convswap.compress.prune.refit import LayerFit, Refit, by_magnitude, scarcity
@@ -62,12 +62,15 @@ class _Solved:
 
 
 class Pruner:
-    def __init__(self, job: CompressionJob, layers: Sequence[NamedConv]) -> None:
+    def __init__(
+        self, job: CompressionJob, layers: Sequence[NamedConv], kernels: KernelCosts
+    ) -> None:
+        self._kernels = kernels
         self._model, self._layers, self._calibration = job.original, layers, job.calibration
         self._seed, self._progress, self._signature = job.seed, job.progress, job.signature
         self._effort = BUILTIN_EFFORT if job.calibration.kind == "builtin" else FULL_EFFORT
         self._recorded = job.record(job.original)
-        self._refined = False
+        self._refined = self._timed = False
         self._solved: dict[str, _Solved] = {}
 
     def method(self) -> str:
@@ -123,6 +126,7 @@ class Pruner:
 
     def candidate(self, zeros: Mapping[str, int], afresh: bool) -> nn.Module:
         """Unless `afresh`, from the last walk's statistics, solving only the layers that differ."""
+        self._timed = True  # a search gives zeros only to layers that were seen to gain
         if afresh:
             return self._written(self._walk(zeros, remember=True))
         replaced: dict[int, Tensor] = {}
@@ -167,7 +171,7 @@ class Pruner:
             # A layer fitted on few pixels does worse on other images than its own suggest.
             shortage = scarcity(layer.conv.out_channels, self._calibration.images * sum(pixels))
             errors = errors * math.sqrt(1 + min(shortage, _MOST_SCARCITY))
-        return budget.Tradeoff(layer, pixels, errors)
+        return budget.Tradeoff(layer, pixels, errors, self._kernels)
 
     def _walk(self, quotas: Mapping[str, Quota], remember: bool) -> dict[int, Tensor]:
         walk = LayerWalk(self._recorded, self._calibration.batches)
@@ -203,12 +207,19 @@ class Pruner:
     def _solve(self, layer: NamedConv, solved: _Solved, quota: Quota) -> Mapping[int, Tensor]:
         if solved.replaced is None or solved.quota != quota:
             weight, measured = self._recorded.weight(layer.name), self._sensitivities[layer.name]
-            solved.quota = quota
+            solved.quota, quota = quota, self._placed(layer, quota)
             if solved.fit:
                 solved.replaced = solved.fit.prune(quota, measured, self._effort)
             else:
                 solved.replaced = {id(weight): by_magnitude(weight, quota, measured)}
         return solved.replaced
+
+    def _placed(self, layer: NamedConv, quota: Quota) -> Quota:
+        """Zeros that are too few to make the layer faster are left free to go anywhere."""
+        if not isinstance(quota, int) or quota <= layer.zeros:
+            return quota
+        dense, sparse = self._tradeoff(layer).cost(np.array([0, quota / layer.size]))
+        return self._kernels.quota(layer.conv, quota) if sparse < dense or self._timed else quota
 
     def _in_order(self, names: Mapping[str, Quota]) -> list[NamedConv]:
         return sorted((layer for layer in self._layers if layer.name in names), key=self._positions)

@@ -8,7 +8,7 @@ also fitted on its own original weights, as if they were one more input.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from convswap.compress.analysis.covariance import Covariance
 from convswap.compress.analysis.regression import Regression
-from convswap.compress.prune.masks import Quota, survivors
+from convswap.compress.prune.masks import Quads, Quota, survivors
 
 # What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
 # calibration photographs.
@@ -95,9 +95,11 @@ def _alternate(
         pull = (goal - dual).add_(sparse, alpha=penalty)
         dense = solve(pull.add_(dense, alpha=_INVERTED_PENALTY - penalty))
         wanted = sparse.lerp(dense, _RELAXATION).add_(dual, alpha=1 / penalty)
-        now = quota
+        now, share = quota, 1 - max(1 - done / (_RAMP * effort.iterations), 0) ** 3
         if isinstance(quota, int):
-            now = round(quota * (1 - max(1 - done / (_RAMP * effort.iterations), 0) ** 3))
+            now = round(quota * share)
+        elif isinstance(quota, Quads):
+            now = replace(quota, zeros=round(quota.zeros * share))
         mask = survivors(wanted.abs().mul_(weighting), allowed, now)
         sparse = wanted * mask
         dual = wanted.sub_(sparse).mul_(penalty)

@@ -13,6 +13,7 @@ import numpy as np
 from convswap.codegen.dot import dot_for, load_span, pick, picking_span
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div
+from convswap.codegen.target import host_target
 from convswap.codegen.values import Index, Pointer
 from convswap.ir.plan import Tiling
 from convswap.ir.quantization import QUAD
@@ -24,6 +25,12 @@ from convswap.kernels.cpu.int8.chunks import Chunks
 from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
 from convswap.kernels.cpu.int8.product import best_length
 from convswap.kernels.cpu.int8.source import Source
+
+
+def sparse_span() -> int | None:
+    """On this processor, or None if the kernel does not run here."""
+    target = host_target()
+    return picking_span(target) if dot_for(target).sum_width == 32 else None
 
 
 class Int8Ellr(Direct):

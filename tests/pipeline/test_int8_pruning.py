@@ -1,0 +1,83 @@
+"""Zeros in the places that the sparse int8 kernel can use, and the search over both steps."""
+
+import pytest
+import torch
+from torch import nn
+
+from convswap.compress.analysis.stopwatch import LayerSeconds
+from convswap.compress.prune.masks import Quads, survivors
+from convswap.frontend.module.wrapper import implementations
+from convswap.kernels.cpu.int8.ellr import sparse_span
+from convswap.pipeline import int8_step
+from convswap.pipeline.stopwatch import PipelineStopwatch
+from tests.cases.int8_models import in_int8, int8_names
+from tests.cases.pruning import images
+
+
+def pointwise():
+    layers = [nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 1), nn.ReLU(), nn.Conv2d(64, 8, 1)]
+    return nn.Sequential(*layers).eval()
+
+
+def closeness(model):
+    x = images(4)
+    expected = model(x).detach()
+    return lambda other: -float((other(x) - expected).norm() / expected.std(0).norm() / 2)
+
+
+@pytest.mark.parametrize(("span", "channels"), [(16, 48), (64, 64), (64, 72)])
+def test_every_row_keeps_its_largest_weights_in_equally_many_quads(span, channels):
+    scores = torch.rand(1, 6, 3, channels) * torch.tensor([1, 1e-3, 2])[:, None]
+    quota = Quads(scores.numel() // 2, span, channels)
+    mask = survivors(scores.flatten(2), scores.flatten(2) > 0, quota).view(scores.shape)
+    assert 0 <= (~mask).sum() - quota.zeros < 4 * 6
+    assert not mask[:, :, 1].any()
+    for kept, own in zip(mask.split(span, 3), scores.split(span, 3), strict=True):
+        counts = kept.sum(3)
+        assert (counts == counts[:, :1]).all()
+        assert not (counts % 4).any()
+        assert (own.where(kept, 9).amin(3) >= own.where(~kept, 0).amax(3)).all()
+
+
+@pytest.mark.skipif(not sparse_span(), reason="needs a dot-product instruction")
+def test_pruning_for_int8_gives_the_sparse_kernel_its_zeros():
+    fast = in_int8(pointwise(), prune=0.6, force="ellr")
+    counts = (fast.state_dict()["2.weight"] != 0).view(64, -1, sparse_span()).sum(2)
+    assert counts.amax(0).sum() <= 64 * 0.45
+    assert "2" in int8_names(fast)
+    assert ("2", "ellr") in implementations(fast, images(1))
+
+
+@pytest.fixture
+def zeros_pay(monkeypatch):
+    def layers(self, model, quantized=None):
+        weights = (each for each in model.parameters() if each.dim() == 4)
+        for name, layer in (quantized or {}).items():
+            layer.integers(model.get_parameter(name))  # the probes are still on their grids
+        return {id(w): LayerSeconds(1.2 * int(w.count_nonzero()), w.numel()) for w in weights}
+
+    def models(self, models, quantized=()):
+        return [float(sum(w.count_nonzero() for w in model.parameters())) for model in models]
+
+    monkeypatch.setattr(int8_step, "sparse_span", lambda: 64)
+    monkeypatch.setattr(PipelineStopwatch, "layers", layers)
+    monkeypatch.setattr(PipelineStopwatch, "models", models)
+
+
+def test_the_limit_holds_for_pruning_and_quantising_together(zeros_pay):
+    measure = closeness(model := pointwise())
+    fast = in_int8(model, max_drop=0.15, evaluate=measure)
+    assert [step.kind for step in fast.report.steps] == ["pruning", "quantisation"]
+    unpruned, *tried = fast.report.pruning.search.points
+    (chosen,) = (point for point in tried if point.chosen)
+    assert 0 < unpruned.drop < chosen.drop <= 0.15
+    assert -measure(fast) == pytest.approx(chosen.drop, rel=0.05)
+    assert int8_names(fast)
+
+
+def test_a_limit_too_tight_for_int8_leaves_float32(zeros_pay):
+    measure = closeness(model := pointwise())
+    fast = in_int8(model, max_drop=1e-5, evaluate=measure)
+    assert not int8_names(fast)
+    assert int8_step.OVER_THE_LIMIT in fast.report.quantization.float_layers()
+    assert -measure(fast) <= 1e-5
