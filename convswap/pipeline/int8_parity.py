@@ -18,6 +18,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.spec import shape_of
 from convswap.ops.region import Region
 from convswap.pipeline.parity import Difference, difference, fresh_inputs
 from convswap.report.data import Parity
@@ -111,7 +112,7 @@ def _simulate(
     """With `flips`, each layer's input first moves by up to half a byte, at random."""
     values = dict(enumerate(inputs))
     last_reader = {i: value for value, each in region.numbered.items() for i in each.inputs}
-    for value, operation in region.numbered.items():
+    for value, operation in region.at(region.shapes([*map(shape_of, inputs)])).items():
         arguments = [values[i] for i in operation.inputs]
         if layer := layers.get(value):
             x = arguments[0]
