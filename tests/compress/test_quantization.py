@@ -107,6 +107,14 @@ def test_channels_on_very_different_scales_are_rounded_alike():
     assert list(result.layers) == ["0.weight"]
 
 
+def test_a_feature_that_had_yet_to_fire_is_not_clipped():
+    linear, x = nn.Linear(256, 64), torch.rand(64, 256) / 20
+    x[torch.arange(64), torch.arange(64)] = 10
+    _, layer = rounding_of(linear, x).round(1)
+    unseen = torch.full((1, 256), 5.0)
+    assert (layer.input.round(unseen) - unseen).abs().max() < 0.2
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,6 +15,8 @@ from convswap.compress.quantize.rounding import WeightRounding, coarse
 from convswap.ir.quantization import LARGEST_BYTE, Quantization
 
 _SURPRISE, _MOST_MARGIN = 0.9, 3.0
+# Where features seldom fire, the next may be any, so each gets this share of the widest range.
+_SHARE_IF_RARE = 0.3
 _TOLERATED = 1.1  # times the least error, in return for wider ranges
 # A channel may have been silent by chance, so it counts for at least these shares of a typical one.
 _LEAST_RANGE, _LEAST_ENERGY = 0.25, 0.1
@@ -28,7 +30,9 @@ class Reach:
 
     def __init__(self, extremes: Tensor, density: Tensor) -> None:
         self._density = density
-        reach = extremes.amax(0).double() * _margin(extremes)
+        margin = _margin(extremes)
+        self._least_share = _SHARE_IF_RARE * min((margin - 1) / (_MOST_MARGIN - 1), 1) ** 2
+        reach = extremes.amax(0).double() * margin
         self._span = span = reach.sum(0)
         typical = float(span[span > 0].median()) if span.any() else 1.0
         self._width = span.clamp_min(max(_LEAST_RANGE * typical, _SMALLEST_RANGE))
@@ -56,6 +60,7 @@ class Reach:
         energy = torch.stack([reader.own_energy() for reader in readers]).mean(0) * scale.square()
         energy += _LEAST_ENERGY * energy.mean()
         least = self._span * scale / LARGEST_BYTE
+        least = least.clamp_min(self._least_share * least.max())
         ideal = energy ** (1 / 3)
         steps = torch.maximum(least, _WIDENINGS[:, None] * ideal * least.mean() / ideal.mean())
         weight_step = steps.mean(1) / min(reader.typical_integer() for reader in readers)
