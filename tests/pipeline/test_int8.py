@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import convswap
@@ -137,6 +138,30 @@ class Unusual(nn.Module):
         y = self.body(x)
         y = y if y.sum() > -1e9 else -y
         return y, self.head(y).argmax(-1)
+
+
+class Reshaping(nn.Module):
+    """Sizes are read, features are the last axis, and a weight is also used transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.tied = nn.Conv2d(3, 8, 3, 2), nn.Conv2d(8, 8, 3)
+        self.mix, self.head = nn.Linear(8, 8), nn.Linear(8 * 36, 8)
+
+    def forward(self, x):
+        y = F.conv_transpose2d(self.tied(self.stem(x).relu()), self.tied.weight)
+        y = self.mix(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        y = F.avg_pool2d(F.interpolate(y, size=x.shape[2:]), 2)
+        return self.head(y.reshape(x.size(0), -1))
+
+
+def test_regions_that_reshape(tmp_path):
+    model, x = Reshaping(), images(16)
+    fast = in_int8(model)
+    assert {"stem", "mix"} <= int8_names(fast) and fast.report.parity.passed
+    assert relative_error(fast(x), model(x)) < 0.15
+    convswap.save(fast, tmp_path / "file")
+    assert torch.equal(convswap.load(tmp_path / "file")(x), fast(x))
 
 
 def test_tied_layers_and_python_parts():
