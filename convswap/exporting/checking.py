@@ -47,8 +47,8 @@ def check(fast: OptimizedModel, binding: Path, threads: int) -> float | str:
         actual = [torch.from_numpy(array) for array in saved.values()]
     expected = _outputs(fast, calls)
     error, allowed = _largest_error(actual, expected), MODEL_TOLERANCE
-    if error > allowed and _is_lossy(fast):
-        # A last bit can flip a rounding, and flips spread until they amount to the step's own loss.
+    if error > allowed and _has_int8(fast):
+        # A last bit can flip a rounding, and flips spread until they amount to int8's own error.
         exact = _outputs(plain_copy(fast, share_parameters=True), calls)
         allowed = max(allowed, 2 * _largest_error(expected, exact))
     if not error <= allowed:
@@ -78,6 +78,6 @@ def _largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
     return max(scaled_error(a.flatten(), b) for a, b in zip(actual, expected, strict=True))
 
 
-def _is_lossy(fast: OptimizedModel) -> bool:
+def _has_int8(fast: OptimizedModel) -> bool:
     plans = (plan for graph in graphs_of(fast) for sizes in graph.plans for plan in sizes)
-    return any(plan.quantized or any(c.lossy for c in plan.choices.values()) for plan in plans)
+    return any(plan.quantized for plan in plans)

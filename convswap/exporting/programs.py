@@ -119,6 +119,12 @@ def _check_operation(flow: Dataflow, value: int, *, suspect: bool) -> None:
 def _generated(
     conv: Conv, spec: ConvSpec, wanted: Choice, target: Target
 ) -> tuple[Choice, PackedKernel]:
+    if wanted.lossy:
+        options = " and ".join(wanted.lossy)
+        raise InputError(
+            f"{conv.name} runs in PyTorch, since generated kernels have no {options}. "
+            "Optimise it without that"
+        )
     weight, bias = conv.weights()
     for choice in itertools.chain([wanted], _fastest_here(conv, spec)):
         adapted, built = build_nearest(choice, spec, weight, bias, target)
@@ -128,7 +134,9 @@ def _generated(
         registry.refusal(each, spec) for each in _generators(target) if each.name == "shift"
     )
     reason = "; ".join(dict.fromkeys(filter(None, refusals))) or "each failed when it was tried"
-    raise InputError(f"no generated kernel can run {conv.name}: {reason}. {REMEDY}")
+    raise InputError(
+        f"no generated kernel can run {conv.name or 'a convolution'}: {reason}. {REMEDY}"
+    )
 
 
 def _generators(target: Target) -> list[Native]:

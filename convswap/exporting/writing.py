@@ -142,6 +142,8 @@ def _stage(
         return None, f"{unchecked}, and has no {library.name}: {cause}."
     if not is_native(bundle.target):
         return None, f"{unchecked}: it is for another family of processors."
+    if os.statvfs(library).f_flag & os.ST_NOEXEC:
+        return None, f"{unchecked}: code cannot run from {tempfile.gettempdir()}. Set TMPDIR."
     found = check(fast, binding, bundle.target.threads)
     return (None, f"{unchecked}: {found}.") if isinstance(found, str) else (found, "")
 

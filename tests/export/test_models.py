@@ -1,7 +1,10 @@
 """Which models export, what their files compute, and how the rest are refused."""
 
+import os
+import runpy
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import graphs_of
 from convswap.standalone import tables
 from convswap.support.errors import InputError, ParityError
+from tests.benchmarks.test_networks import NETWORKS
 from tests.cases.graphs import Net, assert_same, block, conv, forced, image, no_warnings, randomised
 from tests.cases.int8_models import in_int8, int8_names
 from tests.cases.pruning import images
@@ -140,6 +144,28 @@ def test_int8(prune, tmp_path, bundles):
         convswap.export(fast, tmp_path)
 
 
+def test_the_wider_limit_of_int8_still_catches_a_wrong_export(tmp_path, monkeypatch):
+    fast = in_int8(randomised(nn.Sequential(nn.Conv2d(3, 8, 3), block())))
+    monkeypatch.setattr(tables.Tables, "fill", lambda *_: None)
+    with pytest.raises(ParityError, match="is off by"):
+        convswap.export(fast, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "shape", "precision"),
+    [
+        ("detector", 4, (3, 32, 64), None),
+        ("audio", 8, (1, 2000), None),
+        ("unet", 8, (3, 16, 16), "int8"),
+    ],
+)
+def test_other_kinds_of_network(name, width, shape, precision, tmp_path):
+    model = runpy.run_path(NETWORKS)[name](width).eval()
+    lossy = precision and {"precision": precision, "calibration": torch.randn(16, *shape)}
+    fast = forced(model, torch.randn(1, *shape), **lossy or {})
+    assert_exports(fast, fast if lossy else model, tmp_path, torch.randn(3, *shape))
+
+
 def test_a_model_that_was_no_faster_exports_all_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr("convswap.pipeline.acceptance.measurably_faster", lambda _: False)
     fast = convswap.optimize(model := randomised(block()), image())
@@ -169,6 +195,9 @@ NOT_NATIVE = {
     "its to after a": lambda s, x: s.a(x).to(torch.float16),
     "its cat after a": lambda s, x: torch.cat([s.a(x).flatten(1), x.new_ones(x.size(0), 1)], 1),
     "since its weights depend on the input": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
+    "no generated kernel can run a convolution: the stride": lambda s, x: F.conv2d(
+        x, s.a.weight, stride=2000
+    ),
     "output mixes the images of a batch": lambda s, x: s.a(x).flip(0),
     "every tensor must start with the batch": lambda s, x: s.a(x).transpose(0, 1),
     "not all that it returns is computed": lambda s, x: (s.a(x), s.b.weight),
@@ -203,6 +232,7 @@ def test_models_in_another_state_are_refused(tmp_path, monkeypatch):
         refused("holds at most 1,000", fast.float())
     fast.a = nn.Identity().eval()
     refused("modules have changed", fast)
+    refused("a runs in PyTorch.*compress_rate", forced(model, force="fft", compress_rate=10))
     refused("input x is torch.uint8", forced(net(lambda s, x: s.a(x / 255)), image().byte()))
     assert not list(tmp_path.iterdir())
 
@@ -287,3 +317,9 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     (tmp_path / "main.c").write_text(blocks(page, "c")[0])
     printed = succeeded(blocks(page, "sh")[1], shell=True).decode()
     assert printed == f"class {names['network'](names['image']).argmax()}\n"
+
+
+def test_a_temporary_folder_that_runs_no_code_is_named(fast, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    with pytest.warns(UserWarning, match="not been checked.*Set TMPDIR"):
+        assert len(convswap.export(fast, tmp_path)) == len(FILES)
