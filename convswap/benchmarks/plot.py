@@ -1,4 +1,4 @@
-"""A sweep's crossovers, drawn."""
+"""The benchmarks' plots."""
 
 from __future__ import annotations
 
@@ -46,6 +46,30 @@ def draw_sweep(figure: Any, rows: Sequence[Row], axis: str, title: str, path: Pa
     plot.grid(alpha=0.3)
     figure.suptitle(title, fontsize="medium")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
+    """Speed against loss, with a labelled point for each engine."""
+    plot = figure.subplots()
+    for peer, label, marker in ((False, "convswap", "o"), (True, "peers", "s")):
+        own = [row for row in rows if row["peer"] == peer]
+        points = [(row["kl_divergence"], row["batch"] / row["seconds"]) for row in own]
+        plot.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker)
+        for row, point in zip(own, points, strict=True):
+            plot.annotate(row["engine"], point, (5, -3), textcoords="offset points", size="small")
+    plot.set_xscale("symlog", linthresh=0.1, linscale=3)
+    plot.xaxis.set_major_formatter("{x:g}")
+    plot.set_xticks([0, 0.02, 0.04, 0.06, 0.08, 0.1, 1])
+    plot.set(xlabel="mean KL divergence from the original", ylabel="images per second")
+    plot.set(xlim=(-0.004, 30 * max(row["kl_divergence"] for row in rows) or 1), ylim=(0, None))
+    plot.grid(alpha=0.3)
+    plot.legend(loc="lower right", frameon=False)
+    figure.suptitle(title, fontsize="medium")
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     with atomic_path(path) as partial:
         figure.savefig(partial, format=_format(path), dpi=130)
 
