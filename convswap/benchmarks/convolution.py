@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -38,6 +39,10 @@ from convswap.tuning.trials import try_implementations
 BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torch.channels_last}
 # Input and output as float32, as the reference, as a candidate's copies and as the error's terms.
 LIVE_COPIES = 6
+# On a CPU, tilings are compared on as many images as take this much arithmetic.
+_TUNING_MULTIPLY_ADDS = 2**30
+_ROUNDS = 5
+_OVERRUN = 10  # times the budget, beyond which fewer rounds are run
 
 
 @dataclass(frozen=True)
@@ -80,11 +85,18 @@ def tune(
 ) -> Choice:
     """The fastest correct tiling of an implementation. Raises the reason if it has none."""
     (best,) = try_implementations(
-        spec, weight, bias, [name], options={name: options}, budget=budget
+        _few_images(spec), weight, bias, [name], options={name: options}, budget=budget
     )
     if best.choice is None or best.seconds is None:
         raise (ParityError if best.failed_parity else InputError)(best.reason)
     return best.choice
+
+
+def _few_images(spec: ConvSpec) -> ConvSpec:
+    if spec.device != "cpu":
+        return spec
+    enough = max(_TUNING_MULTIPLY_ADDS // replace(spec, batch=1).multiply_adds, 1)
+    return replace(spec, batch=min(spec.batch, enough))
 
 
 def _float64_reference(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -121,14 +133,23 @@ def measure_convolution(
         return rows
 
     calls: dict[int, Callable[[], Tensor]] = {}
+    round_seconds = 0.0
     for index, (name, options) in enumerate(entries):
         progress("Tuning", index, len(rows))
         with reason_into(rows[index]):
-            calls[index] = _checked_call(problem, name, options, budget, rows[index])
+            calls[index], once = _checked_call(
+                problem, name, options, budget / len(rows), rows[index]
+            )
+            round_seconds += once
     progress("Tuning", len(rows), len(rows))
 
     seconds = time_interleaved(
-        calls, budget=budget, device=spec.device, progress=percent_of(progress, "Timing")
+        calls,
+        budget=budget,
+        min_rounds=_rounds_within(budget, round_seconds),
+        device=spec.device,
+        warm=spec.device == "cpu",
+        progress=percent_of(progress, "Timing"),
     )
     baselines = [spread for index, spread in seconds.items() if index < len(BASELINES)]
     baseline = min(baselines, key=lambda spread: spread.median, default=None)
@@ -138,9 +159,17 @@ def measure_convolution(
     return rows
 
 
+def _rounds_within(budget: float, round_seconds: float) -> int:
+    """Calls of under a second in all get every round, whatever the budget."""
+    if round_seconds < 1:
+        return _ROUNDS
+    return min(max(int(_OVERRUN * budget / round_seconds), 1), _ROUNDS)
+
+
 def _checked_call(
     problem: Problem, name: str, options: Tiling, budget: float, row: Row
-) -> Callable[[], Tensor]:
+) -> tuple[Callable[[], Tensor], float]:
+    """The call, and the seconds that it took once."""
     lossy = False
     if name in BASELINES:
         build = partial(problem.baseline, BASELINES[name])
@@ -156,24 +185,31 @@ def _checked_call(
         row["peak_bytes"] += sum(constant.nbytes for constant in step.constants)
         row["peak_bytes"] += torch.get_num_threads() * step.kernel.scratch_bytes
     call = partial(step, problem.x)
-    row |= {"max_error": scaled_error(call(), problem.expected), "tolerance": problem.tolerance}
+    start = time.perf_counter()
+    result, once = call(), time.perf_counter() - start
+    row |= {"max_error": scaled_error(result, problem.expected), "tolerance": problem.tolerance}
     if not lossy:
         require_close(row["max_error"], problem.tolerance)
         row["passed"] = True
     if name == "fft":
         row["phase_seconds"] = _fft_phases(problem, choice)
-    return call
+    return call, once
 
 
 def _fft_phases(problem: Problem, choice: Choice) -> dict[str, float]:
-    """Of the form in torch operations: the generated kernel interleaves its phases."""
+    """Of the form in torch operations: the generated kernel interleaves its phases.
+
+    A large batch's are those of its first images, scaled up.
+    """
     in_torch = registry.find("fft", "ops")
     assert in_torch is not None
     if in_torch.decline(problem.spec):
         return {}
     tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(problem.spec, 1.0)[0]
-    arguments = (problem.spec, problem.weight, problem.bias, {**tiling, **choice.lossy}, problem.x)
-    return {phase: spread.median for phase, spread in time_phases(*arguments).items()}
+    few, options = _few_images(problem.spec), {**tiling, **choice.lossy}
+    phases = time_phases(few, problem.weight, problem.bias, options, problem.x[: few.batch])
+    scale = problem.spec.batch / few.batch
+    return {phase: spread.median * scale for phase, spread in phases.items()}
 
 
 def _describe(spec: ConvSpec) -> Row:

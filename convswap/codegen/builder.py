@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
+from convswap.codegen.compiler import ENTRY_POINT
 from convswap.codegen.target import Target
 from convswap.codegen.values import (
     Flag,
@@ -25,7 +26,6 @@ from convswap.codegen.values import (
     index_name,
 )
 
-ENTRY_POINT = "entry_point"
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 

@@ -8,13 +8,17 @@ import threading
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
+from typing import TYPE_CHECKING
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from convswap.codegen.builder import ENTRY_POINT
-from convswap.codegen.target import Target
 from convswap.support import cache as disk
+
+if TYPE_CHECKING:  # it leads to torch, which worker processes do without
+    from convswap.codegen.target import Target
+
+ENTRY_POINT = "entry_point"
 
 # The loader may put code and its constants more than 2 GiB apart, and aborts the process if a
 # relative address then does not fit. The large code model has none.
@@ -43,9 +47,18 @@ class MachineCode:
 _loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictionary()
 
 
-def compile_source(source: str, target: Target) -> MachineCode:
+def _key(source: str, target: Target) -> str:
     machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, target.features)
-    key = f"{machine_key}\n{source}"
+    return f"{machine_key}\n{source}"
+
+
+def is_compiled(source: str, target: Target) -> bool:
+    key = _key(source, target)
+    return key in _loaded or disk.read("kernels", key) is not None
+
+
+def compile_source(source: str, target: Target) -> MachineCode:
+    key = _key(source, target)
     with _lock:
         if code := _loaded.get(key):
             return code

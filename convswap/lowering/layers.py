@@ -38,8 +38,7 @@ def layer_specs(
     flow: Dataflow, dtype: torch.dtype, device: str, target: Target
 ) -> dict[int, ConvSpec]:
     """Each convolution as it is tuned and built: on the images that go through it together."""
-    in_passes = device == "cpu" and dtype == torch.float32
-    pass_size = min(flow.batch, images_in_cache(flow, target)) if in_passes else flow.batch
+    pass_size = min(flow.batch, images_in_cache(flow, target)) if device == "cpu" else flow.batch
     whole_batch, specs = takes_whole_batch(flow, target), {}
     for value, conv in flow.region.convs.items():
         inputs = tuple(flow.input_types(value))

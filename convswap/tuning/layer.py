@@ -15,7 +15,7 @@ from convswap.ops.conv import Conv
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
 from convswap.tuning.rules.ruleset import RuleSet
-from convswap.tuning.trials import best_per_implementation, run_trials, verify
+from convswap.tuning.trials import Contest, best_per_implementation, verify
 from convswap.tuning.verification import Probe
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
@@ -87,28 +87,28 @@ class Layer:
     def _forced(self) -> bool:
         return self._required is not None and self._required == self._settings.force
 
-    def measure(self, known: dict[str, list[Candidate]]) -> None:
-        """Time the proposals, unless `known` or the cache has them for a layer like this one."""
-        trials = known.get(self.key) or timing_cache.recall(self.spec.device, self.key)
-        if trials is None:
-            forced = self._required if self._forced else None
-            weight, bias = self.conv.weights()
-            try:
-                trials = run_trials(
-                    self.spec,
-                    weight,
-                    bias,
-                    self._proposals,
-                    evict_bytes=self._settings.evict_bytes,
-                    forced=forced,
-                )
-            except ParityError as error:
-                raise ParityError(f"{self.conv.name}: {error}") from None
-            if any(trial.failed_parity or trial.reason.startswith("failed") for trial in trials):
-                self.trials = trials  # a failure may be down to these weights or this moment
-                return
-            timing_cache.remember(trials, self.spec.device, self.key)
-        self.trials = known[self.key] = trials
+    def recall(self) -> bool:
+        """Take the trials of a layer like this one from the cache, if they are there."""
+        self.trials = timing_cache.recall(self.spec.device, self.key) or []
+        return bool(self.trials)
+
+    def contest(self) -> Contest:
+        return Contest(
+            self.spec,
+            self.conv.weights,
+            self.density,
+            self._proposals,
+            evict_bytes=self._settings.evict_bytes,
+            forced=self._required if self._forced else None,
+        )
+
+    def remember(self, trials: list[Candidate]) -> bool:
+        """Whether they hold for other layers too: a failure may be down to these weights."""
+        self.trials = trials
+        if any(trial.failed_parity or trial.reason.startswith("failed") for trial in trials):
+            return False
+        timing_cache.remember(trials, self.spec.device, self.key)
+        return True
 
     def contenders(self) -> list[tuple[float, Choice]]:
         """What may be chosen, best first, with seconds that favour the simpler one in a tie."""

@@ -13,7 +13,7 @@ from convswap.kernels import registry
 from convswap.kernels.cpu.generated import Native
 from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.support.timer import time_interleaved
-from convswap.tuning.trials import wants_channels_last
+from convswap.tuning.race import wants_channels_last
 
 # Leaving a native stretch and entering the next costs about this much Python.
 _CALL_SECONDS = 20e-6

@@ -18,7 +18,7 @@ from convswap.runtime.steps import NativeStep
 from convswap.support.timer import time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 from convswap.tuning import timing_cache
-from convswap.tuning.trials import arena_buffers, native_seconds
+from convswap.tuning.race import arena_buffers, native_seconds
 
 # Breaking a stretch also costs Python, copies and cold caches, so torch must win clearly.
 _TORCH_LEAD, _BREAK_SECONDS = 3.0, 500e-6

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from convswap.codegen.target import host_target
-from convswap.ir.plan import Candidate, LayerDecision, RegionPlan, Tiling
+from convswap.ir.plan import LayerDecision, RegionPlan, Tiling
 from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.kernels.registry import implementation_names
@@ -25,9 +26,10 @@ from convswap.tuning import timing_cache
 from convswap.tuning.layer import Layer, TuningSettings
 from convswap.tuning.layouts import Kind, cheapest_path, conversion_seconds, kind_of
 from convswap.tuning.operations import better_in_torch
+from convswap.tuning.race import ballast
 from convswap.tuning.rehearsal import Choices, Rehearsal
 from convswap.tuning.rules.ruleset import RuleSet
-from convswap.tuning.trials import ballast
+from convswap.tuning.search import measure_layers
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,7 @@ def plan_regions(
     regions = [_layers(call, flow, settings) for call, flow in zip(calls, flows, strict=True)]
 
     every_layer = [layer for layers in regions for layer in layers.values()]
-    known: dict[str, list[Candidate]] = {}
-    for done, layer in enumerate(every_layer):
-        report("Timing candidates", done, len(every_layer))
-        layer.measure(known)
-    report("Timing candidates", len(every_layer), len(every_layer))
+    measure_layers(every_layer, partial(report, "Timing candidates"))
 
     results: list[tuple[RegionPlan, list[LayerDecision]]] = []
     for call, flow, layers in zip(calls, flows, regions, strict=True):

@@ -21,8 +21,10 @@ from convswap.tuning.verification import random_tensor
 
 _CLOSE = 1.25
 _CHALLENGERS = 2
-_BUDGET = 1.5  # seconds for each comparison
+_BUDGET = 0.75  # seconds for each comparison
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
+# A run this long leaves nothing in the caches, and varies little.
+_LONG_RUN = 0.02
 
 Choices = dict[int, Choice]
 
@@ -32,10 +34,10 @@ class Rehearsal:
         self._flow, self._layers = flow, layers
         spec = next(iter(layers.values())).spec
         self._device, self._in_cache = spec.device, images_in_cache(flow, host_target())
-        # A few passes for each thread show as much as a larger batch would.
+        # A pass or two for each thread shows as much as a larger batch would.
         self._batch = flow.batch
         if spec.batch < self._batch:
-            self._batch = min(self._batch, max(2 * spec.batch, 4) * torch.get_num_threads())
+            self._batch = min(self._batch, max(spec.batch, 2) * max(torch.get_num_threads(), 2))
         self._layout = (
             torch.channels_last if outside is Kind.CHANNELS_LAST else torch.contiguous_format
         )
@@ -81,19 +83,29 @@ class Rehearsal:
         ]
         if len(variants) == 1:
             return choices
+        # One pass shows each kernel's time as well as several would.
+        threads = host_target().threads if schedule.pass_per_thread else 1
+        inputs = [x[: threads * (schedule.images_per_pass or self._in_cache)] for x in self._inputs]
         profiles: list[list[dict[int, float]]] = [[] for _ in variants]
 
         def record(number: int, executable: Executable) -> None:
-            profiles[number].append(executable.profile(self._inputs, schedule))
+            profiles[number].append(executable.profile(inputs, schedule))
 
         calls = {
             n: functools.partial(record, n, self._executable(v)) for n, v in enumerate(variants)
         }
         # The lead-in brings back whatever part of a small network would have stayed in cache.
+        calls[0]()
+        lead_in = int(sum(profiles[0].pop().values()) < _LONG_RUN)
         time_interleaved(
-            calls, budget=_BUDGET, min_rounds=_FEWEST_ROUNDS, max_rounds=_MOST_ROUNDS, lead_in=1
+            calls,
+            budget=_BUDGET,
+            min_rounds=_FEWEST_ROUNDS,
+            max_rounds=_MOST_ROUNDS,
+            lead_in=lead_in,
+            warm=True,
         )
-        timed = [runs[2::2] for runs in profiles]
+        timed = [runs[lead_in :: lead_in + 1] for runs in profiles]
 
         def score(value: int, number: int) -> float:
             pairs = zip(timed[number], timed[0], strict=True)

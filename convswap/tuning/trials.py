@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from convswap.codegen.memory import gather
+from convswap.codegen.workers import CompilerPool
 from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.ir.types import ValueType
 from convswap.kernels import registry
 from convswap.kernels.base import Step
 from convswap.lowering.layers import density_class, density_of
-from convswap.runtime.cuda_graph import without_launch_cost
+from convswap.ops.base import Weights
 from convswap.runtime.steps import NativeStep, step_for
 from convswap.support.errors import InputError, ParityError
-from convswap.support.timer import time_interleaved
+from convswap.support.threads import usable_threads
+from convswap.tuning.layouts import Kind, kind_of
+from convswap.tuning.race import Race
 from convswap.tuning.verification import Probe
-
-_FIRST_ROUNDS, _FINAL_ROUNDS = 3, 9
-_STILL_IN_THE_RACE = 1.3  # times the leader's first showing
 
 
 def try_implementations(
@@ -49,33 +47,96 @@ def run_trials(
     proposals: Mapping[str, Tiling],
     *,
     in_network: bool = True,
-    evict_bytes: int = 0,
-    forced: str | None = None,
     budget: float = 0.0,
 ) -> list[Candidate]:
-    """A candidate for every tiling of every proposal, timed unless it fails.
+    """A candidate for every tiling of every proposal, timed unless it fails."""
+    density = density_of(weight)
+    contest = Contest(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
+    with CompilerPool(usable_threads()) as pool:
+        contest.enter(contest.untried, pool)
+        pool.finish()
+    contest.judge(budget)
+    return contest.trials
+
+
+class Contest:
+    """The trials of one layer, in as many heats as its caller wants.
 
     `in_network` times each as it would run among neighbours of its own kind: in its own layout, and
-    a generated kernel without the cost of a call. Before each run, `evict_bytes` of other memory
-    pass through the cache, as the rest of a network's weights do. A `forced` failure is raised.
+    a generated kernel without the cost of a call. Between runs, `evict_bytes` of other memory pass
+    through the cache, as the rest of a network's weights do. A `forced` failure is raised.
     """
-    probe = Probe(spec, weight, bias)
-    trials: list[Candidate] = []
-    steps: dict[int, Step] = {}
-    for name, options in proposals.items():
-        choices = list(_choices(name, options, spec, density_class(density_of(weight))))
-        if not choices:
-            trials.append(Candidate(name, reason=registry.accepting(name, spec, options)[1]))
-        for choice in choices:
-            trial, step = verify(choice, spec, weight, bias, probe, forced=name == forced)
+
+    def __init__(
+        self,
+        spec: ConvSpec,
+        weights: Weights,
+        density: float,
+        proposals: Mapping[str, Tiling],
+        *,
+        in_network: bool = True,
+        evict_bytes: int = 0,
+        forced: str | None = None,
+    ) -> None:
+        self.spec, self.density, self._weights = spec, density, weights
+        self._in_network, self._evict_bytes, self._forced = in_network, evict_bytes, forced
+        self.trials: list[Candidate] = []
+        self.untried: list[Choice] = []  # each method's best guess first
+        self._entered: list[tuple[Choice, Step | None]] = []
+        for name, options in proposals.items():
+            choices = list(_choices(name, options, spec, density_class(density)))
+            if not choices:
+                self.trials.append(
+                    Candidate(name, reason=registry.accepting(name, spec, options)[1])
+                )
+            self.untried += choices
+
+    def enter(self, choices: Sequence[Choice], pool: CompilerPool) -> None:
+        """Pack the next heat's generated kernels, and start compiling them."""
+        leader = self.native_leader()
+        self.untried = [choice for choice in self.untried if choice not in choices]
+        self._constants = self._weights()
+        # An earlier leader runs again, which puts both heats on one scale.
+        for choice in (*choices, *([leader.choice] if leader and leader.choice else [])):
+            step = None
+            if kind_of(choice) is Kind.NATIVE:
+                with contextlib.suppress(Exception):  # `verify` meets it again, and reports it
+                    step = step_for(replace(choice, lossy={}), self.spec, *self._constants)
+            if isinstance(step, NativeStep):
+                pool.submit(step.kernel.source, step.kernel.target)
+            self._entered.append((choice, step))
+
+    def judge(self, budget: float = 0.0) -> None:
+        """Verify and time what was entered."""
+        entered, self._entered = self._entered, []
+        (weight, bias), leader = self._constants, self.native_leader()
+        del self._constants
+        probe = Probe(self.spec, weight, bias)
+        heat: list[Candidate] = []
+        steps: dict[int, Step] = {}
+        for choice, packed in entered:
+            forced = choice.implementation == self._forced
+            # One step must not find its weights in the cache because another has just run.
+            own = weight.clone() if packed is None and self._evict_bytes else weight
+            trial, step = verify(choice, self.spec, own, bias, probe, forced=forced, exact=packed)
             if step is not None:
-                steps[len(trials)] = step
-            trials.append(trial)
-    choices_by_number = {number: trials[number].choice for number in steps}
-    race = _Race(spec, probe, steps, choices_by_number, in_network, evict_bytes)
-    for number, seconds in race.run(budget).items():
-        trials[number] = replace(trials[number], seconds=seconds)
-    return trials
+                steps[len(heat)] = step
+            heat.append(trial)
+        choices = {number: heat[number].choice for number in steps}
+        race = Race(self.spec, probe, steps, choices, self._in_network, self._evict_bytes)
+        seconds, scale = race.run(budget), 1.0
+        if leader and leader.seconds:
+            heat.pop()
+            scale = leader.seconds / (seconds.pop(len(heat), 0) or leader.seconds)
+        for number, own_seconds in seconds.items():
+            heat[number] = replace(heat[number], seconds=own_seconds * scale)
+        self.trials += heat
+
+    def native_leader(self) -> Candidate | None:
+        timed = [
+            t for t in self.trials if t.seconds and t.choice and kind_of(t.choice) is Kind.NATIVE
+        ]
+        return min(timed, key=lambda trial: trial.seconds or 0, default=None)
 
 
 def verify(
@@ -86,11 +147,15 @@ def verify(
     probe: Probe,
     *,
     forced: bool,
+    exact: Step | None = None,
 ) -> tuple[Candidate, Step | None]:
-    """Build `choice` and check it with its lossy options off. There is no step if it fails."""
+    """Check `choice` with its lossy options off. `exact` is that form, if it is already built.
+
+    There is no step if it fails.
+    """
     name = choice.implementation
     try:
-        step = step_for(replace(choice, lossy={}), spec, weight, bias)
+        step = exact or step_for(replace(choice, lossy={}), spec, weight, bias)
         error = probe.error(step)
         if choice.lossy:
             step = step_for(choice, spec, weight, bias)
@@ -116,10 +181,6 @@ def best_per_implementation(trials: Iterable[Candidate]) -> list[Candidate]:
     return list(best.values())
 
 
-def wants_channels_last(choice: Choice | None) -> bool:
-    return choice is not None and choice.tiling.get("layout") == "channels_last"
-
-
 def _choices(name: str, options: Tiling, spec: ConvSpec, density: float) -> Iterator[Choice]:
     for method in registry.accepting(name, spec, options)[0]:
         lossy = {key: value for key, value in options.items() if key in method.lossy_options}
@@ -129,109 +190,6 @@ def _choices(name: str, options: Tiling, spec: ConvSpec, density: float) -> Iter
             if (merged := {**tiling, **exact}) not in seen:
                 seen.append(merged)
                 yield Choice(name, method.method, merged, lossy)
-
-
-class _Race:
-    """Everything runs a few rounds, and those that are still close run more."""
-
-    def __init__(
-        self,
-        spec: ConvSpec,
-        probe: Probe,
-        steps: Mapping[int, Step],
-        choices: Mapping[int, Choice | None],
-        in_network: bool,
-        evict_bytes: int,
-    ) -> None:
-        self._device, self._evict_bytes = spec.device, evict_bytes
-        self._calls: dict[int, Callable[[], object]] = {}
-        self._tensors: dict[int, list[Tensor]] = {}
-        self._self_timed = {n for n, s in steps.items() if in_network and isinstance(s, NativeStep)}
-        # Nothing is close to an implementation's best unless it is that implementation's too.
-        self._teams = {
-            n: None if in_network or c is None else c.implementation for n, c in choices.items()
-        }
-
-        @functools.cache
-        def channels_last() -> list[Tensor]:
-            return [x.contiguous(memory_format=torch.channels_last) for x in probe.inputs]
-
-        @functools.cache
-        def in_arena(types: tuple[ValueType, ...]) -> list[Tensor]:
-            return arena_buffers(types, [*probe.inputs, probe.inputs[0].new_zeros(spec.out_shape)])
-
-        call: Callable[..., object]
-        for number, step in steps.items():
-            if not in_network:
-                tensors, call = probe.inputs, functools.partial(_as_nchw, step)
-            elif isinstance(step, NativeStep):
-                tensors, call = (
-                    in_arena(step.kernel.tensors),
-                    functools.partial(native_seconds, step),
-                )
-            else:
-                tensors = channels_last() if wants_channels_last(choices[number]) else probe.inputs
-                call = functools.partial(step)
-            self._tensors[number], self._calls[number] = tensors, functools.partial(call, *tensors)
-            if in_network:
-                self._calls[number] = without_launch_cost(self._calls[number], spec.device)
-
-    def run(self, budget: float) -> dict[int, float]:
-        if not self._calls:
-            return {}
-        seconds = self._medians(list(self._calls), _FIRST_ROUNDS, 0.0)
-        finalists = [
-            number
-            for number, own in seconds.items()
-            if all(
-                own <= _STILL_IN_THE_RACE * other
-                for n, other in seconds.items()
-                if self._teams[n] == self._teams[number]
-            )
-        ]
-        if len(finalists) == 1 and not budget:
-            return seconds
-        final = self._medians(finalists, _FINAL_ROUNDS, budget)
-        # The machine's speed drifts, so the others' times are moved along with the finalists'.
-        drift = sum(final.values()) / sum(seconds[number] for number in finalists)
-        return {number: final.get(number, own * drift) for number, own in seconds.items()}
-
-    def _medians(self, numbers: list[int], rounds: int, budget: float) -> dict[int, float]:
-        spreads = time_interleaved(
-            {number: self._calls[number] for number in numbers},
-            budget=budget,
-            min_rounds=rounds,
-            device=self._device,
-            before=self._evict if self._evict_bytes else None,
-            self_timed=self._self_timed,
-        )
-        return {number: spread.median for number, spread in spreads.items()}
-
-    def _evict(self, number: int) -> None:
-        ballast(self._evict_bytes).sum()
-        for activations in self._tensors[number]:  # the layer before has only just written these
-            activations.max() if activations.dtype == torch.uint8 else activations.sum()
-
-
-@functools.lru_cache(maxsize=1)
-def ballast(size: int) -> Tensor:
-    return torch.ones(size // 4, dtype=torch.float32, device="cpu")
-
-
-def _as_nchw(step: Step, *inputs: Tensor) -> Tensor:
-    return step(*inputs).contiguous()
-
-
-def arena_buffers(types: Sequence[ValueType], maps: Sequence[Tensor]) -> list[Tensor]:
-    """`maps` as a kernel meets them in a program: stored by their types, and aligned."""
-    stored = [type_.encode(x).contiguous() for type_, x in zip(types, maps, strict=True)]
-    copies = gather([x.flatten().view(torch.uint8).numpy() for x in stored])
-    pairs = zip(copies, stored, strict=True)
-    return [torch.from_numpy(copy).view(x.dtype).view(x.shape) for copy, x in pairs]
-
-
-def native_seconds(step: NativeStep, *tensors: Tensor) -> float:
-    return step.program.profile(tensors)[0]
 
 
 def _first_line(error: BaseException) -> str:

@@ -1,10 +1,14 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from convswap.codegen import compiler
+from convswap.codegen import compiler, workers
+from convswap.codegen.builder import Builder
+from convswap.codegen.target import host_target
+from convswap.codegen.workers import CompilerPool
 from convswap.ir.plan import Choice
 from convswap.kernels.registry import find
 from convswap.ops.region import Region
@@ -13,7 +17,7 @@ from convswap.support import cache
 from convswap.support.errors import InputError, ParityError
 from convswap.support.timer import Spread, time_interleaved
 from convswap.support.tolerance import scaled_error
-from convswap.tuning import layer, trials
+from convswap.tuning import layer, search, trials
 from convswap.tuning.layouts import Kind, cheapest_path
 from convswap.tuning.planner import RegionCall, plan_regions
 from convswap.tuning.rules.ruleset import load_rules
@@ -79,7 +83,7 @@ def test_a_remembered_choice_is_still_verified(monkeypatch):
 def test_timings_are_reused_until_something_changes(monkeypatch, set_threads):
     timed = []
     monkeypatch.setattr(
-        layer, "run_trials", lambda *a, **k: timed.append(1) or trials.run_trials(*a, **k)
+        layer, "Contest", lambda *a, **k: timed.append(1) or trials.Contest(*a, **k)
     )
     region = one_conv()
     set_threads(2)
@@ -161,3 +165,68 @@ def test_the_timer_interleaves_and_discards_the_warm_up():
     assert "".join(order) == "ab" + "ba" + "ab" + "ba"
     assert spreads["a"].samples == (4, 5, 8)
     assert Spread((1.0, 2.0)).speedup_over(Spread((3.0, 6.0))).median == 3
+
+
+def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
+    def seconds(race, budget):
+        return dict.fromkeys(race._calls, race._tensors[0][0][0].numel() * 1e-9)
+
+    monkeypatch.setattr(trials.Race, "run", seconds)
+    monkeypatch.setattr(search, "_FURTHER_TILINGS", 2)
+    settings = layer.TuningSettings(load_rules(), "shift")
+    op = conv((0,), 16, 16)
+    small, large = (
+        layer.Layer(op, op.spec((1, 16, size, size), torch.float32, "cpu"), settings)
+        for size in (12, 48)
+    )
+    search.measure_layers([small, large], lambda done, total: None)
+    tried = [
+        [t.choice.method for t in each.trials if t.implementation == "shift"]
+        for each in (small, large)
+    ]
+    assert tried == [["channels", "strips"], ["channels", "strips", "strips", "strips"]]
+
+
+def test_a_later_heat_is_put_on_the_first_ones_scale(monkeypatch):
+    showings = iter([{0: 4.0}, {0: 6.0, 1: 12.0}])  # the machine has become three times slower
+    monkeypatch.setattr(trials.Race, "run", lambda race, budget: next(showings))
+    op = conv((0,), 16, 16)
+    spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
+    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}})
+    with CompilerPool(1) as pool:
+        for _ in range(2):
+            contest.enter(contest.untried[:1], pool)
+            contest.judge()
+    assert [trial.seconds for trial in contest.trials] == [4.0, 2.0]
+
+
+def distinct_sources(count):
+    for number in range(count):
+        b = Builder(host_target(), ["ptr"])
+        b.pointer_parameter(0, "i64")[0] = b.integer(987_000 + number)
+        yield b.source()
+
+
+def test_a_worker_process_fills_the_cache():
+    sources = list(distinct_sources(6))
+    with CompilerPool(2) as pool:
+        for source in sources:
+            pool.submit(source, host_target())
+        pool._waiting.join()  # without the caller's help
+        ((process, _),) = pool._workers
+    assert all(compiler.is_compiled(source, host_target()) for source in sources)
+    assert process.returncode is not None
+
+
+@pytest.mark.parametrize("python", ["/missing/python", "/the/application", None])
+def test_workers_that_cannot_work_cost_only_time(python, monkeypatch):
+    if python:
+        monkeypatch.setattr(sys, "executable", python)
+    else:
+        monkeypatch.setattr(workers, "__name__", "no_such_module")
+    sources = list(distinct_sources(6))
+    with CompilerPool(2) as pool:
+        for source in sources:
+            pool.submit(source, host_target())
+        pool.finish()
+    assert all(compiler.is_compiled(source, host_target()) for source in sources)

@@ -1,0 +1,116 @@
+"""Compiles many kernels at once. llvmlite lets one thread in at a time, so that takes processes.
+
+A worker only fills the cache of object files. Whatever it fails to do is compiled on first use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+from convswap.codegen.compiler import MachineCode, compile_source, is_compiled
+
+if TYPE_CHECKING:
+    from convswap.codegen.target import Target
+
+_MOST_WORKERS = 7
+# Starting a worker costs about as much as compiling two kernels.
+_KERNELS_PER_WORKER = 6
+
+
+class CompilerPool:
+    """Uses up to `threads` processors, the caller's included."""
+
+    def __init__(self, threads: int) -> None:
+        self._most = min(threads - 1, _MOST_WORKERS) if _has_interpreter() else 0
+        self._waiting: queue.Queue[tuple[str, Target] | None] = queue.Queue()
+        self._seen: set[str] = set()
+        self._workers: list[tuple[subprocess.Popen[str], threading.Thread]] = []
+        self._loaded: list[MachineCode] = []
+
+    def __enter__(self) -> CompilerPool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process, _feeder in self._workers:
+            process.kill()
+            self._waiting.put(None)
+        for process, feeder in self._workers:
+            feeder.join()
+            with contextlib.suppress(OSError):
+                process.communicate()
+
+    def submit(self, source: str, target: Target) -> None:
+        if source in self._seen or is_compiled(source, target):
+            return
+        self._seen.add(source)
+        self._waiting.put((source, target))
+        if len(self._workers) < min(len(self._seen) // _KERNELS_PER_WORKER, self._most):
+            with contextlib.suppress(OSError):
+                self._start_worker()
+
+    def finish(self) -> None:
+        """Help with what is waiting, and return once the processors are quiet again."""
+        self._loaded.clear()
+        with contextlib.suppress(queue.Empty):
+            while job := self._waiting.get_nowait():
+                with contextlib.suppress(RuntimeError):  # whoever needs it will meet this again
+                    self._loaded.append(compile_source(*job))
+                self._waiting.task_done()
+        self._waiting.join()
+
+    def _start_worker(self) -> None:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(_search_path())},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            encoding="utf-8",
+        )
+        feeder = threading.Thread(target=self._feed, args=(process,), daemon=True)
+        feeder.start()
+        self._workers.append((process, feeder))
+
+    def _feed(self, process: subprocess.Popen[str]) -> None:
+        assert process.stdin and process.stdout
+        while process.stdout.readline() and (job := self._waiting.get()):
+            source, target = job
+            machine = {"triple": target.triple, "cpu": target.cpu, "features": target.features}
+            try:
+                print(json.dumps([source, machine]), file=process.stdin, flush=True)
+                process.stdout.readline()
+            except OSError:
+                return
+            finally:
+                self._waiting.task_done()
+
+
+def _has_interpreter() -> bool:
+    """In a frozen or embedding application, `sys.executable` would start that application."""
+    named_python = Path(sys.executable or "").name.lower().startswith("python")
+    return named_python and not getattr(sys, "frozen", False)
+
+
+def _search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def _work() -> None:
+    print("ready", flush=True)
+    for line in sys.stdin:
+        source, machine = json.loads(line)
+        compile_source(source, cast("Target", SimpleNamespace(**machine)))
+        print("done\nready", flush=True)
+
+
+if __name__ == "__main__":
+    _work()

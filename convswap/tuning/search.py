@@ -1,0 +1,139 @@
+"""Spends compilation where it can pay: each method's best guess, then the likeliest gains."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from convswap.codegen.workers import CompilerPool
+from convswap.ir.plan import Choice
+from convswap.kernels import registry
+from convswap.support.errors import ParityError
+from convswap.support.threads import usable_threads
+from convswap.tuning.layer import Layer
+from convswap.tuning.layouts import Kind, kind_of
+from convswap.tuning.trials import Contest
+
+# Further tilings tried in a model, or one for each distinct layer if those are more.
+_FURTHER_TILINGS = 28
+# No tiling makes up for a best guess that takes this many times the leader's time.
+_OUT_OF_REACH = 1.6
+_LEAST_ROOM = 0.02
+# Layers are packed and compiled a group at a time, and timed while nothing compiles.
+_GROUP_KERNELS, _GROUP_WEIGHTS = 24, 2**23
+
+_Heat = Mapping[Layer, Sequence[Choice]]
+
+
+def measure_layers(layers: Sequence[Layer], progress: Callable[[int, int], None]) -> None:
+    """Give every layer its trials. Layers that are alike share them, unless one failed."""
+    waiting = [layer for layer in layers if not layer.recall()]
+    while waiting:
+        alike: dict[str, list[Layer]] = defaultdict(list)
+        for layer in waiting:
+            alike[layer.key].append(layer)
+        contests = {first: first.contest() for first, *_ in alike.values()}
+        _search(contests, {first: len(alike[first.key]) for first in contests}, progress)
+        waiting = []
+        for first, *others in alike.values():
+            if first.remember(contests[first].trials):
+                for other in others:
+                    other.trials = first.trials
+            else:
+                waiting += others
+    progress(1, 1)
+
+
+def _search(
+    contests: Mapping[Layer, Contest],
+    counts: Mapping[Layer, int],
+    progress: Callable[[int, int], None],
+) -> None:
+    further = max(_FURTHER_TILINGS, len(contests))
+    openers = {layer: _openers(contest) for layer, contest in contests.items()}
+    done, total = 0, sum(map(len, openers.values())) + further
+
+    def run(heat: _Heat) -> None:
+        nonlocal done
+        for group in _groups(heat):
+            progress(done, total)
+            for layer in group:
+                contests[layer].enter(heat[layer], pool)
+            pool.finish()
+            for layer in group:
+                try:
+                    contests[layer].judge()
+                except ParityError as error:
+                    raise ParityError(f"{layer.conv.name}: {error}") from None
+                done = min(done + len(heat[layer]), total)
+
+    with CompilerPool(usable_threads()) as pool:
+        run(openers)
+        run(_most_promising(contests, counts, further))
+
+
+def _openers(contest: Contest) -> list[Choice]:
+    """Each generated method's first tiling, and all that needs no compiling here."""
+    first = {_method(choice): choice for choice in reversed(contest.untried)}
+    return [c for c in contest.untried if c is first[_method(c)] or kind_of(c) is not Kind.NATIVE]
+
+
+def _most_promising(
+    contests: Mapping[Layer, Contest], counts: Mapping[Layer, int], most: int
+) -> _Heat:
+    """A kernel has room to improve as far as its rate of arithmetic is below the model's best."""
+    rates = {layer: dict(_rates(contest)) for layer, contest in contests.items()}
+    best_rate: dict[str, float] = defaultdict(float)
+    for layer, by_method in rates.items():
+        for _, rate in by_method.values():
+            best_rate[layer.spec.precision] = max(best_rate[layer.spec.precision], rate)
+
+    heat: dict[Layer, list[Choice]] = defaultdict(list)
+    gains: list[tuple[float, Layer, Choice]] = []
+    for layer, contest in contests.items():
+        leading = min((seconds for seconds, _ in rates[layer].values()), default=0.0)
+        places: Counter[tuple[str, str]] = Counter()
+        for choice in contest.untried:
+            method = _method(choice)
+            places[method] += 1
+            if method not in rates[layer]:  # its first tiling failed, and another may not
+                heat[layer].append(choice)
+                continue
+            seconds, rate = rates[layer][method]
+            if seconds <= _OUT_OF_REACH * leading:
+                room = max(1 - rate / (best_rate[layer.spec.precision] or 1), _LEAST_ROOM)
+                chance = (leading / seconds) ** 4 / math.sqrt(places[method])
+                gains.append((counts[layer] * leading * room * chance, layer, choice))
+    for _, layer, choice in sorted(gains, key=lambda each: -each[0])[:most]:
+        heat[layer].append(choice)
+    return heat
+
+
+def _rates(contest: Contest) -> Iterator[tuple[tuple[str, str], tuple[float, float]]]:
+    """For each generated method that was timed, its seconds and multiply-adds a second."""
+    for trial in contest.trials:
+        if trial.choice and trial.seconds and kind_of(trial.choice) is Kind.NATIVE:
+            method = registry.find(*_method(trial.choice))
+            assert method is not None
+            work = method.multiply_adds(contest.spec, contest.density, trial.choice.tiling)
+            yield _method(trial.choice), (trial.seconds, work / trial.seconds)
+
+
+def _groups(heat: _Heat) -> Iterator[list[Layer]]:
+    group: list[Layer] = []
+    kernels = weights = 0
+    for layer, choices in heat.items():
+        generated = sum(kind_of(choice) is Kind.NATIVE for choice in choices)
+        group.append(layer)
+        kernels += generated
+        weights += (generated + 1) * math.prod(layer.spec.weight_shape)
+        if not generated or kernels >= _GROUP_KERNELS or weights >= _GROUP_WEIGHTS:
+            yield group
+            group, kernels, weights = [], 0, 0
+    if group:
+        yield group
+
+
+def _method(choice: Choice) -> tuple[str, str]:
+    return choice.implementation, choice.method
