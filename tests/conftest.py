@@ -15,6 +15,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def new_sizes_are_built_at_once():
+    """Or a test at an unplanned size would check torch, and not the kernels."""
+    from convswap.runtime.runner import building_at_once
+
+    with building_at_once():
+        yield
+
+
 @pytest.fixture
 def set_threads():
     before = torch.get_num_threads()

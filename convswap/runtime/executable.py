@@ -15,6 +15,7 @@ from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
 from convswap.lowering.lower import Stage, lower
 from convswap.lowering.program import Program
+from convswap.runtime.constants import ConstantStore
 from convswap.runtime.cuda_graph import Replay
 from convswap.runtime.loading import LoadedProgram
 
@@ -35,12 +36,13 @@ class Executable:
         convs: Mapping[int, Built],
         target: Target,
         in_torch: Collection[int] = (),
+        store: ConstantStore | None = None,
     ) -> None:
         self.flow = flow
         self._default_pass = images_in_cache(flow, target)
         inputs = range(flow.region.input_count)
         self._replay = Replay([(flow.batch, *flow.types[value].shape) for value in inputs])
-        self.stages = [_loaded(stage) for stage in lower(flow, convs, target, in_torch)]
+        self.stages = [_loaded(stage, store) for stage in lower(flow, convs, target, in_torch)]
 
     def __call__(
         self, inputs: Sequence[Tensor], schedule: Schedule, seconds: dict[int, float] | None = None
@@ -69,6 +71,11 @@ class Executable:
                 del values[value]
         return [values[value] for value in self.flow.outputs]
 
+    def memory(self) -> dict[int, int]:
+        """That of its programs. See `LoadedProgram.memory`."""
+        programs = (stage.work for stage in self.stages if isinstance(stage.work, LoadedProgram))
+        return {key: size for program in programs for key, size in program.memory().items()}
+
     def profile(self, inputs: Sequence[Tensor], schedule: Schedule) -> dict[int, float]:
         """The seconds that each operation takes in place, on the CPU."""
         seconds: dict[int, float] = defaultdict(float)
@@ -76,8 +83,8 @@ class Executable:
         return seconds
 
 
-def _loaded(stage: Stage) -> Stage:
+def _loaded(stage: Stage, store: ConstantStore | None) -> Stage:
     """The program's own copy of the weights is dropped with it."""
     if not isinstance(stage.work, Program):
         return stage
-    return replace(stage, work=LoadedProgram(stage.work))  # type: ignore[arg-type]
+    return replace(stage, work=LoadedProgram(stage.work, store))  # type: ignore[arg-type]

@@ -50,6 +50,17 @@ def fork_safe_torch() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def is_forked() -> bool:
+    return _forked
+
+
+def keep_to_this_thread() -> None:
+    """Let torch start no team for this thread. `set_num_threads` would reach later threads too."""
+    torch.get_num_threads()  # torch sets a thread's count when it is first asked
+    if pool := _torch_pool():
+        pool.set_threads(1)
+
+
 @cache
 def yield_address() -> int:
     """The function that gives up the processor while a thread waits."""
@@ -67,6 +78,7 @@ class _TorchPool:
         self._parallel = library.GOMP_parallel
         self._parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         self._parallel.restype = None
+        self.set_threads = library.omp_set_num_threads
         self._queries = [
             _address(library.omp_get_thread_num),
             _address(library.omp_get_num_threads),

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.codegen.compiler import compile_source
-from convswap.codegen.memory import CACHE_LINE, advise_huge_pages, allocate, gather, round_up
+from convswap.codegen.memory import CACHE_LINE, advise_huge_pages, allocate, round_up
 from convswap.codegen.sequencer import Call, sequencer_source
 from convswap.lowering.program import Program
 from convswap.runtime.clock import seconds_per_tick
+from convswap.runtime.constants import ConstantStore, blocks_of
 from convswap.runtime.launch import launch, yield_address
 from convswap.support.errors import InputError
 from convswap.support.threads import usable_threads
@@ -23,6 +24,7 @@ from convswap.support.threads import usable_threads
 _CPU = torch.device("cpu")
 # Allocators keep and reuse smaller blocks.
 _FRESHLY_MAPPED_BYTES = 32 * 2**20
+_KERNEL_BYTES = 2**16  # about what a loaded kernel takes
 # Idle workspaces, shared by all programs. A call takes one, so concurrent calls never share.
 _workspaces: list[tuple[NDArray[np.uint8], int]] = []
 
@@ -30,7 +32,7 @@ _Stored = tuple[tuple[int, ...], torch.dtype]  # one image's shape in memory, an
 
 
 class LoadedProgram:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, store: ConstantStore | None = None) -> None:
         self._inputs, self._outputs = (
             [(type_.stored_shape, type_.element) for type_ in types]
             for types in (program.inputs, program.outputs)
@@ -38,7 +40,7 @@ class LoadedProgram:
         self.arena_bytes, self._scratch_bytes = program.arena_bytes, program.scratch_bytes
         self._code = {name: kernel.compile() for name, kernel in program.kernels.items()}
         self._sequencer = compile_source(sequencer_source(program.target), program.target)
-        self.constants = gather(list(program.constants))
+        self.constants = (store or ConstantStore()).place(program.constants)
         self._addresses = np.array([constant.ctypes.data for constant in self.constants], np.int64)
         first = self._addresses.ctypes.data
         rows = [
@@ -56,6 +58,12 @@ class LoadedProgram:
         tensors = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs] + outputs
         self._launch(tensors, batch, images_per_pass, pass_per_thread)
         return outputs
+
+    def memory(self) -> dict[int, int]:
+        """The bytes of what it keeps alive, by identity, as other programs may share them."""
+        return blocks_of(self.constants) | dict.fromkeys(
+            map(id, self._code.values()), _KERNEL_BYTES
+        )
 
     def new_outputs(self, batch: int) -> list[Tensor]:
         outputs = [

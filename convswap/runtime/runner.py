@@ -8,40 +8,48 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
-from convswap.codegen.kernel import PackedKernel, compiling_ahead
 from convswap.codegen.target import host_target
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
-from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.layers import PLAIN_TORCH, build_planned, still_quantized
+from convswap.lowering.layers import PLAIN_TORCH, still_quantized
 from convswap.ops.region import Region
-from convswap.runtime.executable import Executable, Schedule
-from convswap.runtime.launch import fork_safe_torch
+from convswap.runtime.background import Job, finish
+from convswap.runtime.building import Blueprint, Ready, TorchWeights
+from convswap.runtime.constants import ConstantStore
+from convswap.runtime.launch import fork_safe_torch, is_forked
 from convswap.support.errors import InputError
 
-# Each image size has its own kernels and packed weights, so only a few unplanned ones are kept.
-UNPLANNED_SIZES = 3
+# Unplanned sizes get kernels while they hold less than this many times the region's weights,
+_MEMORY_FACTOR, _LEAST_MEMORY = 3, 16 * 2**20
+# and up to this many for each planned size: a region may be called at several scales.
+_UNPLANNED_SIZES = 32
+_CALLS_TO_BUILD = 3
 # Building costs about as much as this many calls, so a size must recur before it displaces another.
 _CALLS_TO_DISPLACE = 64
-_REMEMBERED_MISSES = 256
+_REMEMBERED_SIZES = 128
+# On a busy processor these get about a third and a tenth of one core.
+_PROMPTLY, _AT_LEISURE = 3, 10
 
 _Sizes = tuple[tuple[int, ...], ...]
+_Key = tuple[_Sizes, int]  # with the number of the nearest plan
+
+_AT_ONCE = ContextVar("building_at_once", default=False)
 
 
-@dataclass
-class _Ready:
-    executable: Executable
-    schedule: Schedule
-    implementations: dict[int, str]
-    dtype: torch.dtype
-    device: torch.device
-    last_call: int = 0
+@contextlib.contextmanager
+def building_at_once() -> Iterator[None]:
+    """A call at a new size waits for its kernels, for callers that measure or check those."""
+    token = _AT_ONCE.set(True)
+    try:
+        yield
+    finally:
+        _AT_ONCE.reset(token)
 
 
 class SizeNotice:
@@ -71,6 +79,8 @@ class SizeNotice:
 
 
 class RegionRunner:
+    """A size that was not planned runs in torch until its kernels are built, in the background."""
+
     def __init__(
         self, region: Region, plans: Sequence[RegionPlan], notice: SizeNotice | None = None
     ) -> None:
@@ -83,8 +93,14 @@ class RegionRunner:
 
     def reset(self) -> None:
         """Forget the packed weights."""
-        self._ready: dict[tuple[_Sizes, int], _Ready] = {}
-        self._misses: dict[_Sizes, int] = {}
+        self._blueprints: dict[int, Blueprint] = {}
+        self._store = ConstantStore()
+        self._ready: dict[_Key, Ready] = {}
+        self._torch_weights: TorchWeights | None = None
+        self._in_torch: dict[_Key, Ready] = {}
+        self._misses: dict[_Key, int] = {}  # calls of sizes without kernels, the latest last
+        self._job: tuple[_Key | None, Job] | None = None  # with no key, for `_torch_weights`
+        self._failed: set[_Key | None] = set()
         self._calls = itertools.count(1)
         self._locks: dict[int, threading.Lock] = {}
 
@@ -98,11 +114,10 @@ class RegionRunner:
         for x in inputs:
             if x.dtype is not ready.dtype or x.device != ready.device:
                 return None
-        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
-            outputs = ready.executable(inputs, ready.schedule)
-        if channels_last:
-            return tuple(y.contiguous(memory_format=torch.channels_last) for y in outputs)
-        return tuple(map(Tensor.contiguous, outputs))
+        if is_forked() and not ready.memory:  # it has no kernels
+            with fork_safe_torch():
+                return _run(ready, inputs, channels_last)
+        return _run(ready, inputs, channels_last)
 
     def implementations(self, *input_shapes: Shape) -> dict[int, str]:
         """What really runs at these shapes. Empty where the original computation does."""
@@ -114,7 +129,7 @@ class RegionRunner:
         ready = self._find([shape_of(x) for x in inputs])
         return {} if ready is None else ready.executable.profile(inputs, ready.schedule)
 
-    def _find(self, shapes: list[Shape]) -> _Ready | None:
+    def _find(self, shapes: list[Shape]) -> Ready | None:
         batch = shapes[0][0]
         if not self.plans or any(shape[0] != batch or 0 in shape for shape in shapes):
             return None
@@ -123,6 +138,7 @@ class RegionRunner:
         if (ready := self._ready.get(key)) is None:
             # A lock for each process, because a fork can copy one that is held.
             with self._locks.setdefault(os.getpid(), threading.Lock()):
+                self._collect()
                 if (ready := self._ready.get(key) or self._add(key, shapes, call)) is None:
                     return None
         ready.last_call = call
@@ -137,53 +153,129 @@ class RegionRunner:
 
         return min(range(len(self.plans)), key=distance) if len(self.plans) > 1 else 0
 
-    def _add(self, key: tuple[_Sizes, int], input_shapes: list[Shape], call: int) -> _Ready | None:
-        plan = self.plans[key[1]]
+    def _add(self, key: _Key, input_shapes: list[Shape], call: int) -> Ready | None:
+        """For a size that has no kernels yet."""
+        blueprint, ready = self._blueprint(key[1]), self._in_torch.get(key)
+        plan, target = blueprint.plan, host_target()
+        planned_batch = [(plan.input_shapes[0][0], *shape[1:]) for shape in input_shapes]
         try:
-            shapes = self.region.shapes([(plan.input_shapes[0][0], *s[1:]) for s in input_shapes])
+            shapes = ready.shapes if ready else self.region.shapes(planned_batch)
         except InputError:
             return None
-        if key[0] not in self._planned and not self._make_room(key[0], call):
-            self._notice.give(f"{UNPLANNED_SIZES} unplanned sizes are already in use")
-            return None
-        with torch.no_grad(), fork_safe_torch():
-            ready = self._ready[key] = self._build(plan, shapes)
+        planned = key[0] in self._planned
+        if not planned:
+            self._note_miss(key)
+        # Lossy options change the result, and a GPU's kernels are not compiled here.
+        lossy = any(choice.lossy for choice in plan.choices.values())
+        if planned or lossy or blueprint.device.type != "cpu" or _AT_ONCE.get():
+            if not planned and not self._make_room(key, call):
+                return None
+            with torch.no_grad(), fork_safe_torch():
+                work = blueprint.as_planned(shapes, target, self._store, hurry=True)
+                return self._install(key, finish(work))
+        if ready is None:
+            if (weights := self._weights_for_torch(blueprint)) is None:
+                return None
+            ready = self._in_torch[key] = blueprint.in_torch(shapes, target, weights)
+        recurs = self._misses[key] >= _CALLS_TO_BUILD and key not in self._failed
+        if recurs and self._job is None and self._make_room(key, call):
+            work = blueprint.as_planned(shapes, target, self._store, hurry=False)
+            # With many sizes in use, each one's kernels gain less than hurrying would cost.
+            recent = sum(
+                call - each.last_call < _CALLS_TO_DISPLACE for each in self._in_torch.values()
+            )
+            self._job = (
+                key,
+                Job(work, _PROMPTLY if recent <= 2 * len(self._planned) else _AT_LEISURE),
+            )
+        return ready
+
+    def _blueprint(self, number: int) -> Blueprint:
+        if number not in self._blueprints:
+            plan, convs = self.plans[number], self.region.convs
+            with torch.no_grad(), fork_safe_torch():
+                sample, _ = next(iter(convs.values())).weights()
+                quantized = still_quantized(self.region, plan)
+            if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
+                self._notice.give_float32(moved)
+            self._blueprints[number] = Blueprint(
+                self.region, plan, quantized, sample.dtype, sample.device
+            )
+        return self._blueprints[number]
+
+    def _weights_for_torch(self, blueprint: Blueprint) -> TorchWeights | None:
+        """None while they are being packed, which takes longer than a call of the original."""
+        if self._torch_weights is None:
+            work = blueprint.torch_weights(host_target())
+            # The original does not round as int8 layers do, and in a forked child it would hang.
+            if blueprint.quantized or is_forked():
+                with torch.no_grad(), fork_safe_torch():
+                    self._torch_weights = finish(work)
+            elif self._job is None and None not in self._failed:
+                self._job = None, Job(work, _PROMPTLY)
+        return self._torch_weights
+
+    def _note_miss(self, key: _Key) -> None:
+        self._misses[key] = self._misses.pop(key, 0) + 1
+        if len(self._misses) > _REMEMBERED_SIZES:
+            oldest = next(iter(self._misses))
+            del self._misses[oldest]
+            self._in_torch.pop(oldest, None)
+            self._failed.discard(oldest)
+
+    def _collect(self) -> None:
+        if self._job is None or self._job[1].running:
+            return
+        (key, job), self._job = self._job, None
+        if job.failure:
+            self._failed.add(key)
+            self._notice.give(f"it could not be prepared ({job.failure})")
+        elif key is None:
+            self._torch_weights = job.result or self._torch_weights
+        elif job.result:
+            self._install(key, job.result)
+
+    def _install(self, key: _Key, ready: Ready) -> Ready:
+        self._ready[key], ready.last_call = ready, next(self._calls)
+        self._misses.pop(key, None)
+        self._in_torch.pop(key, None)
+        choices = self.plans[key[1]].choices
         for value, name in ready.implementations.items():
-            if name != plan.choices.get(value, PLAIN_TORCH).implementation:
+            if name != choices.get(value, PLAIN_TORCH).implementation:
                 self._notice.give(f"{self.region.convs[value].name} cannot run as planned")
                 break
         return ready
 
-    def _make_room(self, sizes: _Sizes, call: int) -> bool:
-        unplanned = [key for key in list(self._ready) if key[0] not in self._planned]
-        # A region that a model calls at several scales sees as many sizes for each new image.
-        if len(unplanned) < UNPLANNED_SIZES * len(self._planned):
-            return True
-        if len(self._misses) > _REMEMBERED_MISSES:
-            self._misses.clear()
-        self._misses[sizes] = self._misses.get(sizes, 0) + 1
-        oldest = min(unplanned, key=lambda key: self._ready[key].last_call)
-        idle = call - self._ready[oldest].last_call
-        if min(self._misses[sizes], idle) < _CALLS_TO_DISPLACE:
-            return False
-        del self._ready[oldest]
-        self._misses.clear()
+    def _make_room(self, key: _Key, call: int) -> bool:
+        """For one more unplanned size. Sizes that are all in use never displace each other."""
+        while unplanned := self._unplanned_if_full(self._blueprint(key[1])):
+            oldest = min(unplanned, key=lambda each: self._ready[each].last_call)
+            idle = call - self._ready[oldest].last_call
+            turn = len(self._ready) + len(self._misses)  # calls, if all sizes take turns
+            if self._misses[key] < _CALLS_TO_DISPLACE or idle < max(_CALLS_TO_DISPLACE, 4 * turn):
+                self._notice.give("other unplanned sizes hold all the memory that is set aside")
+                return False
+            del self._ready[oldest]
         return True
 
-    def _build(self, plan: RegionPlan, shapes: list[Shape]) -> _Ready:
-        sample, _ = next(iter(self.region.convs.values())).weights()
-        quantized, target = still_quantized(self.region, plan), host_target()
-        if moved := [self.region.convs[v].name for v in plan.quantized if v not in quantized]:
-            self._notice.give_float32(moved)
-        flow, convs, names = Dataflow.of(self.region, shapes, quantized), {}, {}
-        with compiling_ahead() as compile_soon:  # while the next layers' weights are packed
-            for value, choice, built in build_planned(flow, plan, target):
-                convs[value], names[value] = built, choice.implementation
-                if isinstance(built, PackedKernel):
-                    compile_soon(built.kernel)
-            executable = Executable(flow, convs, target, plan.in_torch)
-        schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
-        return _Ready(executable, schedule, names, sample.dtype, sample.device)
+    def _unplanned_if_full(self, blueprint: Blueprint) -> list[_Key]:
+        unplanned = [key for key in self._ready if key[0] not in self._planned]
+        held = {block: size for key in unplanned for block, size in self._ready[key].memory.items()}
+        for key in self._ready.keys() - unplanned:
+            for block in self._ready[key].memory:
+                held.pop(block, None)
+        allowed = max(_MEMORY_FACTOR * sum(blueprint.weight_bytes.values()), _LEAST_MEMORY)
+        scales = len(self._planned)
+        full = sum(held.values()) >= allowed * scales or len(unplanned) >= _UNPLANNED_SIZES * scales
+        return unplanned if full else []
+
+
+def _run(ready: Ready, inputs: Sequence[Tensor], channels_last: bool) -> tuple[Tensor, ...]:
+    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+        outputs = ready.executable(inputs, ready.schedule)
+    if channels_last:
+        return tuple(y.contiguous(memory_format=torch.channels_last) for y in outputs)
+    return tuple(map(Tensor.contiguous, outputs))
 
 
 def _sizes(shapes: Sequence[Shape]) -> _Sizes:

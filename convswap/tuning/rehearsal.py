@@ -12,6 +12,7 @@ from convswap.codegen.target import host_target
 from convswap.ir.plan import Choice
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
+from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Executable, Schedule
 from convswap.support import gpu
 from convswap.support.timer import time_interleaved
@@ -31,7 +32,7 @@ Choices = dict[int, Choice]
 
 class Rehearsal:
     def __init__(self, flow: Dataflow, layers: Mapping[int, Layer], outside: Kind) -> None:
-        self._flow, self._layers = flow, layers
+        self._flow, self._layers, self._store = flow, layers, ConstantStore()
         spec = next(iter(layers.values())).spec
         self._device, self._in_cache = spec.device, images_in_cache(flow, host_target())
         # A pass or two for each thread shows as much as a larger batch would.
@@ -143,7 +144,7 @@ class Rehearsal:
 
     def _executable(self, choices: Choices) -> Executable:
         convs = {value: self._layers[value].built(choice) for value, choice in choices.items()}
-        return Executable(self._flow, convs, host_target())
+        return Executable(self._flow, convs, host_target(), store=self._store)
 
     def _run(self, executable: Executable, schedule: Schedule) -> None:
         for output in executable(self._inputs, schedule):

@@ -4,7 +4,6 @@ import os
 import pickle
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from convswap.ops.rearrange import Rearrange
 from convswap.ops.region import Region
 from convswap.runtime import launch
 from convswap.runtime import runner as runner_module
-from convswap.runtime.runner import UNPLANNED_SIZES, RegionRunner
+from convswap.runtime.runner import RegionRunner
 from convswap.support.tolerance import scaled_error
 from tests.cases.operations import native
 from tests.cases.regions import bottleneck, conv, linear, plan_with, tangle
@@ -113,16 +112,6 @@ def test_inputs_that_do_not_fit_are_left_to_the_original(block, launches):
     assert not launches
 
 
-def test_unplanned_sizes_are_bounded_and_warn_once(block):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        served = [block(torch.randn(1, 32, size, 3)) is not None for size in range(1, 9)]
-        assert served == [True] * UNPLANNED_SIZES + [False] * (8 - UNPLANNED_SIZES)
-        assert_right(block, torch.randn(SHAPE))
-        assert [block(torch.randn(1, 32, 20, 3)) for _ in range(100)][-1] is not None
-    assert len(caught) == 1
-
-
 def test_a_plan_from_elsewhere_is_adapted():
     region = Region(1, (conv((0,), 4, 4, 3), conv((1,), 4, 4), conv((2,), 4, 4)), (3,))
     choices = {
@@ -159,7 +148,7 @@ def test_the_floating_point_mode_is_restored(block):
 _SCRIPT = """
 import os, signal, numpy, torch
 from tests.cases.regions import Weights, bottleneck, plan_with
-from convswap.runtime.runner import RegionRunner
+from convswap.runtime.runner import RegionRunner, building_at_once
 
 torch.set_num_threads(4)
 region = bottleneck(256)
@@ -170,7 +159,8 @@ runner(inputs[0])
 child = os.fork()
 signal.alarm(600)
 for x, y in list(zip(inputs, expected)) * 5:
-    assert numpy.allclose(runner(x)[0].numpy(), y, atol=1e-3)
+    with building_at_once():
+        assert numpy.allclose(runner(x)[0].numpy(), y, atol=1e-3)
 if child:
     assert os.waitpid(child, 0)[1] == 0
     print("both right")

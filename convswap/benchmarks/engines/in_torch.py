@@ -17,6 +17,7 @@ from convswap.frontend.module.wrapper import OptimizedModel, implementations, pl
 from convswap.pipeline.api import optimize
 from convswap.pipeline.baseline import folded_baseline
 from convswap.pipeline.precision import untrained_weights
+from convswap.runtime.runner import building_at_once
 from convswap.support.torch_internals import inductor_config
 
 
@@ -77,7 +78,10 @@ class Convswap(Engine):
 
     def variants(self, x: Tensor) -> dict[str, Run]:
         self._model = self._optimized_for(x)
-        return {"planned": _inference(self._model, x)}
+        run = _inference(self._model, x)
+        with building_at_once():  # a saved file may have no plan for this size
+            run()
+        return {"planned": run}
 
     def details(self, x: Tensor) -> dict[str, object]:
         with torch.inference_mode():

@@ -68,34 +68,44 @@ class OneDnn(Implementation):
         return [{"layout": "channels_last"}]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
-        padding, pad_rest = split_padding(spec)
-        geometry = (padding, spec.stride, spec.dilation, spec.groups)
-        rows, columns = (spec.padded_size[axis] - 2 * padding[axis] for axis in (0, 1))
-        packed = torch.ops.mkldnn._reorder_convolution_weight(
-            weight.contiguous(), *geometry, (max(spec.batch, 1), spec.in_channels, rows, columns)
-        )
-        bias = None if bias is None else bias.contiguous()
-        # After a residual, torch's grouped path applies ReLU whatever activation it is given.
-        fusable = not spec.residual and _onednn_matches_eager(spec.activation, spec.dtype)
-        fused, remaining = (spec.activation, IDENTITY) if fusable else (IDENTITY, spec.activation)
-        post_op = fused.post_op or ()
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        alone, with_residual = convolve.default, convolve.binary
-        # torch 2.11 cannot fuse a residual whose two layouts coincide.
-        ambiguous_layout = spec.out_channels == 1 or spec.out_size == (1, 1)
+        return onednn_step(spec, reorder_for_onednn(spec, weight), bias)
 
-        def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            if not len(x):
-                return _channels_last(x.new_empty((0, *spec.out_shape[1:])))
-            x = _channels_last(pad_rest(x))
-            if residual is None or ambiguous_layout:
-                y = alone(x, packed, bias, *geometry, *post_op)
-                return finish_in_place(y, residual, remaining)
-            other = _channels_last(residual)
-            y = with_residual(x, other, packed, bias, *geometry, "add", None, None, [], None)
-            return finish_in_place(y, None, remaining)
 
-        return step
+def reorder_for_onednn(spec: ConvSpec, weight: Tensor) -> Tensor:
+    """In the order that suits `spec`. Other sizes can use it too."""
+    padding, _ = split_padding(spec)
+    geometry = (padding, spec.stride, spec.dilation, spec.groups)
+    rows, columns = (spec.padded_size[axis] - 2 * padding[axis] for axis in (0, 1))
+    return torch.ops.mkldnn._reorder_convolution_weight(
+        weight.contiguous(), *geometry, (max(spec.batch, 1), spec.in_channels, rows, columns)
+    )
+
+
+def onednn_step(spec: ConvSpec, packed: Tensor, bias: Tensor | None) -> Step:
+    padding, pad_rest = split_padding(spec)
+    geometry = (padding, spec.stride, spec.dilation, spec.groups)
+    bias = None if bias is None else bias.contiguous()
+    # After a residual, torch's grouped path applies ReLU whatever activation it is given.
+    fusable = not spec.residual and _onednn_matches_eager(spec.activation, spec.dtype)
+    fused, remaining = (spec.activation, IDENTITY) if fusable else (IDENTITY, spec.activation)
+    post_op = fused.post_op or ()
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    alone, with_residual = convolve.default, convolve.binary
+    # torch 2.11 cannot fuse a residual whose two layouts coincide.
+    ambiguous_layout = spec.out_channels == 1 or spec.out_size == (1, 1)
+
+    def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not len(x):
+            return _channels_last(x.new_empty((0, *spec.out_shape[1:])))
+        x = _channels_last(pad_rest(x))
+        if residual is None or ambiguous_layout:
+            y = alone(x, packed, bias, *geometry, *post_op)
+            return finish_in_place(y, residual, remaining)
+        other = _channels_last(residual)
+        y = with_residual(x, other, packed, bias, *geometry, "add", None, None, [], None)
+        return finish_in_place(y, None, remaining)
+
+    return step
 
 
 def _channels_last(x: Tensor) -> Tensor:

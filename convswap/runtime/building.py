@@ -1,0 +1,113 @@
+"""The two ways to make a region ready for a size: with generated kernels, or at once in torch."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from convswap.codegen.kernel import PackedKernel, compiling_ahead
+from convswap.codegen.target import Target
+from convswap.ir.plan import RegionPlan
+from convswap.ir.quantization import Quantization, QuantizedLayer
+from convswap.ir.spec import Shape
+from convswap.kernels.base import Built, Step
+from convswap.kernels.torch.library import Eager, OneDnn, onednn_step, reorder_for_onednn
+from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.layers import build_planned, layer_specs
+from convswap.ops.region import Region
+from convswap.runtime.background import Work
+from convswap.runtime.constants import ConstantStore
+from convswap.runtime.executable import Executable, Schedule
+
+# Each convolution's folded weight, in oneDNN's own order where that runs it, and its bias.
+TorchWeights = Mapping[int, tuple[Tensor, Tensor | None]]
+
+
+@dataclass(eq=False)
+class Ready:
+    shapes: Sequence[Shape]  # of every value, at the plan's batch size
+    executable: Executable
+    schedule: Schedule
+    implementations: dict[int, str]
+    dtype: torch.dtype
+    device: torch.device
+    memory: dict[int, int] = field(default_factory=dict)  # see `LoadedProgram.memory`
+    last_call: int = 0
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A region with one of its plans, and what all sizes that follow that plan have in common."""
+
+    region: Region
+    plan: RegionPlan
+    quantized: Mapping[int, QuantizedLayer]
+    dtype: torch.dtype
+    device: torch.device
+
+    def as_planned(
+        self, shapes: Sequence[Shape], target: Target, store: ConstantStore, *, hurry: bool
+    ) -> Work[Ready]:
+        """In a `hurry`, kernels compile on another thread while the next weights are packed."""
+        flow, plan = Dataflow.of(self.region, shapes, self.quantized), self.plan
+        convs: dict[int, Built] = {}
+        names, loaded, memory = {}, [], {}
+        with compiling_ahead() if hurry else contextlib.nullcontext() as compile_soon:
+            for value, choice, built in build_planned(flow, plan, target):
+                convs[value], names[value] = built, choice.implementation
+                if not isinstance(built, PackedKernel):
+                    memory[id(built)] = self.weight_bytes[value]
+                elif compile_soon:
+                    compile_soon(built.kernel)
+                else:
+                    loaded.append(built.kernel.compile())
+                yield
+            executable = Executable(flow, convs, target, plan.in_torch, store)
+        schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
+        memory |= executable.memory()
+        return Ready(shapes, executable, schedule, names, self.dtype, self.device, memory)
+
+    def torch_weights(self, target: Target) -> Work[TorchWeights]:
+        """For every size. On the CPU only."""
+        flow = Dataflow.of(self.region, self.region.shapes(self.plan.input_shapes))
+        convs, weights = self.region.convs, {}
+        suits_onednn = self.dtype == torch.float32 and torch.backends.mkldnn.enabled
+        for value, spec in layer_specs(flow, self.dtype, "cpu", target).items():
+            weight, bias = convs[value].weights()
+            if suits_onednn and not spec.linear and OneDnn(target).decline(spec) is None:
+                weight = reorder_for_onednn(spec, weight)
+            weights[value] = weight, bias
+            yield
+        return weights
+
+    def in_torch(self, shapes: Sequence[Shape], target: Target, weights: TorchWeights) -> Ready:
+        """Compiles and packs nothing. An int8 layer rounds its input as its kernel would."""
+        flow, convs = Dataflow.of(self.region, shapes), self.region.convs
+        steps: dict[int, Built] = {}
+        for value, (weight, bias) in weights.items():
+            spec = convs[value].spec(shapes[convs[value].inputs[0]], self.dtype, "cpu")
+            if weight.is_mkldnn:
+                step = onednn_step(spec, weight, bias)
+            else:
+                step = Eager(target).build(spec, weight, bias, {})
+            layer = self.quantized.get(value)
+            steps[value] = partial(_on_rounded, step, layer.input) if layer else step
+        executable = Executable(flow, steps, target, in_torch=flow.operations)
+        return Ready(
+            shapes, executable, Schedule(), dict.fromkeys(steps, "torch"), self.dtype, self.device
+        )
+
+    @cached_property
+    def weight_bytes(self) -> dict[int, int]:
+        convs = self.region.convs.items()
+        return {value: math.prod(conv.weight_shape) * self.dtype.itemsize for value, conv in convs}
+
+
+def _on_rounded(step: Step, rounding: Quantization, x: Tensor, *residual: Tensor) -> Tensor:
+    return step(rounding.round(x), *residual)

@@ -1,0 +1,238 @@
+"""Sizes that were not planned: served at once in torch, and by kernels once those are built."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import convswap
+from convswap.codegen import compiler
+from convswap.ir.plan import Choice
+from convswap.ops.region import Region
+from convswap.runtime import background, building
+from convswap.runtime import runner as runner_module
+from convswap.runtime.constants import ConstantStore
+from convswap.runtime.runner import RegionRunner, building_at_once
+from convswap.support.tolerance import scaled_error
+from tests.cases.regions import bottleneck, conv, plan_with, tangle
+
+PLANNED = (1, 32, 14, 14)
+
+
+@pytest.fixture(autouse=True)
+def new_sizes_are_built_at_once():
+    """Not here."""
+
+
+def runner_for(region, shape=PLANNED):
+    return RegionRunner(region, [plan_with(region, shape, "shift", "channels")])
+
+
+def image(side):
+    return torch.randn(1, 32, side, 3)
+
+
+def wait(runner):
+    if runner._job:
+        runner._job[1].wait()
+
+
+def assert_right(runner, x):
+    before = x.clone()
+    for actual, expected in zip(runner(x), runner.region.reference(x), strict=True):
+        assert scaled_error(actual, expected) < 1e-5 and actual.is_contiguous()
+    assert torch.equal(x, before)
+
+
+def settle(runner, x):
+    for _ in range(runner_module._CALLS_TO_BUILD + 1):
+        runner(x)
+        wait(runner)
+    return set(runner.implementations(tuple(x.shape)).values())
+
+
+def test_a_new_size_goes_from_the_original_through_torch_to_kernels(launches, monkeypatch):
+    threads, optimised = set(), compiler._optimised
+    monkeypatch.setattr(
+        compiler, "_optimised", lambda *a: threads.add(threading.get_ident()) or optimised(*a)
+    )
+    runner, x = runner_for(bottleneck()), image(23)
+    assert runner(x) is None
+    wait(runner)
+    assert_right(runner, x)
+    assert not launches and runner._job is None  # a size may never come back
+    assert settle(runner, x) == {"shift"}
+    assert threads and threading.get_ident() not in threads
+    launches.clear()
+    assert_right(runner, x)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_torch_serves_every_size_and_batch(onednn, launches, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    same = replace(conv((0,), 8, 8, 3, stride=(2, 2)), same_padding=True)
+    for region in (tangle(), Region(1, (same, conv((1,), 8, 1), conv((2, 2), 1, 1, 3)), (3,))):
+        runner = runner_for(region, (2, 8, 9, 10))
+        runner(torch.randn(1, 8, 5, 5))
+        wait(runner)
+        for shape in ((1, 8, 1, 1), (3, 8, 2, 1), (2, 8, 1, 17), (5, 8, 12, 7), (1, 8, 40, 33)):
+            assert_right(runner, torch.randn(shape))
+    assert not launches
+
+
+def test_sizes_share_their_packed_weights():
+    runner = runner_for(bottleneck(128), (1, 128, 14, 14))
+    with building_at_once():
+        for side in (14, 9):
+            assert_right(runner, torch.randn(1, 128, side, side))
+    large = [
+        {c.ctypes.data for c in ready.executable.stages[0].work.constants if c.nbytes > 4096}
+        for ready in runner._ready.values()
+    ]
+    assert len(large[0]) == 3 and large[0] == large[1]
+
+
+def test_only_equal_bits_are_shared():
+    store, zeros = ConstantStore(), np.zeros((64, 80), np.float32).T
+    nearly = zeros.copy()
+    nearly[0, 1] = -0.0
+    (first,) = store.place([zeros])
+    again, other = store.place([zeros.copy(), nearly])
+    assert again is first and other.tobytes() == nearly.tobytes() != first.tobytes()
+
+
+@pytest.mark.parametrize(
+    "limits", [{"_UNPLANNED_SIZES": 1}, {"_MEMORY_FACTOR": 0, "_LEAST_MEMORY": 1}]
+)
+def test_kernels_are_bounded_and_only_idle_ones_are_displaced(limits, monkeypatch):
+    for name, limit in limits.items():
+        monkeypatch.setattr(runner_module, name, limit)
+    runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
+    first, second = image(4), image(5)
+    assert settle(runner, first) == {"shift"}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(100):
+            assert_right(runner, first)
+            assert_right(runner, second)
+    assert len(caught) == 1 and runner._job is None
+    for _ in range(70):
+        runner(second)
+    assert settle(runner, second) == {"shift"}
+    assert len(runner._ready) == 1
+
+
+def test_what_is_remembered_of_passing_sizes_is_bounded(monkeypatch):
+    monkeypatch.setattr(runner_module, "_REMEMBERED_SIZES", 4)
+    runner = runner_for(bottleneck())
+    for side in range(1, 12):
+        runner(image(side))
+        wait(runner)
+    assert len(runner._in_torch) == len(runner._misses) == 4
+
+
+def test_a_failed_build_warns_and_torch_carries_on(monkeypatch):
+    def fail(*_):
+        attempts.append(1)
+        raise MemoryError("no room")
+
+    attempts = []
+    monkeypatch.setattr(building, "build_planned", fail)
+    runner, x = runner_for(bottleneck()), image(6)
+    with pytest.warns(UserWarning, match="MemoryError: no room"):
+        assert settle(runner, x) == settle(runner, x) == {"torch"}
+    assert_right(runner, x)
+    assert len(attempts) == 1
+
+
+def test_a_lossy_plan_is_never_stood_in_for():
+    region = Region(1, (conv((0,), 32, 8, 5),), (1,))
+    choices = {1: Choice("fft", "ops", lossy={"compress_rate": 50})}
+    runner, x = (
+        RegionRunner(region, [replace(plan_with(region, PLANNED), choices=choices)]),
+        image(9),
+    )
+    assert scaled_error(runner(x)[0], region.reference(x)[0]) > 1e-2
+
+
+def test_an_int8_model_rounds_alike_before_and_after_its_kernels(launches):
+    layers = [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 16, 1)]
+    model, images = nn.Sequential(*layers).eval(), torch.randn(16, 16, 12, 12)
+    fast = convswap.optimize(model, images[:1], precision="int8", calibration=images, force="shift")
+    x = 3 * torch.randn(1, 16, 9, 15)  # beyond the calibrated range, where rounding clips
+    launches.clear()
+    in_torch = fast(x)
+    assert not launches
+    with building_at_once():
+        in_kernels = fast(x)
+    assert launches
+    assert scaled_error(in_torch, in_kernels) < 2**-7 < scaled_error(model(x), in_kernels) / 4
+
+
+def test_many_threads_at_many_sizes():
+    runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
+    settle(runner, image(1))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: assert_right(runner, x), [image(2 + i % 3) for i in range(200)]))
+
+
+def test_a_job_that_nobody_holds_is_abandoned():
+    def forever():
+        while True:
+            yield
+
+    thread = background.Job(forever(), 0)._thread
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
+
+
+_SCRIPT = """
+import os, signal, sys, numpy, torch
+from tests.cases.regions import bottleneck, plan_with
+from convswap.runtime.runner import RegionRunner
+
+signal.alarm(600)
+torch.set_num_threads(3)
+region = bottleneck(64)
+runner = RegionRunner(region, [plan_with(region, (1, 64, 14, 14), "shift")])
+x, other = torch.randn(1, 64, 41, 41), torch.randn(1, 64, 5, 8)
+expected = region.reference(x)[0].numpy()
+
+def start_building(x):
+    while not (runner._job and runner._job[0]):
+        runner(x)
+
+start_building(x)
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+    runner._job[1].wait()
+    runner(x)
+    start_building(other)
+    assert torch.get_num_threads() == 3
+else:
+    signal.alarm(600)
+    while set(runner.implementations(x.shape).values()) != {"shift"}:
+        assert numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3)
+        if runner._job:
+            runner._job[1].wait()
+print("done", flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forking_and_exiting_in_the_middle_of_a_build():
+    command, folder = [sys.executable, "-W", "ignore", "-c", _SCRIPT], Path(__file__).parents[2]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert (run.stdout, run.stderr, run.returncode) == ("done\n" * 2, "", 0)
