@@ -1,1 +1,1 @@
-"""A small vector-loop builder over LLVM, with its compile cache and thread launch."""
+"""A small vector-loop builder over LLVM, with its targets and its compile cache."""

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from convswap.codegen.target import host_target
+from convswap.codegen.target import Target, host_target
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
 from convswap.lowering.layers import PLAIN_TORCH, still_quantized
@@ -139,8 +139,11 @@ class RegionRunner:
             # A lock for each process, because a fork can copy one that is held.
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 self._collect()
-                if (ready := self._ready.get(key) or self._add(key, shapes, call)) is None:
-                    return None
+                target = host_target()  # while torch still has all its threads
+                with torch.no_grad(), fork_safe_torch():
+                    ready = self._ready.get(key) or self._add(key, shapes, call, target)
+            if ready is None:
+                return None
         ready.last_call = call
         return ready
 
@@ -153,10 +156,10 @@ class RegionRunner:
 
         return min(range(len(self.plans)), key=distance) if len(self.plans) > 1 else 0
 
-    def _add(self, key: _Key, input_shapes: list[Shape], call: int) -> Ready | None:
+    def _add(self, key: _Key, input_shapes: list[Shape], call: int, target: Target) -> Ready | None:
         """For a size that has no kernels yet."""
         blueprint, ready = self._blueprint(key[1]), self._in_torch.get(key)
-        plan, target = blueprint.plan, host_target()
+        plan = blueprint.plan
         planned_batch = [(plan.input_shapes[0][0], *shape[1:]) for shape in input_shapes]
         try:
             shapes = ready.shapes if ready else self.region.shapes(planned_batch)
@@ -170,11 +173,10 @@ class RegionRunner:
         if planned or lossy or blueprint.device.type != "cpu" or _AT_ONCE.get():
             if not planned and not self._make_room(key, call):
                 return None
-            with torch.no_grad(), fork_safe_torch():
-                work = blueprint.as_planned(shapes, target, self._store, hurry=True)
-                return self._install(key, finish(work))
+            work = blueprint.as_planned(shapes, target, self._store, hurry=True)
+            return self._install(key, finish(work))
         if ready is None:
-            if (weights := self._weights_for_torch(blueprint)) is None:
+            if (weights := self._weights_for_torch(blueprint, target)) is None:
                 return None
             ready = self._in_torch[key] = blueprint.in_torch(shapes, target, weights)
         recurs = self._misses[key] >= _CALLS_TO_BUILD and key not in self._failed
@@ -193,9 +195,8 @@ class RegionRunner:
     def _blueprint(self, number: int) -> Blueprint:
         if number not in self._blueprints:
             plan, convs = self.plans[number], self.region.convs
-            with torch.no_grad(), fork_safe_torch():
-                sample, _ = next(iter(convs.values())).weights()
-                quantized = still_quantized(self.region, plan)
+            sample, _ = next(iter(convs.values())).weights()
+            quantized = still_quantized(self.region, plan)
             if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
                 self._notice.give_float32(moved)
             self._blueprints[number] = Blueprint(
@@ -203,14 +204,13 @@ class RegionRunner:
             )
         return self._blueprints[number]
 
-    def _weights_for_torch(self, blueprint: Blueprint) -> TorchWeights | None:
+    def _weights_for_torch(self, blueprint: Blueprint, target: Target) -> TorchWeights | None:
         """None while they are being packed, which takes longer than a call of the original."""
         if self._torch_weights is None:
-            work = blueprint.torch_weights(host_target())
+            work = blueprint.torch_weights(target)
             # The original does not round as int8 layers do, and in a forked child it would hang.
             if blueprint.quantized or is_forked():
-                with torch.no_grad(), fork_safe_torch():
-                    self._torch_weights = finish(work)
+                self._torch_weights = finish(work)
             elif self._job is None and None not in self._failed:
                 self._job = None, Job(work, _PROMPTLY)
         return self._torch_weights

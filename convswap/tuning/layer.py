@@ -12,6 +12,7 @@ from convswap.kernels import registry
 from convswap.kernels.base import Built
 from convswap.lowering.layers import PLAIN_TORCH, build_choice, density_class, density_of
 from convswap.ops.conv import Conv
+from convswap.runtime.steps import as_step
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
 from convswap.tuning.rules.ruleset import RuleSet
@@ -126,13 +127,16 @@ class Layer:
 
     def decide(self, choice: Choice, batch: int) -> LayerDecision:
         """Check `choice` on this layer's own weights, which its timings may not have come from."""
-        self._built.clear()
+        built, self._built = self._built.get(repr(choice)), {}
+        exact = None if built is None or choice.lossy else as_step(built)
         trials, reason = list(self.trials), ""
         if choice != PLAIN_TORCH:
             weight, bias = self.conv.weights()
             probe = Probe(self.spec, weight, bias)
             try:
-                checked, step = verify(choice, self.spec, weight, bias, probe, forced=self._forced)
+                checked, step = verify(
+                    choice, self.spec, weight, bias, probe, forced=self._forced, exact=exact
+                )
             except ParityError as error:
                 raise ParityError(f"{self.conv.name}: {error}") from None
             if step is None:

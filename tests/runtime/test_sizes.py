@@ -203,7 +203,7 @@ import os, signal, sys, numpy, torch
 from tests.cases.regions import bottleneck, plan_with
 from convswap.runtime.runner import RegionRunner
 
-signal.alarm(600)
+signal.alarm(300)
 torch.set_num_threads(3)
 region = bottleneck(64)
 runner = RegionRunner(region, [plan_with(region, (1, 64, 14, 14), "shift")])
@@ -214,6 +214,12 @@ def start_building(x):
     while not (runner._job and runner._job[0]):
         runner(x)
 
+runner(torch.randn(1, 64, 14, 14))
+if not os.fork():  # before anything is packed for torch
+    signal.alarm(300)
+    os._exit(not numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3))
+assert os.wait()[1] == 0
+
 start_building(x)
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
@@ -222,7 +228,7 @@ if child := os.fork():
     start_building(other)
     assert torch.get_num_threads() == 3
 else:
-    signal.alarm(600)
+    signal.alarm(300)
     while set(runner.implementations(x.shape).values()) != {"shift"}:
         assert numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3)
         if runner._job:

@@ -1,0 +1,87 @@
+"""Image sizes that were not planned: the slowest call at each, then many sizes in rotation.
+
+    python bench/sizes.py resnet50 --sizes 30
+
+Eager is timed first, so that no build in the background slows it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import convswap
+from convswap.benchmarks.weights import enliven
+from convswap.models import load_model
+from convswap.support.timer import native_stopwatch
+
+
+def seconds(model: Callable[[Tensor], object], x: Tensor) -> float:
+    start = time.perf_counter()
+    model(x)
+    return time.perf_counter() - start
+
+
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def is_native(fast: Callable[[Tensor], object], x: Tensor) -> bool:
+    with native_stopwatch() as launches:
+        fast(x)
+    return bool(launches)
+
+
+def summary(ratios: list[float]) -> str:
+    return f"{min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+
+
+@torch.no_grad()
+def measure(model: torch.nn.Module, fast: torch.nn.Module, count: int, rounds: int) -> None:
+    sides = [(height, width) for height in range(128, 289, 16) for width in range(128, 289, 16)]
+    sides.remove((224, 224))
+    *images, last = (torch.randn(1, 3, *each) for each in random.Random(0).sample(sides, count + 1))
+    eager = [statistics.median(seconds(model, x) for _ in range(3)) for x in (*images, last)]
+    before = peak_megabytes()
+    times = [[seconds(fast, x) for x in images] for _ in range(rounds)]
+    by_size = list(zip(eager, zip(*times, strict=True), strict=False))
+    print("slowest call, over eager's time:", summary([max(ours) / e for e, ours in by_size]))
+    print("speedup in rotation:", summary([e / statistics.median(ours) for e, ours in by_size]))
+    print(f"peak memory: {before:.0f} MB, then {peak_megabytes():.0f} MB")
+
+    start, slowest = time.perf_counter(), 0.0
+    while not is_native(fast, last) and time.perf_counter() < start + 30:
+        slowest = max(slowest, seconds(fast, last))
+    waited = time.perf_counter() - start
+    speedup = eager[-1] / statistics.median(seconds(fast, last) for _ in range(9))
+    print(
+        f"one size in a loop: {speedup:.2f}x after {waited:.1f} s, "
+        f"its slowest call {slowest / eager[-1]:.2f} of eager's time"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--sizes", type=int, default=30, choices=range(1, 101), metavar="N")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    model, x = (
+        load_model(arguments.model, random_weights=True).module.eval(),
+        torch.randn(1, 3, 224, 224),
+    )
+    enliven(model, x)
+    measure(model, convswap.optimize(model, x), arguments.sizes, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
