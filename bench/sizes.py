@@ -20,8 +20,9 @@ from torch import Tensor
 
 import convswap
 from convswap.benchmarks.weights import enliven
+from convswap.frontend.module.wrapper import implementations
 from convswap.models import load_model
-from convswap.support.timer import native_stopwatch
+from convswap.runtime.building import GENERAL
 
 
 def seconds(model: Callable[[Tensor], object], x: Tensor) -> float:
@@ -35,10 +36,8 @@ def peak_megabytes() -> float:
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def is_native(fast: Callable[[Tensor], object], x: Tensor) -> bool:
-    with native_stopwatch() as launches:
-        fast(x)
-    return bool(launches)
+def has_own_kernels(fast: torch.nn.Module, x: Tensor) -> bool:
+    return GENERAL not in {name for _, name in implementations(fast, x)}
 
 
 def summary(ratios: list[float]) -> str:
@@ -59,7 +58,7 @@ def measure(model: torch.nn.Module, fast: torch.nn.Module, count: int, rounds: i
     print(f"peak memory: {before:.0f} MB, then {peak_megabytes():.0f} MB")
 
     start, slowest = time.perf_counter(), 0.0
-    while not is_native(fast, last) and time.perf_counter() < start + 30:
+    while not has_own_kernels(fast, last) and time.perf_counter() < start + 20:
         slowest = max(slowest, seconds(fast, last))
     waited = time.perf_counter() - start
     speedup = eager[-1] / statistics.median(seconds(fast, last) for _ in range(9))

@@ -9,19 +9,21 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Generic, TypeVar
 
 import torch
 
-from convswap.runtime.launch import keep_to_this_thread
+from convswap.runtime.launch import set_own_threads
+from convswap.support.threads import quota_threads
 
 Result = TypeVar("Result")
 # It yields wherever it can be abandoned, and holds no lock there.
 Work = Generator[None, None, Result]
 
 # A thread that wants the interpreter lock would otherwise wait 5 ms for it, after each operation.
-_RUN_SECONDS, _REST_SECONDS = 200e-6, 300e-6
+_RUN_SECONDS, _REST_SECONDS = 150e-6, 300e-6
+_NICENESS = 5
 
 
 def finish(work: Work[Result]) -> Result:
@@ -33,16 +35,45 @@ def finish(work: Work[Result]) -> Result:
             return end.value
 
 
+def advance(work: Work[Result], seconds: float) -> Result | None:
+    """On this thread, for one step or about that long. None until it is finished."""
+    deadline = time.perf_counter() + seconds
+    try:
+        next(work)
+        while time.perf_counter() < deadline:
+            next(work)
+    except StopIteration as end:
+        return end.value
+    return None
+
+
+def is_busy() -> bool:
+    return _turn.locked()
+
+
+@contextlib.contextmanager
+def leaving_a_processor() -> Iterator[None]:
+    """For the running job. A team that shared one with it would stall at every barrier."""
+    threads, processors = torch.get_num_threads(), quota_threads() or _processors()
+    set_own_threads(max(min(threads, processors - 1), 1))
+    try:
+        yield
+    finally:
+        set_own_threads(threads)
+
+
+def _processors() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 class Job(Generic[Result]):
-    """Jobs run one at a time. One that nobody holds any more is abandoned.
+    """Jobs run one at a time. One that nobody holds any more is abandoned."""
 
-    On Linux, `niceness` sets how small a share it gets of a processor that others want.
-    """
-
-    def __init__(self, work: Work[Result], niceness: int) -> None:
+    def __init__(self, work: Work[Result]) -> None:
         self.result: Result | None = None
         self.failure = ""
-        arguments = (work, niceness, weakref.ref(self))
+        self.seconds = 0.0
+        arguments = (work, weakref.ref(self))
         self._thread = threading.Thread(None, _run, "convswap builder", arguments, daemon=True)
         if not _closing:
             with contextlib.suppress(RuntimeError):  # the system has no thread to spare
@@ -59,16 +90,16 @@ class Job(Generic[Result]):
             self._thread.join()
 
 
-def _run(work: Work[Result], niceness: int, owner: Callable[[], Job[Result] | None]) -> None:
+def _run(work: Work[Result], owner: Callable[[], Job[Result] | None]) -> None:
     if sys.platform == "linux":  # elsewhere it would apply to the whole process
         with contextlib.suppress(OSError):
-            os.nice(niceness)
+            os.nice(_NICENESS)
     with _turn, torch.no_grad():
         sys.settrace(_resting_often())
-        result, failure = None, ""
+        result, failure, start = None, "", time.perf_counter()
         try:
             with _step:
-                keep_to_this_thread()
+                set_own_threads(1)
             while owner() is not None and not _closing:
                 with _step:
                     next(work)
@@ -80,7 +111,7 @@ def _run(work: Work[Result], niceness: int, owner: Callable[[], Job[Result] | No
         with _step:
             work.close()
         if job := owner():
-            job.result, job.failure = result, failure
+            job.result, job.failure, job.seconds = result, failure, time.perf_counter() - start
 
 
 def _resting_often() -> Callable[..., None]:

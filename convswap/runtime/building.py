@@ -1,4 +1,4 @@
-"""The two ways to make a region ready for a size: with generated kernels, or at once in torch."""
+"""The two ways to make a region ready for a size: as planned, or at once from general layers."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ from convswap.ir.plan import RegionPlan
 from convswap.ir.quantization import Quantization, QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.kernels.base import Built, Step
-from convswap.kernels.torch.library import Eager, OneDnn, onednn_step, reorder_for_onednn
+from convswap.kernels.cpu import any_size
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.layers import build_planned, layer_specs
 from convswap.ops.region import Region
 from convswap.runtime.background import Work
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Executable, Schedule
+from convswap.runtime.general import GeneralLayer, general_layer
 
-# Each convolution's folded weight, in oneDNN's own order where that runs it, and its bias.
-TorchWeights = Mapping[int, tuple[Tensor, Tensor | None]]
+GeneralLayers = Mapping[int, GeneralLayer]
+# In place of an implementation's name.
+GENERAL = "general"
+_MULTIPLY_ADD_RATE, _BYTE_RATE = 100e9, 20e9  # a second; the first for each thread
 
 
 @dataclass(eq=False)
@@ -68,40 +71,45 @@ class Blueprint:
                 else:
                     loaded.append(built.kernel.compile())
                 yield
+            if compile_soon:  # so that a call at a new size never has to
+                specs = layer_specs(flow, self.dtype, self.device.type, target).values()
+                general = (any_size.kernel(s, target) for s in specs if any_size.takes(s))
+                for kernel in {kernel.source: kernel for kernel in general}.values():
+                    compile_soon(kernel)
             executable = Executable(flow, convs, target, plan.in_torch, store)
         schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
         memory |= executable.memory()
         return Ready(shapes, executable, schedule, names, self.dtype, self.device, memory)
 
-    def torch_weights(self, target: Target) -> Work[TorchWeights]:
-        """For every size. On the CPU only."""
+    def general_layers(self, target: Target) -> Work[GeneralLayers]:
+        """On the CPU only."""
         flow = Dataflow.of(self.region, self.region.shapes(self.plan.input_shapes))
-        convs, weights = self.region.convs, {}
-        suits_onednn = self.dtype == torch.float32 and torch.backends.mkldnn.enabled
+        convs, layers = self.region.convs, {}
         for value, spec in layer_specs(flow, self.dtype, "cpu", target).items():
             weight, bias = convs[value].weights()
-            if suits_onednn and not spec.linear and OneDnn(target).decline(spec) is None:
-                weight = reorder_for_onednn(spec, weight)
-            weights[value] = weight, bias
             yield
-        return weights
+            layers[value] = general_layer(spec, weight, bias, target)
+            yield
+        return layers
 
-    def in_torch(self, shapes: Sequence[Shape], target: Target, weights: TorchWeights) -> Ready:
+    def in_general(self, shapes: Sequence[Shape], target: Target, layers: GeneralLayers) -> Ready:
         """Compiles and packs nothing. An int8 layer rounds its input as its kernel would."""
         flow, convs = Dataflow.of(self.region, shapes), self.region.convs
         steps: dict[int, Built] = {}
-        for value, (weight, bias) in weights.items():
-            spec = convs[value].spec(shapes[convs[value].inputs[0]], self.dtype, "cpu")
-            if weight.is_mkldnn:
-                step = onednn_step(spec, weight, bias)
-            else:
-                step = Eager(target).build(spec, weight, bias, {})
+        for value, at_size in layers.items():
+            step = at_size(convs[value].spec(shapes[convs[value].inputs[0]], self.dtype, "cpu"))
             layer = self.quantized.get(value)
             steps[value] = partial(_on_rounded, step, layer.input) if layer else step
         executable = Executable(flow, steps, target, in_torch=flow.operations)
-        return Ready(
-            shapes, executable, Schedule(), dict.fromkeys(steps, "torch"), self.dtype, self.device
-        )
+        names = dict.fromkeys(steps, GENERAL)
+        return Ready(shapes, executable, Schedule(), names, self.dtype, self.device)
+
+    def least_eager_seconds(self, shapes: Sequence[Shape], batch: int, threads: int) -> float:
+        """What the original would take on a very fast processor."""
+        weights = self.weight_bytes
+        touched = sum(size * math.prod(shapes[value][2:]) for value, size in weights.items())
+        multiply_adds = batch * touched / self.dtype.itemsize
+        return multiply_adds / (threads * _MULTIPLY_ADD_RATE) + sum(weights.values()) / _BYTE_RATE
 
     @cached_property
     def weight_bytes(self) -> dict[int, int]:

@@ -73,7 +73,8 @@ class Executable:
 
     def memory(self) -> dict[int, int]:
         """That of its programs. See `LoadedProgram.memory`."""
-        programs = (stage.work for stage in self.stages if isinstance(stage.work, LoadedProgram))
+        works: list[object] = [stage.work for stage in self.stages]
+        programs = [work for work in works if isinstance(work, LoadedProgram)]
         return {key: size for program in programs for key, size in program.memory().items()}
 
     def profile(self, inputs: Sequence[Tensor], schedule: Schedule) -> dict[int, float]:

@@ -54,11 +54,11 @@ def is_forked() -> bool:
     return _forked
 
 
-def keep_to_this_thread() -> None:
-    """Let torch start no team for this thread. `set_num_threads` would reach later threads too."""
+def set_own_threads(count: int) -> None:
+    """The size of this thread's teams. `torch.set_num_threads` would reach later threads too."""
     torch.get_num_threads()  # torch sets a thread's count when it is first asked
     if pool := _torch_pool():
-        pool.set_threads(1)
+        pool.set_threads(count)
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,8 @@ from torch import Tensor
 from convswap.codegen.compiler import compile_source
 from convswap.codegen.memory import CACHE_LINE, advise_huge_pages, allocate, round_up
 from convswap.codegen.sequencer import Call, sequencer_source
-from convswap.lowering.program import Program
+from convswap.ir.types import ValueType
+from convswap.lowering.program import KernelCall, Place, Program
 from convswap.runtime.clock import seconds_per_tick
 from convswap.runtime.constants import ConstantStore, blocks_of
 from convswap.runtime.launch import launch, yield_address
@@ -33,19 +35,31 @@ _Stored = tuple[tuple[int, ...], torch.dtype]  # one image's shape in memory, an
 
 class LoadedProgram:
     def __init__(self, program: Program, store: ConstantStore | None = None) -> None:
-        self._inputs, self._outputs = (
-            [(type_.stored_shape, type_.element) for type_ in types]
-            for types in (program.inputs, program.outputs)
-        )
         self.arena_bytes, self._scratch_bytes = program.arena_bytes, program.scratch_bytes
         self._code = {name: kernel.compile() for name, kernel in program.kernels.items()}
         self._sequencer = compile_source(sequencer_source(program.target), program.target)
         self.constants = (store or ConstantStore()).place(program.constants)
+        self._bind(program.calls, program.inputs, program.outputs)
+
+    def resized(self, types: Sequence[ValueType], sizes: NDArray) -> LoadedProgram:
+        """For one kernel that reads from its last constant the `sizes` that its `types` have."""
+        (name,), twin = self._code, copy.copy(self)
+        twin.constants = [*self.constants[:-1], sizes]
+        places = tuple(Place(number, type_.image_bytes) for number, type_ in enumerate(types))
+        twin._bind([KernelCall(name, 0, places)], types[:-1], types[-1:])
+        return twin
+
+    def _bind(
+        self, calls: Sequence[KernelCall], inputs: Sequence[ValueType], outputs: Sequence[ValueType]
+    ) -> None:
+        self._inputs, self._outputs = (
+            [(type_.stored_shape, type_.element) for type_ in types] for types in (inputs, outputs)
+        )
         self._addresses = np.array([constant.ctypes.data for constant in self.constants], np.int64)
         first = self._addresses.ctypes.data
         rows = [
             [self._code[call.kernel].address, first + 8 * call.first_constant, *call.operand_words]
-            for call in program.calls
+            for call in calls
         ]
         self._table = np.array(rows, np.int64)
         self._table_address = self._table.ctypes.data

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -19,8 +20,8 @@ from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
 from convswap.lowering.layers import PLAIN_TORCH, still_quantized
 from convswap.ops.region import Region
-from convswap.runtime.background import Job, finish
-from convswap.runtime.building import Blueprint, Ready, TorchWeights
+from convswap.runtime.background import Job, Work, advance, finish, is_busy, leaving_a_processor
+from convswap.runtime.building import Blueprint, GeneralLayers, Ready
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.launch import fork_safe_torch, is_forked
 from convswap.support.errors import InputError
@@ -29,12 +30,14 @@ from convswap.support.errors import InputError
 _MEMORY_FACTOR, _LEAST_MEMORY = 3, 16 * 2**20
 # and up to this many for each planned size: a region may be called at several scales.
 _UNPLANNED_SIZES = 32
-_CALLS_TO_BUILD = 3
+_CALLS_TO_BUILD, _FEW_SIZES = 3, 4
 # Building costs about as much as this many calls, so a size must recur before it displaces another.
 _CALLS_TO_DISPLACE = 64
 _REMEMBERED_SIZES = 128
-# On a busy processor these get about a third and a tenth of one core.
-_PROMPTLY, _AT_LEISURE = 3, 10
+# A build slows calls down, so it is followed by a pause of this many times its length.
+_PAUSE_FACTOR = 8
+# The share of the original's time that a call may add, to pack general layers.
+_PACKING_SHARE = 0.4
 
 _Sizes = tuple[tuple[int, ...], ...]
 _Key = tuple[_Sizes, int]  # with the number of the nearest plan
@@ -62,7 +65,7 @@ class SizeNotice:
         if not self._given:
             self._given = True
             warnings.warn(
-                f"convswap runs PyTorch's convolution at this input size: {cause}. "
+                f"convswap is slower than planned at this input size: {cause}. "
                 "To plan a size, pass it to optimize() in shapes=[...].",
                 stacklevel=2,
             )
@@ -79,7 +82,7 @@ class SizeNotice:
 
 
 class RegionRunner:
-    """A size that was not planned runs in torch until its kernels are built, in the background."""
+    """An unplanned size runs on general layers while its own kernels are built."""
 
     def __init__(
         self, region: Region, plans: Sequence[RegionPlan], notice: SizeNotice | None = None
@@ -96,11 +99,13 @@ class RegionRunner:
         self._blueprints: dict[int, Blueprint] = {}
         self._store = ConstantStore()
         self._ready: dict[_Key, Ready] = {}
-        self._torch_weights: TorchWeights | None = None
-        self._in_torch: dict[_Key, Ready] = {}
+        self._general_layers: GeneralLayers | None = None
+        self._packing: Work[GeneralLayers] | None = None
+        self._general: dict[_Key, Ready] = {}
         self._misses: dict[_Key, int] = {}  # calls of sizes without kernels, the latest last
-        self._job: tuple[_Key | None, Job] | None = None  # with no key, for `_torch_weights`
-        self._failed: set[_Key | None] = set()
+        self._job: tuple[_Key, Job[Ready]] | None = None
+        self._paused_until = 0.0
+        self._failed: set[_Key] = set()
         self._calls = itertools.count(1)
         self._locks: dict[int, threading.Lock] = {}
 
@@ -114,8 +119,11 @@ class RegionRunner:
         for x in inputs:
             if x.dtype is not ready.dtype or x.device != ready.device:
                 return None
-        if is_forked() and not ready.memory:  # it has no kernels
+        if is_forked() and not ready.memory:  # its operations run in torch
             with fork_safe_torch():
+                return _run(ready, inputs, channels_last)
+        if is_busy():
+            with leaving_a_processor():
                 return _run(ready, inputs, channels_last)
         return _run(ready, inputs, channels_last)
 
@@ -158,7 +166,7 @@ class RegionRunner:
 
     def _add(self, key: _Key, input_shapes: list[Shape], call: int, target: Target) -> Ready | None:
         """For a size that has no kernels yet."""
-        blueprint, ready = self._blueprint(key[1]), self._in_torch.get(key)
+        blueprint, ready = self._blueprint(key[1]), self._general.get(key)
         plan = blueprint.plan
         planned_batch = [(plan.input_shapes[0][0], *shape[1:]) for shape in input_shapes]
         try:
@@ -176,21 +184,22 @@ class RegionRunner:
             work = blueprint.as_planned(shapes, target, self._store, hurry=True)
             return self._install(key, finish(work))
         if ready is None:
-            if (weights := self._weights_for_torch(blueprint, target)) is None:
+            if (layers := self._pack(blueprint, shapes, input_shapes[0][0], target)) is None:
                 return None
-            ready = self._in_torch[key] = blueprint.in_torch(shapes, target, weights)
-        recurs = self._misses[key] >= _CALLS_TO_BUILD and key not in self._failed
-        if recurs and self._job is None and self._make_room(key, call):
-            work = blueprint.as_planned(shapes, target, self._store, hurry=False)
-            # With many sizes in use, each one's kernels gain less than hurrying would cost.
-            recent = sum(
-                call - each.last_call < _CALLS_TO_DISPLACE for each in self._in_torch.values()
-            )
-            self._job = (
-                key,
-                Job(work, _PROMPTLY if recent <= 2 * len(self._planned) else _AT_LEISURE),
-            )
+            ready = self._general[key] = blueprint.in_general(shapes, target, layers)
+            self._misses[key] = 1
+        if self._worth_building(key, call) and self._make_room(key, call):
+            self._job = key, Job(blueprint.as_planned(shapes, target, self._store, hurry=False))
         return ready
+
+    def _worth_building(self, key: _Key, call: int) -> bool:
+        if self._job or key in self._failed or time.monotonic() < self._paused_until:
+            return False
+        # Among many sizes, one must recur for longer before its kernels pay for their building.
+        lately = call - _CALLS_TO_DISPLACE
+        in_use = sum(each.last_call > lately for each in self._general.values())
+        few = in_use <= _FEW_SIZES * len(self._planned)
+        return self._misses[key] >= (_CALLS_TO_BUILD if few else _CALLS_TO_DISPLACE)
 
     def _blueprint(self, number: int) -> Blueprint:
         if number not in self._blueprints:
@@ -204,41 +213,45 @@ class RegionRunner:
             )
         return self._blueprints[number]
 
-    def _weights_for_torch(self, blueprint: Blueprint, target: Target) -> TorchWeights | None:
-        """None while they are being packed, which takes longer than a call of the original."""
-        if self._torch_weights is None:
-            work = blueprint.torch_weights(target)
-            # The original does not round as int8 layers do, and in a forked child it would hang.
-            if blueprint.quantized or is_forked():
-                self._torch_weights = finish(work)
-            elif self._job is None and None not in self._failed:
-                self._job = None, Job(work, _PROMPTLY)
-        return self._torch_weights
+    def _pack(
+        self, blueprint: Blueprint, shapes: Sequence[Shape], batch: int, target: Target
+    ) -> GeneralLayers | None:
+        """A few layers in each call, as all of them take several times as long as the original."""
+        if self._general_layers is not None:
+            return self._general_layers
+        # The original does not round as int8 layers do, and in a forked child it would hang.
+        if blueprint.quantized or is_forked():
+            self._general_layers = finish(blueprint.general_layers(target))
+            return self._general_layers
+        work, self._packing = self._packing or blueprint.general_layers(target), None
+        seconds = _PACKING_SHARE * blueprint.least_eager_seconds(shapes, batch, target.threads)
+        self._general_layers = advance(work, seconds)
+        self._packing = work if self._general_layers is None else None
+        return self._general_layers
 
     def _note_miss(self, key: _Key) -> None:
         self._misses[key] = self._misses.pop(key, 0) + 1
         if len(self._misses) > _REMEMBERED_SIZES:
             oldest = next(iter(self._misses))
             del self._misses[oldest]
-            self._in_torch.pop(oldest, None)
+            self._general.pop(oldest, None)
             self._failed.discard(oldest)
 
     def _collect(self) -> None:
         if self._job is None or self._job[1].running:
             return
         (key, job), self._job = self._job, None
+        self._paused_until = time.monotonic() + _PAUSE_FACTOR * job.seconds
         if job.failure:
             self._failed.add(key)
             self._notice.give(f"it could not be prepared ({job.failure})")
-        elif key is None:
-            self._torch_weights = job.result or self._torch_weights
         elif job.result:
             self._install(key, job.result)
 
     def _install(self, key: _Key, ready: Ready) -> Ready:
         self._ready[key], ready.last_call = ready, next(self._calls)
         self._misses.pop(key, None)
-        self._in_torch.pop(key, None)
+        self._general.pop(key, None)
         choices = self.plans[key[1]].choices
         for value, name in ready.implementations.items():
             if name != choices.get(value, PLAIN_TORCH).implementation:

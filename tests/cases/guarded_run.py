@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from convswap.codegen.target import host_target
+from convswap.kernels.cpu import any_size
 from convswap.kernels.cpu.generated import Generated, distinct
 from convswap.kernels.cpu.int8 import IMPLEMENTATIONS as INT8
 from convswap.kernels.registry import implementations, refusal
@@ -75,6 +76,10 @@ def steps(target):
             spec, weight, bias, inputs = int8_layer(case, next(elements), ELEMENTS[case.batch % 3])
             step = kernel.build(spec, weight, bias, kernel.tilings(spec, 1.0)[0])
             yield spec, step, inputs, exact(spec, weight, bias, inputs)
+    for spec in filter(any_size.takes, CASES.values()):
+        weight, bias, inputs = random_layer(spec)
+        step = any_size.pack(spec, weight, bias, target)
+        yield ("any size", spec), step, inputs, exact(spec, weight, bias, inputs)
     for operator in operators():
         for operation, batch, types, output in typed_examples(operator):
             inputs = sample_maps(types, batch)

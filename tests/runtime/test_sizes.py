@@ -1,4 +1,4 @@
-"""Sizes that were not planned: served at once in torch, and by kernels once those are built."""
+"""Unplanned sizes: served at once by general layers, and later by kernels of their own."""
 
 import gc
 import os
@@ -23,6 +23,7 @@ from convswap.runtime import background, building
 from convswap.runtime import runner as runner_module
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.runner import RegionRunner, building_at_once
+from convswap.support.threads import usable_threads
 from convswap.support.tolerance import scaled_error
 from tests.cases.regions import bottleneck, conv, plan_with, tangle
 
@@ -30,8 +31,10 @@ PLANNED = (1, 32, 14, 14)
 
 
 @pytest.fixture(autouse=True)
-def new_sizes_are_built_at_once():
-    """Not here."""
+def new_sizes_are_built_at_once(monkeypatch):
+    """Not here. Nor may what happens depend on the clock: one step of packing in each call."""
+    monkeypatch.setattr(runner_module, "_PAUSE_FACTOR", 0)
+    monkeypatch.setattr(runner_module, "_PACKING_SHARE", 0)
 
 
 def runner_for(region, shape=PLANNED):
@@ -54,23 +57,30 @@ def assert_right(runner, x):
     assert torch.equal(x, before)
 
 
+def pack(runner, x):
+    """The number of calls that were left to the original."""
+    return next(calls for calls in range(100) if runner(x) is not None)
+
+
 def settle(runner, x):
+    pack(runner, x)
     for _ in range(runner_module._CALLS_TO_BUILD + 1):
         runner(x)
         wait(runner)
     return set(runner.implementations(tuple(x.shape)).values())
 
 
-def test_a_new_size_goes_from_the_original_through_torch_to_kernels(launches, monkeypatch):
+def test_a_new_size_goes_from_the_original_through_general_layers_to_its_own(launches, monkeypatch):
     threads, optimised = set(), compiler._optimised
     monkeypatch.setattr(
         compiler, "_optimised", lambda *a: threads.add(threading.get_ident()) or optimised(*a)
     )
     runner, x = runner_for(bottleneck()), image(23)
-    assert runner(x) is None
-    wait(runner)
+    assert pack(runner, x) == 6
+    launches.clear()
     assert_right(runner, x)
-    assert not launches and runner._job is None  # a size may never come back
+    assert len(launches) == 3 and runner._job is None  # a size may never come back
+    threads.clear()
     assert settle(runner, x) == {"shift"}
     assert threads and threading.get_ident() not in threads
     launches.clear()
@@ -79,16 +89,16 @@ def test_a_new_size_goes_from_the_original_through_torch_to_kernels(launches, mo
 
 
 @pytest.mark.parametrize("onednn", [True, False])
-def test_torch_serves_every_size_and_batch(onednn, launches, monkeypatch):
+def test_general_layers_serve_every_size_and_batch(onednn, launches, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     same = replace(conv((0,), 8, 8, 3, stride=(2, 2)), same_padding=True)
     for region in (tangle(), Region(1, (same, conv((1,), 8, 1), conv((2, 2), 1, 1, 3)), (3,))):
         runner = runner_for(region, (2, 8, 9, 10))
-        runner(torch.randn(1, 8, 5, 5))
-        wait(runner)
+        pack(runner, torch.randn(1, 8, 5, 5))
         for shape in ((1, 8, 1, 1), (3, 8, 2, 1), (2, 8, 1, 17), (5, 8, 12, 7), (1, 8, 40, 33)):
             assert_right(runner, torch.randn(shape))
-    assert not launches
+        assert launches and not runner._ready
+        launches.clear()
 
 
 def test_sizes_share_their_packed_weights():
@@ -137,12 +147,43 @@ def test_what_is_remembered_of_passing_sizes_is_bounded(monkeypatch):
     monkeypatch.setattr(runner_module, "_REMEMBERED_SIZES", 4)
     runner = runner_for(bottleneck())
     for side in range(1, 12):
+        pack(runner, image(side))
+    assert len(runner._general) == len(runner._misses) == 4
+
+
+def test_many_sizes_in_rotation_do_not_keep_a_builder_busy(monkeypatch):
+    runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
+    for side in [*range(1, 9)] * 20:
+        pack(runner, image(side))
+    assert runner._job is None and not runner._ready
+    monkeypatch.setattr(runner_module, "_PAUSE_FACTOR", 1e9)
+    for side in [*range(1, 9)] * 50:
         runner(image(side))
         wait(runner)
-    assert len(runner._in_torch) == len(runner._misses) == 4
+    assert len(runner._ready) == 1
 
 
-def test_a_failed_build_warns_and_torch_carries_on(monkeypatch):
+def test_calls_leave_a_processor_to_the_builder(launches, monkeypatch, set_threads):
+    def until_released():
+        started.set()
+        release.wait()
+        yield
+
+    set_threads(3)
+    monkeypatch.setattr(background, "quota_threads", lambda: 3)
+    runner, x = runner_for(bottleneck()), torch.randn(PLANNED)
+    runner(x)
+    started, release = threading.Event(), threading.Event()
+    job = background.Job(until_released())
+    started.wait()
+    assert_right(runner, x)
+    release.set()
+    job.wait()
+    runner(x)
+    assert [threads for *_, threads in launches] == [min(n, usable_threads()) for n in (3, 2, 3)]
+
+
+def test_a_failed_build_warns_and_general_layers_carry_on(monkeypatch):
     def fail(*_):
         attempts.append(1)
         raise MemoryError("no room")
@@ -151,7 +192,7 @@ def test_a_failed_build_warns_and_torch_carries_on(monkeypatch):
     monkeypatch.setattr(building, "build_planned", fail)
     runner, x = runner_for(bottleneck()), image(6)
     with pytest.warns(UserWarning, match="MemoryError: no room"):
-        assert settle(runner, x) == settle(runner, x) == {"torch"}
+        assert settle(runner, x) == settle(runner, x) == {"general"}
     assert_right(runner, x)
     assert len(attempts) == 1
 
@@ -172,12 +213,12 @@ def test_an_int8_model_rounds_alike_before_and_after_its_kernels(launches):
     fast = convswap.optimize(model, images[:1], precision="int8", calibration=images, force="shift")
     x = 3 * torch.randn(1, 16, 9, 15)  # beyond the calibrated range, where rounding clips
     launches.clear()
-    in_torch = fast(x)
-    assert not launches
+    in_general = fast(x)
+    assert len(launches) == 2
     with building_at_once():
         in_kernels = fast(x)
-    assert launches
-    assert scaled_error(in_torch, in_kernels) < 2**-7 < scaled_error(model(x), in_kernels) / 4
+    assert len(launches) == 3
+    assert scaled_error(in_general, in_kernels) < 2**-7 < scaled_error(model(x), in_kernels) / 4
 
 
 def test_many_threads_at_many_sizes():
@@ -192,7 +233,7 @@ def test_a_job_that_nobody_holds_is_abandoned():
         while True:
             yield
 
-    thread = background.Job(forever(), 0)._thread
+    thread = background.Job(forever())._thread
     gc.collect()
     thread.join(60)
     assert not thread.is_alive()
@@ -211,11 +252,11 @@ x, other = torch.randn(1, 64, 41, 41), torch.randn(1, 64, 5, 8)
 expected = region.reference(x)[0].numpy()
 
 def start_building(x):
-    while not (runner._job and runner._job[0]):
+    while not runner._job:
         runner(x)
 
 runner(torch.randn(1, 64, 14, 14))
-if not os.fork():  # before anything is packed for torch
+if not os.fork():  # before anything is packed for other sizes
     signal.alarm(300)
     os._exit(not numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3))
 assert os.wait()[1] == 0
@@ -225,6 +266,7 @@ if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
     runner._job[1].wait()
     runner(x)
+    runner._paused_until = 0
     start_building(other)
     assert torch.get_num_threads() == 3
 else:
