@@ -56,7 +56,7 @@ class CompressionJob:
         self.original = original = ordinary_copy(model)
         self.layers(original)  # refuses unusable weights before the model is run
         example = example_for(original, options.example_inputs)
-        self.signature = Signature(Batch(example.args, example.kwargs), original)
+        self.signature = Signature(Batch(**vars(example)), original)
         self._preprocessing = find_preprocessing(
             original, example.image.shape, options.mean, options.std
         )

@@ -24,7 +24,7 @@ def split(weight: Tensor, layer: QuantizedLayer) -> tuple[Tensor, dict[str, Tens
 
 
 def join(whole: Tensor, key: str, stored: dict[str, Tensor]) -> tuple[Tensor, QuantizedLayer]:
-    if whole.dtype != torch.int8 or whole.dim() not in (2, 4) or not whole.numel():
+    if whole.dtype != torch.int8 or whole.dim() not in (2, 3, 4) or not whole.numel():
         raise InputError("its integers are not those of a layer")
     if whole.min() < -LARGEST_WEIGHT:
         raise InputError("an integer is out of range")

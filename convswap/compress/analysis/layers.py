@@ -25,7 +25,7 @@ CONSTANT = "its weights are a fixed formula"
 @dataclass
 class NamedConv:
     name: str
-    conv: nn.Conv2d
+    conv: nn.Conv1d | nn.Conv2d
     exemption: str = ""  # why it is left alone, if it is
 
     @property
@@ -37,16 +37,22 @@ class NamedConv:
         return self.size - int(self.conv.weight.count_nonzero())
 
 
+def compressed_kind(model: nn.Module) -> type[nn.Conv1d | nn.Conv2d]:
+    """Beside 2-D convolutions, 1-D ones are small helpers such as channel attention's."""
+    return nn.Conv2d if any(isinstance(each, nn.Conv2d) for each in model.modules()) else nn.Conv1d
+
+
 def ordinary_copy(model: nn.Module) -> nn.Module:
     """An `eval()` copy whose convolutions hold ordinary weights, with masks made permanent."""
     duplicate = plain_copy(model)
+    kind = compressed_kind(model)
     for module in list(duplicate.modules()):
-        if isinstance(module, nn.Conv2d):
+        if isinstance(module, kind):
             _make_ordinary(module)
     return duplicate
 
 
-def _make_ordinary(conv: nn.Conv2d) -> None:
+def _make_ordinary(conv: nn.Conv1d | nn.Conv2d) -> None:
     if parametrize.is_parametrized(conv):
         # Removing them the usual way would edit the class, which the caller's module shares.
         values = {name: getattr(conv, name) for name in conv.parametrizations}  # type: ignore[union-attr]
@@ -70,11 +76,11 @@ def find_layers(model: nn.Module, keep: Sequence[str], linear: bool = False) -> 
     With `linear`, a glob may name only linear layers.
     """
     layers: dict[int, NamedConv] = {}
-    unused = set(keep)
+    unused, compressed = set(keep), compressed_kind(model)
     for name, module in model.named_modules(remove_duplicate=False):
         if linear and isinstance(module, nn.Linear):
             unused.difference_update(_matching(name, keep))
-        if not isinstance(module, nn.Conv2d):
+        if not isinstance(module, compressed):
             continue
         if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
             raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
@@ -85,7 +91,7 @@ def find_layers(model: nn.Module, keep: Sequence[str], linear: bool = False) -> 
             layer.exemption = KEPT
             unused.discard(glob)
     if not layers:
-        raise InputError("the model has no Conv2d layer to compress")
+        raise InputError("the model has no Conv2d or Conv1d layer to compress")
     if unused:
         names = ", ".join(layer.name for layer in list(layers.values())[:4])
         kind = "convolution or linear layer" if linear else "convolution"
@@ -98,7 +104,7 @@ def find_layers(model: nn.Module, keep: Sequence[str], linear: bool = False) -> 
 
 
 def find_weights(model: nn.Module, keep: Sequence[str]) -> dict[str, str]:
-    """The Conv2d and Linear weights by parameter name, each with its exemption if it has one."""
+    """Conv and Linear weights by parameter name, each with its exemption if it has one."""
     exemptions = {id(each.conv.weight): each.exemption for each in find_layers(model, keep, True)}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):

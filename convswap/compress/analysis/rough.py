@@ -44,7 +44,9 @@ def rough_playback_suits(tape: Tape, values: dict[Slot, Tensor]) -> bool:
             rough.advance(position)
             wanted = exact.run_next()
             error = (rough.run_next() - wanted).square_().mean()
-            variance = (wanted - wanted.mean((0, 2, 3), keepdim=True)).square_().mean()
+            variance = (
+                (wanted - wanted.mean((0, *range(2, wanted.dim())), keepdim=True)).square_().mean()
+            )
             if not error <= _MOST_ERROR * variance:
                 return False
         spread = OutputSpread()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.matrices import as_rows, at_pixels, patches, sample_pixels
+from convswap.compress.analysis.matrices import as_map, as_rows, at_pixels, patches, sample_pixels
 from convswap.compress.analysis.moments import product
 from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.spread import OutputSpread
@@ -149,9 +149,10 @@ class _LayerStatistics:
         self._covariance = self._covariance + product(centre, centre)[0]
         taps = by_tap[:128].transpose(0, 1).flatten(1)
         self._tap_covariance = self._tap_covariance + taps @ taps.T
-        error = self._typical_error(x.to(y.dtype), call)
+        error = as_map(self._typical_error(x.to(y.dtype), call))
 
         def note_gradient(gradient: Tensor) -> None:
+            gradient = as_map(gradient)
             energy = gradient.square().sum((0, 2, 3)).float()
             self._gradient_energy += energy
             # Errors that agree across a map add up, and so do more harm than independent ones.
@@ -167,7 +168,8 @@ class _LayerStatistics:
         """What the output loses with the smaller weights, apart from its mean."""
         magnitude = self.weight.abs()
         smaller = (self.weight * (magnitude < magnitude.mean())).to(x.dtype)
-        return call.operator(x - x.mean((0, 2, 3), keepdim=True), smaller, None, *call.args[3:])
+        centred = x - x.mean((0, *range(2, x.dim())), keepdim=True)
+        return call.operator(centred, smaller, None, *call.args[3:])
 
     def usable(self) -> bool:
         totals = (self._input_variance, self._output_variance, self._gradient_energy)

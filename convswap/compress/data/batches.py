@@ -35,7 +35,7 @@ class Batch(Example):
 
     def matching(self, model: nn.Module) -> Batch:
         """A copy on the model's device and in its precision, which the model may overwrite."""
-        weight = next(m.weight for m in model.modules() if isinstance(m, nn.Conv2d))
+        weight = next(m.weight for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d))
         return self.map(
             lambda tensor: tensor.detach().to(
                 weight.device, weight.dtype if tensor.is_floating_point() else None, copy=True
@@ -51,7 +51,7 @@ class Batch(Example):
 
     def split(self, size: int) -> Iterator[Batch]:
         count = len(self)
-        rows_are_images = self.image.dim() > 3 and all(
+        rows_are_images = self.batched and all(
             tensor.shape[:1] == (count,) for tensor in self.tensors
         )
         if isinstance(self.labels, Tensor) and self.labels.shape[:1] != (count,) and count > 1:
@@ -70,7 +70,7 @@ class Signature:
 
     def __init__(self, example: Batch, model: nn.Module) -> None:
         self.example = example
-        self._batched = example.image.dim() > 3
+        self._batched = example.batched
         self.batch_size = BATCH_SIZE if self._batched else 1
         # Other arguments may have the example's batch size, and so may the model's own code.
         if self._batched and not self._accepts(model):
@@ -136,15 +136,17 @@ class Signature:
         if len(values) > 1 or not isinstance(values[0], Tensor):
             if batch.args:
                 batch = replace(batch, kwargs=self.example.kwargs)
-            yield from batch.split(self.batch_size)
+            yield from replace(batch, sequences=self.example.sequences).split(self.batch_size)
             return
         images, labels = values[0], batch.labels
-        if images.dim() == max(self.example.image.dim(), 4) - 1:
+        rank = self.example.image.dim() if self._batched else 4
+        if images.dim() == rank - 1:
             images, labels = images[None], None if labels is None else [labels]
-        if images.dim() < 3:
+        if images.dim() < min(rank, 3):
             raise InputError(f"{what} must hold images, but gave shape {tuple(images.shape)}")
         if len(images):
-            for part in Batch((images,), {}, labels=labels).split(self.batch_size):
+            whole = Batch((images,), sequences=self.example.sequences, labels=labels)
+            for part in whole.split(self.batch_size):
                 yield self.with_images(part.args[0], part.labels)
 
     def _fills_arguments(self, item: tuple[Any, ...] | list[Any]) -> bool:

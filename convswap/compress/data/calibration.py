@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,11 @@ def open_calibration(
 ) -> Calibration:
     if isinstance(source, str) and source == "none":
         return no_calibration(signature)
+    if signature.example.sequences and (source is None or isinstance(source, str | os.PathLike)):
+        raise InputError(
+            "pictures cannot calibrate a model of sequences: pass tensors from Python as "
+            "calibration, or 'none' to prune by magnitude alone"
+        )
     if source is None or (isinstance(source, str) and source == "builtin"):
         return _builtin(signature, preprocessing, seed, chosen=source is not None)
     if isinstance(source, str | os.PathLike):
@@ -179,7 +184,7 @@ def _from_batches(
     def checked(batch: Batch) -> Batch:
         if not all(tensor.isfinite().all() for tensor in batch.tensors):
             raise InputError("the calibration data holds NaN or infinite values")
-        return Batch(batch.args, batch.kwargs)
+        return replace(batch, labels=None)
 
     batches, sizes = spool(map(checked, source), cleanup, _MOST_IMAGES, _SPOOL_BYTES)
     if not batches:

@@ -42,6 +42,8 @@ def _images(batch: Batch) -> list[Tensor]:
     image = batch.image
     if image.dim() < 3 or not image.numel():
         return []
+    if batch.sequences:
+        return list(image.flatten(2).float())
     return list(image[None].flatten(0, -4).flatten(2).float())
 
 

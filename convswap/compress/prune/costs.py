@@ -25,26 +25,30 @@ class KernelCosts:
     sparse_per_density: float
     winograd_by_map_side: Mapping[float, float]
     span: int | None = None  # of channels, if the sparse kernel needs its zeros in `Quads`
+    row_winograd: float = 1.0  # for a Conv1d
 
-    def of(self, conv: nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarray:
+    def of(self, conv: nn.Conv1d | nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarray:
         """The time of the fastest implementation at each sparsity, in dense multiply-adds."""
-        dense = _look_up(self.winograd_by_map_side, pixels) if _suits_winograd(conv) else 1.0
+        dense = 1.0
+        if _suits_winograd(conv):
+            in_row = isinstance(conv, nn.Conv1d)
+            dense = self.row_winograd if in_row else _look_up(self.winograd_by_map_side, pixels)
         share = np.full_like(sparsity, dense, dtype=float)
         if gains_from_zeros(conv) and (self.span is None or conv.groups == 1):
             sparse = self.sparse_overhead + self.sparse_per_density * (1 - sparsity)
             share = np.minimum(share, sparse)
-        if conv.kernel_size == (1, 1):
+        if math.prod(conv.kernel_size) == 1:
             share = np.maximum(share, _look_up(_POINTWISE_FLOOR_BY_MAP_SIDE, pixels))
         return share * conv.weight.numel() * pixels
 
-    def quota(self, conv: nn.Conv2d, zeros: int) -> Quota:
+    def quota(self, conv: nn.Conv1d | nn.Conv2d, zeros: int) -> Quota:
         """These zeros, placed so that the sparse kernel can use them."""
         if self.span is None or conv.groups > 1:
             return zeros
         return Quads(zeros, self.span, conv.in_channels)
 
 
-FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37})
+FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}, row_winograd=0.52)
 
 
 def int8_costs(span: int | None) -> KernelCosts:
@@ -57,18 +61,18 @@ def interpolate(table: Mapping[float, float], at: float) -> float:
     return float(np.interp(at, list(table), list(table.values())))
 
 
-def gains_from_zeros(conv: nn.Conv2d) -> bool:
+def gains_from_zeros(conv: nn.Conv1d | nn.Conv2d) -> bool:
     """False for stems and for depthwise and narrow-group layers, whose rows are too short."""
     return conv.in_channels // conv.groups >= _SPARSE_MIN_CHANNELS
 
 
-def _suits_winograd(conv: nn.Conv2d) -> bool:
-    return (
-        conv.kernel_size == (3, 3)
-        and conv.stride == conv.dilation == (1, 1)
-        and conv.groups == 1
-        and min(conv.in_channels, conv.out_channels) >= _WINOGRAD_MIN_CHANNELS
-    )
+def _suits_winograd(conv: nn.Conv1d | nn.Conv2d) -> bool:
+    if isinstance(conv, nn.Conv1d):
+        fits = conv.kernel_size[0] > 2 * conv.stride[0]
+    else:
+        fits = conv.kernel_size == (3, 3) and conv.stride == conv.dilation == (1, 1)
+    channels = min(conv.in_channels, conv.out_channels)
+    return fits and conv.groups == 1 and channels >= _WINOGRAD_MIN_CHANNELS
 
 
 def _look_up(by_map_side: Mapping[float, float], pixels: float) -> float:

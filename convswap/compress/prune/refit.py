@@ -11,6 +11,7 @@ from torch import Tensor
 
 from convswap.compress.analysis.covariance import cosine_waves
 from convswap.compress.analysis.matrices import (
+    as_map,
     as_rows,
     as_weight,
     at_pixels,
@@ -72,7 +73,7 @@ class LayerFit:
         if self.aims_at_sum:
             scale = scale**_RESCALING_POWER_FOR_SUMS
         scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
-        replaced = {id(self.weight): weight.mul_(scale.view(-1, 1, 1, 1))}
+        replaced = {id(self.weight): weight.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))}
         if self.offset is not None:
             tensor, sign = self.offset
             shift = self.data.target_mean - scale * (rows @ self.data.input_mean)
@@ -113,7 +114,7 @@ class Refit:
             return None
         samples, centred = self._patches_and_targets(), self._offset is not None
         if self._by_frequency:
-            waves = cosine_waves(*self._weight.shape[2:]).to(self._weight.device)
+            waves = cosine_waves(*as_map(self._weight).shape[2:]).to(self._weight.device)
             data = Regression.by_frequency(samples, centred, as_rows(self._weight, 1), waves)
         else:
             data = Regression.exact(samples, centred)

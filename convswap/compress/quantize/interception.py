@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from convswap.compress.analysis.matrices import patches
+from convswap.compress.analysis.matrices import as_map, patches
 from convswap.compress.analysis.tape import AtenCall
 
 _ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -26,7 +26,7 @@ class LayerCall:
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: Any) -> LayerCall | None:
         """None for any other torch function, and for a call with nothing to compute."""
-        if function is not F.conv2d and function is not F.linear:
+        if function not in (F.conv1d, F.conv2d, F.linear):
             return None
         call = cls(function, dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {}))
         return call if call.input.numel() else None
@@ -55,7 +55,7 @@ class LayerCall:
         if self.weight.dim() == 2:
             images = len(value) if value.dim() > 1 else 1
             return value.reshape(images, 1, -1, value.shape[-1]).permute(0, 3, 1, 2)
-        return value if value.dim() == 4 else value[None]
+        return as_map(value if value.dim() == self.weight.dim() else value[None])
 
     def patches(self, pixels: Tensor) -> Tensor:
         """What the layer reads for the given flat output pixels, `[group, pixel, tap]`."""
@@ -66,6 +66,8 @@ class LayerCall:
             padding = [((taps - 1) * apart + 1) // 2 for taps, apart in spans]
         else:
             padding = self._per_axis("padding", 0)
+        if self.weight.dim() == 3:
+            padding[0] = 0
         arguments = [None, weight, None, stride, padding, dilation, False, None, self.groups]
         return patches(self.as_map(self.input), AtenCall(None, arguments, {}, []), pixels)
 
@@ -76,8 +78,8 @@ class LayerCall:
 
 
 def as_filters(weight: Tensor) -> Tensor:
-    """Either kind of weight as a convolution's."""
-    return weight if weight.dim() == 4 else weight[:, :, None, None]
+    """Any kind of weight as a 2-D convolution's."""
+    return as_map(weight if weight.dim() > 2 else weight[:, :, None])
 
 
 class Interception(TorchFunctionMode):

@@ -22,6 +22,7 @@ class Example:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # where the shape came from, if the caller gave none
+    sequences: bool = False  # whether it is for a model whose convolutions are 1-D
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -37,9 +38,13 @@ class Example:
         return max(self.tensors, key=Tensor.dim)
 
     @property
+    def batched(self) -> bool:
+        """Whether the image's first axis is the batch."""
+        return self.image.dim() > (1 if self.sequences else 3)
+
+    @property
     def batch(self) -> int:
-        image = self.image
-        return image.shape[0] if image.dim() > 3 else sum(t.dim() == 3 for t in self.tensors) or 1
+        return len(self.image) if self.batched else sum(t.dim() == 3 for t in self.tensors) or 1
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Example:
         args, kwargs = map_tensors(function, (self.args, self.kwargs))
@@ -68,7 +73,7 @@ class Example:
             sizes = list(shape if tensor.shape == old else tensor.shape)
             if tensor.dim() >= 3 and tensor.shape[-2:] == old[-2:]:
                 sizes[-2:] = shape[-2:]
-            if len(old) > 3 and tensor.shape[:1] == old[:1]:
+            if self.batched and tensor.shape[:1] == old[:1]:
                 sizes[0] = shape[0]
             if tuple(sizes) == tensor.shape:
                 return tensor
@@ -109,7 +114,9 @@ def example_for(model: nn.Module, example_inputs: Any = None) -> Example:
         )
     if example.image.numel() == 0:
         raise InputError(f"example_inputs is empty: its shape is {tuple(example.image.shape)}")
-    return example.map(Tensor.detach)
+    modules = list(model.modules())
+    has_1d, has_2d = (any(isinstance(m, kind) for m in modules) for kind in (nn.Conv1d, nn.Conv2d))
+    return replace(example.map(Tensor.detach), sequences=has_1d and not has_2d)
 
 
 def default_shape(model: nn.Module) -> tuple[tuple[int, int, int], str]:
