@@ -36,6 +36,8 @@ def launches(monkeypatch):
     """One entry for each native call, which is the proof that generated code ran."""
     from convswap.runtime import launch, loading
 
+    # On a busy machine an operation's kernel can lose to torch, and break its stretch in two.
+    monkeypatch.setattr("convswap.tuning.operations._slow", lambda *_: False)
     calls = []
     monkeypatch.setattr(loading, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
     return calls

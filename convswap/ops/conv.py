@@ -45,6 +45,7 @@ class Conv(Operation):
     matches_first = True
     # False for layers that only run as a convolution: `force` and pins pass them by.
     convolves: ClassVar[bool] = True
+    # False for those that are worth a region only beside another.
     founds_region: ClassVar[bool] = True
 
     @classmethod

@@ -227,7 +227,7 @@ def test_new_layers_have_rows_and_load_with_their_plans(tmp_path):
         ("conv1d", (2, 4, 1, 9), (1, 5), (1, 2), 0),
         ("conv_transpose1d", (2, 2, 1, 19), (1, 3), (1, 2), 0),
     ]
-    assert fast.report.layers[0].activation == "tanh"
+    assert (fast.report.layers[0].activation, fast.report.timing.batch) == ("tanh", 2)
     convswap.save(fast, path := tmp_path / "model.safetensors")
     loaded = convswap.load(path)
     assert ran(loaded, sequence()) == ["ellr", "ellr"]
@@ -272,3 +272,13 @@ def test_linear_layers_away_from_convolutions_stay_as_they_are():
     fast = forced(model)
     assert [row.name for row in fast.report.layers] == ["conv"]
     assert_behaves(fast, model, image(3, 7, 5))
+
+
+def test_views_that_are_returned_and_also_read():
+    def forward(m, x):
+        y = m.conv(x)
+        fixed, rows = y.cumsum(2).view(2, C, -1), y[:, :, :, 0]
+        return fixed, rows, m.line(fixed), m.line(rows)
+
+    model = Net(forward, conv=conv(), line=nn.Conv1d(C, C, 1)).eval()
+    assert_behaves(in_regions(model, image()), model, image(2, 7, 5))

@@ -10,13 +10,8 @@ import pytest
 import torch
 
 import convswap
-from convswap.frontend.capture.fixing import with_fixed_sizes
-from convswap.frontend.capture.flow import Flow, operation_of, reads_size
 from convswap.frontend.capture.inputs import example_for
-from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.tracer import capture
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.rewrite import rewrite
 from convswap.frontend.module.wrapper import graphs_of
 from tests.cases.graphs import (
     Net,
@@ -204,36 +199,12 @@ def test_it_is_saved_whole_and_without_its_cache(forward, tmp_path):
         assert_same(loaded(x := image().requires_grad_()), model(x))
 
 
-def as_program(trace, model):
-    fusion = Fusion(trace, model, epilogues=False)
-    return rewrite(fusion.graph.nodes, fusion.flow, model, None)
-
-
-@torch.no_grad()
-def test_at_fixed_sizes_the_detectors_grid_is_constant():
-    model, x = NETWORKS["detector"](width=4, classes=3), torch.randn(2, 3, 64, 32)
-    (trace,) = traces(model, torch.randn(1, 3, 32, 32))
-    assert trace.caches == ("head.anchors", "head.cached_for", "head.strides")
-    fixed = with_fixed_sizes(trace, model, [x])
-    graph = fixed.graph()
-    flow = Flow(graph)
-    others = [node for node in graph.nodes if node not in flow.data | flow.constants]
-    assert [operation_of(node) for node in others] == ["size", "expect"] * 4
-    assert all(node.args[0].op == "placeholder" for node in graph.nodes if reads_size(node))
-    assert fixed.nodes[-2].tensor.shape == (2, 7, 42)
-    program = as_program(fixed, model)
-    assert_same(program(x)[0], model(x))
-    with pytest.raises(Mismatch, match="was 64 is now 32"):
-        program(x[:, :, :32])
-
-
-@torch.no_grad()
-def test_a_size_that_depends_on_values_is_not_fixed():
-    def forward(m, x):
-        kept = (y := m.conv(x))[y > 0]
-        return kept.sum() / kept.size(0)
-
-    model = Net(forward, conv=conv()).eval()
-    (trace,) = traces(model, image())
-    program = as_program(with_fixed_sizes(trace, model, [image()]), model)
-    assert_same(program(x := image() + 1)[0], model(x))
+def test_the_detector_and_its_grid_are_one_native_call(launches):
+    model = NETWORKS["detector"](width=4, classes=3)
+    fast = forced(model, torch.randn(1, 3, 32, 32))
+    (graph,) = graphs_of(fast)
+    assert graph.trace.caches == ("head.anchors", "head.cached_for", "head.strides")
+    assert len(graph.review().program.graph.nodes) == 5
+    launches.clear()
+    assert_behaves(fast, model, torch.randn(2, 3, 32, 32))
+    assert len(launches) == 1

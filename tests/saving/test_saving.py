@@ -23,8 +23,10 @@ from typer.testing import CliRunner
 import convswap
 from convswap.cli.main import app
 from convswap.frontend.capture.inputs import example_for
+from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import implementations
-from convswap.saving import probe, read_report, weights
+from convswap.saving import hints, probe, read_report, weights
+from convswap.saving.schema import LayerHint, RegionHint
 from convswap.support import timer
 from tests.cases.saving import Branching, Keepsake, contents, formula, rewritten
 
@@ -326,3 +328,18 @@ def test_a_dtype_that_no_file_holds_is_named(tmp_path):
     model.register_buffer("table", torch.zeros(2, dtype=torch.uint16))
     with pytest.raises(convswap.ConvswapError, match=r"table is torch\.uint16"):
         convswap.save(convswap.optimize(model, X, force="torch"), tmp_path / "model")
+
+
+def test_plans_for_regions_that_have_since_merged_hold_for_each_size():
+    layers = nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.ConvTranspose2d(8, 8, 2), nn.Conv2d(8, 8, 1)
+    model = nn.Sequential(*layers).eval()
+    (trace,) = capture(model, example_for(model, torch.randn(1, 8, 10, 10))).traces
+    saved = [
+        RegionHint("", ((1, 8, side - cut, side - cut),), (LayerHint(layer, name, "strips"),), {})
+        for layer, cut in (("0", 0), ("3", 1))
+        for side, name in ((10, "ellr"), (20, "picker"))
+    ]
+    (plans,) = hints.plans_for(trace, model, saved, {})
+    assert [plan.input_shapes[0][2] for plan in plans] == [10, 20]
+    chosen = [[plan.choices[v].implementation for v in sorted(plan.choices)] for plan in plans]
+    assert chosen == [["ellr", "shift", "ellr"], ["picker", "shift", "picker"]]

@@ -36,7 +36,7 @@ def deliver_results(maps: Maps, output: fx.Node) -> None:
     for view in output.all_input_nodes:
         held = maps.forms.get(view)
         if isinstance(held, Held) and view in maps.flow.epoch and _is_delivered(view, held):
-            with maps.working_on(view, before=view.next):
+            with maps.working_on(view, before=output):
                 output.replace_input_with(view, maps.as_tensor(held))
 
 
