@@ -53,10 +53,6 @@ class Example:
     def copy(self) -> Example:
         return self.map(lambda tensor: tensor.detach().clone())
 
-    def with_image(self, image: Tensor) -> Example:
-        old = self.image
-        return self.map(lambda tensor: image if tensor is old else tensor)
-
     def resized(self, shape: Sequence[int]) -> Example:
         """The same call at another size, on values drawn from this one's.
 
