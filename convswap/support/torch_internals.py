@@ -29,6 +29,9 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+
+
 def is_static_input(tensor: Tensor) -> bool:
     """Whether Dynamo has marked this argument of its graph as a module's own tensor."""
     return hasattr(tensor, "_dynamo_static_input_type")

@@ -65,6 +65,20 @@ def test_a_plain_call_is_fast_and_tracks_no_gradients(fast):
     assert not fast(image()).requires_grad
 
 
+@pytest.mark.parametrize("traced", [True, False])
+def test_a_result_that_is_a_view_can_take_a_trainable_term(traced):
+    def forward(m, x):
+        return {"features": m.body(x).flatten(1)} if traced or x.any() else None
+
+    fast = forced(Net(forward, body=nn.Sequential(conv(), nn.Flatten(2))).eval())
+    results = [fast(image())["features"]] + ([] if traced else [fast.body(image())])
+    for y in results:
+        term = torch.ones(1, requires_grad=True)
+        y += term
+        y.sum().backward()
+        assert term.grad == y.numel()
+
+
 def test_python_parts_do_not_turn_gradients_on_for_later_graphs():
     def forward(m, x):
         return m.body(x * m.gain) if x.any() else None

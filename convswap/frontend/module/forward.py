@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import has_hooks
+from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
@@ -25,7 +26,11 @@ from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
 from convswap.runtime.runner import RegionRunner
 from convswap.support.errors import InputError
-from convswap.support.torch_internals import GLOBAL_FORWARD_HOOKS, operations_are_intercepted
+from convswap.support.torch_internals import (
+    GLOBAL_FORWARD_HOOKS,
+    is_view,
+    operations_are_intercepted,
+)
 
 Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
 
@@ -159,7 +164,7 @@ class Graph(Forward):
             if not torch.is_grad_enabled():
                 return self.trace.result.fill(iter(program.forward(*tensors)))
             with torch.no_grad():
-                return self.trace.result.fill(iter(program.forward(*tensors)))
+                return editable(self.trace.result.fill(iter(program.forward(*tensors))), tensors)
         except RuntimeError as error:
             if "view size is not compatible" in str(error):
                 raise Mismatch("a view relies on a layout that the example did not show") from None
@@ -216,6 +221,16 @@ class Graph(Forward):
     def __getstate__(self) -> dict[str, Any]:
         settings = "outdated" if self.review().outdated else None
         return {**vars(self), "_review": None, "_traced_settings": settings}
+
+
+def editable(result: Any, arguments: Any) -> Any:
+    """Autograd forbids writing into a view that was made while it was not looking."""
+    tensors, structure = flatten(result)
+    if not any(map(is_view, tensors)):
+        return result
+    given = set(map(id, flatten(arguments)[0]))
+    detached = {id(y): y.detach() for y in tensors if is_view(y) and id(y) not in given}
+    return structure.fill(detached.get(id(y), y) for y in tensors)
 
 
 def _dense(tensor: Tensor) -> bool:

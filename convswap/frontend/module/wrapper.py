@@ -13,7 +13,7 @@ from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.trace import Trace, short_name
-from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
+from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun, editable
 from convswap.frontend.module.stand_in import Bypassed, Forward, Notices, StandIn
 from convswap.frontend.module.watch import Reach, reach_of
 from convswap.support.checksum import weights_checksum
@@ -50,7 +50,7 @@ class _Entry(StandIn):
         # Otherwise the first layer left in Python would make all later ones track gradients.
         set_grad_enabled(False)
         try:
-            return model(*args, **kwargs)
+            return editable(model(*args, **kwargs), (args, kwargs))
         finally:
             set_grad_enabled(True)
 
