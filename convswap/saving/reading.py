@@ -141,7 +141,8 @@ def _planned(
     with trial(fast):
         ran = call.run(partial(implementations, fast))
     saved = {(layer.name, layer.implementation) for hint in manifest.plan for layer in hint.layers}
-    replaced = {name for name, _ in set(ran) - saved}
+    # Older files plan only 2-D convolutions, and the others have replaced nothing.
+    replaced = {name for name, _ in set(ran) - saved} & {name for name, _ in saved}
     return fast, len(replaced)
 
 

@@ -343,3 +343,16 @@ def test_plans_for_regions_that_have_since_merged_hold_for_each_size():
     assert [plan.input_shapes[0][2] for plan in plans] == [10, 20]
     chosen = [[plan.choices[v].implementation for v in sorted(plan.choices)] for plan in plans]
     assert chosen == [["ellr", "shift", "ellr"], ["picker", "shift", "picker"]]
+
+
+def test_layers_that_an_older_plan_left_out_are_no_adaptation(tmp_path):
+    def only_2d(manifest, tensors):
+        del manifest["plan"][0]["layers"][1]
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Flatten(2), nn.Conv1d(4, 4, 3)).eval()
+    convswap.save(convswap.optimize(model, X, force="shift"), tmp_path / "new")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loaded = convswap.load(rewritten(tmp_path / "new", tmp_path / "old", only_2d))
+    assert ran(loaded, X) == ["shift", "shift"]
+    close(loaded(X), model(X))
