@@ -47,7 +47,7 @@ class Pointwise(Operation):
         return None
 
     def out_shape(self, *shapes: Shape) -> Shape:
-        if self.affine is not None and any(c.shape != shapes[0][1:2] for c in self.affine()):
+        if self.affine is not None and len(self.affine()[0]) not in (1, shapes[0][1]):
             raise InputError(f"a per-channel scale does not match {shapes[0][1]} channels")
         return shapes[0]
 
@@ -64,9 +64,8 @@ class Pointwise(Operation):
         activate = self.activation.emit
         if self.affine is None:
             return elementwise(inputs, output, target, activate)
-        return elementwise(
-            inputs, output, target, lambda x, a, b: activate(x * a + b), self.affine()
-        )
+        terms = [term.expand(output.shape[0]).contiguous() for term in self.affine()]
+        return elementwise(inputs, output, target, lambda x, a, b: activate(x * a + b), terms)
 
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
         return True

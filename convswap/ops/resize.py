@@ -105,7 +105,9 @@ class Resize(Operation):
         The teeth are too far apart for any output to meet two. One set of combs gives each weight.
         Another, whose teeth are as high as their number, then tells which tooth it was.
         """
-        size, period = image[axis + 1], 4 * self._shrinkage(image)[axis] + 2
+        # An antialiased cubic spans four steps, and aligned corners can make a step twice as long.
+        steps = 8 if self.align_corners and self.antialias else 4
+        size, period = image[axis + 1], steps * self._shrinkage(image)[axis] + 2
         positions = torch.arange(size, device="cpu")
         teeth = (positions % period == torch.arange(period, device="cpu")[:, None]).float()
         combs = torch.stack([teeth, teeth * (positions // period)])[:, :, None].expand(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -131,7 +132,9 @@ class NodeChain:
         if (first := affine_of(self._node, self._flow)) is None:
             return None
         affines, traced = [first, *self._following_affines()], self._node.meta["traced"].tensor
-        like = (traced.shape[1], traced.dtype, self._around.device)
+        # Plain numbers suit any count of channels, which for tokens changes with the size.
+        channels = max(math.prod(self.shape(c)) for each in affines for c in (1, *each.constants))
+        like = (channels, traced.dtype, self._around.device)
         return first.source, cache(partial(scale_and_shift, self._around.module, affines, *like))
 
     def take_weights(self, weight: Any, bias: Any) -> Weights:

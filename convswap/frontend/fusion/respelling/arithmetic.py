@@ -160,9 +160,8 @@ def _layer_norm(maps: Maps, node: fx.Node) -> Held:
     found = given(node, normalized_shape=(), weight=None, **rest)
     if not isinstance(sizes := found["normalized_shape"], tuple | list) or len(sizes) != 1:
         raise Unspellable
-    eps = (
-        torch.finfo(node.meta["traced"].tensor.dtype).eps if found["eps"] is None else found["eps"]
-    )
+    computed_in = torch.promote_types(node.meta["traced"].tensor.dtype, torch.float32)
+    eps = torch.finfo(computed_in).eps if found["eps"] is None else found["eps"]
     settings = held.axes[-1], sizes[0], eps, centred, found["weight"], found.get("bias")
     return maps.result(held.axes, "map_layer_norm", held.map, *settings)
 

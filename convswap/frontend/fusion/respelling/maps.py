@@ -219,11 +219,11 @@ class Maps:
             planes = self.rearranged(
                 split, (-1, *held.sizes[2:]), (batch, channels * depth, *plane)
             )
-            return self._view(planes, example, "unflatten", 1, (channels, -1))
+            return self.view(planes, example, "unflatten", 1, (channels, -1))
         rank, traced = len(held.axes), self._node.meta["traced"].tensor
         standard = self.along(held, STANDARD[rank])
         if rank < 4:
-            return self._view(standard, traced.shape, "flatten", rank - 1)
+            return self.view(standard, traced.shape, "flatten", rank - 1)
         if standard in self._origins:
             own = standard.meta["traced"]
             tensor = replace(own.tensor, channels_last=traced.channels_last)
@@ -269,19 +269,19 @@ class Maps:
             axes = STANDARD[len(sizes)]
             while len(sizes) < 4:
                 sizes = (*sizes[:2], 1, *sizes[2:])
-                tensor = self._view(tensor, sizes, "unsqueeze", 2)
+                tensor = self.view(tensor, sizes, "unsqueeze", 2)
         return Held(tensor, axes)
 
     def _lifted_volume(self, tensor: fx.Node) -> Split:
         batch, channels, depth, *plane = shape(tensor)
         guard = self.call(expect, self.size(tensor, 1), channels)
-        planes = self._view(tensor, (batch, channels * depth, *plane), "flatten", 1, 2)
+        planes = self.view(tensor, (batch, channels * depth, *plane), "flatten", 1, 2)
         self._guarded[guard] = planes
         count, *sides = self.sizes(planes)
         depths = self.call(operator.floordiv, count, channels)
         return Split(planes, (channels, depths, *sides), (0, 1, 2, 3))
 
-    def _view(self, source: fx.Node, example: Sequence[int], method: str, *args: Any) -> fx.Node:
+    def view(self, source: fx.Node, example: Sequence[int], method: str, *args: Any) -> fx.Node:
         """One that torch makes, at a region's edge."""
         tensor = TracedTensor(tuple(example), source.meta["traced"].tensor.dtype, shares=True)
         return self._add(TracedNode("call_method", method, tensor=tensor), method, source, *args)

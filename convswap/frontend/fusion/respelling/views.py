@@ -37,7 +37,10 @@ def deliver_results(maps: Maps, output: fx.Node) -> None:
         held = maps.forms.get(view)
         if isinstance(held, Held) and view in maps.flow.epoch and _is_delivered(view, held):
             with maps.working_on(view, before=output):
-                output.replace_input_with(view, maps.as_tensor(held))
+                tensor = maps.as_tensor(held)
+                if spelling(view) == "contiguous":  # the map may be any tensor from torch
+                    tensor = maps.view(tensor, shape(view), "contiguous")
+                output.replace_input_with(view, tensor)
 
 
 def _is_delivered(view: fx.Node, held: Held) -> bool:
@@ -118,7 +121,12 @@ def _reshape(maps: Maps, node: fx.Node) -> Form:
     form, sizes = maps.form(node.args[0]), _listed(node, "shape", "size")
     if not sizes or not (sizes[0] == -1 or ((read := size_read(sizes[0])) and read[1] == 0)):
         raise Unspellable
-    return _viewed(maps, node, _as_split(maps, form)[0], sizes[1:], *{sizes[0]} - {-1})
+    form = _viewed(maps, node, _as_split(maps, form)[0], sizes[1:], *{sizes[0]} - {-1})
+    if isinstance(form, Split) and sizes[0] == -1:
+        # It may be no batch at another size, which only a node of its own would notice.
+        batch, *image = shape(node)
+        return replace(form, map=maps.rearranged(form, (-1, 1, 1), (batch, math.prod(image), 1, 1)))
+    return form
 
 
 def _flatten(maps: Maps, node: fx.Node) -> Form:

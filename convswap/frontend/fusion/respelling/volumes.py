@@ -118,8 +118,10 @@ def _elementwise(maps: Maps, node: fx.Node) -> Volume:
         raise Unspellable
     if any(shape(each)[2:] not in (shape(node)[2:], _ONE_VOXEL) for each in tensors):
         raise Unspellable
-    for volume in volumes:  # maps of one size can hold volumes of different depths
-        maps.call(expect, volume.sizes[1:], whole[0].sizes[1:] if volume in whole else _ONE_VOXEL)
+    # Maps of one size can hold volumes of different depths.
+    for volume, each in zip(volumes, tensors, strict=True):
+        fills = shape(each)[2:] == shape(node)[2:]
+        maps.call(expect, volume.sizes[1:], whole[0].sizes[1:] if fills else _ONE_VOXEL)
     return _again(maps, node, whole[0], *(volume.map for volume in volumes))
 
 
