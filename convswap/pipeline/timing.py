@@ -26,7 +26,7 @@ def time_models(
     models: Mapping[str, nn.Module],
     example: Example,
     progress: Callable[[float], object] | None = None,
-    budget: float = 2.0,
+    budget: float = 1.0,
     rounds: int = 5,
 ) -> dict[str, Spread]:
     """Each turn is a short loop of one model, and all turns last about as long.
