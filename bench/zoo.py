@@ -30,6 +30,7 @@ from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
 from convswap.pipeline.inventory import RegionInventory, conv_calls
 from convswap.pipeline.parity import check_parity
+from convswap.pipeline.profile import profile
 from convswap.pipeline.timing import time_models
 from convswap.support.suggest import first_line
 
@@ -131,7 +132,8 @@ def measure(name: str, options: argparse.Namespace) -> Record:
     times = time_models({"eager": model, "fast": fast}, example_for(model, x), budget=0.3)
     speedup = times["fast"].speedup_over(times["eager"]).median
     share = replaced_share(model, fast, x)
-    return {"input": list(x.shape), **found, "share": share, "speedup": speedup}
+    native = profile(fast, example_for(model, x)).native_share
+    return {"input": list(x.shape), **found, "share": share, "native": native, "speedup": speedup}
 
 
 def listed_models(quick: bool) -> list[str]:
@@ -178,6 +180,8 @@ def summarise(records: list[Record], forced: bool) -> bool:
         share = statistics.median(record["share"] for record in done)
         speedups = sorted(record["speedup"] for record in done)
         print(f"median share of conv time replaced: {share:.1%}")
+        native = statistics.median(record.get("native") or 0 for record in done)
+        print(f"median share of a call in generated code: {native:.1%}")
         print(
             f"speedup over eager: median {statistics.median(speedups):.2f}x, "
             f"from {speedups[0]:.2f}x to {speedups[-1]:.2f}x"

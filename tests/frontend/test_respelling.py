@@ -282,3 +282,25 @@ def test_views_that_are_returned_and_also_read():
 
     model = Net(forward, conv=conv(), line=nn.Conv1d(C, C, 1)).eval()
     assert_behaves(in_regions(model, image()), model, image(2, 7, 5))
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda x, y: (y, y[:, :2]),
+        lambda x, y: (y.flatten(2), y.permute(0, 2, 3, 1)[..., 1:]),
+        lambda x, y: (x[:, :2], y + x),
+    ],
+)
+def test_results_that_overlap_still_do(results):
+    model = Net(lambda m, x: results(x, m.conv(x)), conv=nn.Conv2d(8, 8, 1)).eval()
+    example = torch.randn(1, 8, 5, 5)
+    fast, written = convswap.optimize(model, example, force="shift"), []
+    for each in (model, fast):
+        x = example.clone()
+        with torch.no_grad(), noting_runs() as runs:
+            first, second = each(x)
+        first.zero_()
+        written.append((x, second))
+    assert runs
+    torch.testing.assert_close(*written)

@@ -19,7 +19,7 @@ from convswap.support import gpu
 from convswap.support.errors import InputError
 from convswap.support.timer import Spread
 from convswap.support.tolerance import scaled_error
-from convswap.tuning import trials
+from convswap.tuning import race
 from tests.cases.convs import ACTIVATIONS, CASES, RELU, check, exact, padded, random_layer
 from tests.cases.gpu_models import SmallResidual
 
@@ -161,7 +161,7 @@ def test_a_whole_model(kernel, monkeypatch, tmp_path):
     if INTERPRETED:  # timing it would take long and tell nothing
         tilings = kernel.tilings
         monkeypatch.setattr(kernel, "tilings", lambda *layer: [largest(tilings(*layer))])
-        for module in (trials, timing):
+        for module in (race, timing):
             monkeypatch.setattr(module, "time_interleaved", all_take_a_second)
     # Half precision also puts the generated CPU kernels out of the running.
     model = SmallResidual().eval().to(DEVICE, torch.float16)

@@ -24,7 +24,8 @@ class Fusion:
         self.left: dict[str, str] = {}  # layers that stay as they are, with the reason
         device = next((t.device for t in trace.signature.types), torch.device("cpu"))
         # Only a region can run a respelt node, so those that end up in none are spelt as they were.
-        kept: set[str] = set()
+        # So are views that overlap other results, since a region's results share no memory.
+        kept = {node.name for node in Flow(trace.graph()).overlapping}
         while True:
             self.graph = trace.graph()
             respell_products(self.graph)
