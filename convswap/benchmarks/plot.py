@@ -56,8 +56,12 @@ def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> N
         own = [row for row in rows if row["peer"] == peer]
         points = [(row["kl_divergence"], row["batch"] / row["seconds"]) for row in own]
         plot.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker)
-        for row, point in zip(own, points, strict=True):
-            plot.annotate(row["engine"], point, (5, -3), textcoords="offset points", size="small")
+        names: dict[tuple[float, int], list[str]] = {}  # points that coincide share a label
+        for row, (x, y) in zip(own, points, strict=True):
+            names.setdefault((round(x, 3), round(y)), []).append(row["engine"])
+        for point, engines in names.items():
+            offset = (6, -6 if peer else 0)
+            plot.annotate(", ".join(engines), point, offset, textcoords="offset points", size="small")
     plot.set_xscale("symlog", linthresh=0.1, linscale=3)
     plot.xaxis.set_major_formatter("{x:g}")
     plot.set_xticks([0, 0.02, 0.04, 0.06, 0.08, 0.1, 1])

@@ -169,7 +169,7 @@ def test_a_whole_model(kernel, monkeypatch, tmp_path):
     fast = convswap.optimize(model, x, force=kernel.name)
     assert fast.report.parity.passed
     (graph,) = graphs_of(fast)
-    choices = [each for plans in graph.plans for each in plans[0].choices.values()]
+    *choices, _linear_head = [each for plans in graph.plans for each in plans[0].choices.values()]
     assert [(each.implementation, each.method) for each in choices] == [(kernel.name, "triton")] * 3
     other = torch.randn(2, 3, 12, 8).to(x)
     with torch.no_grad():
