@@ -2,8 +2,8 @@
 
     python bench/accuracy.py resnet50 resnet18 --calibration DIR --eval DIR --weights-dir pruned
 
-Prints the table of docs/pruning.md. A row whose weights are in --weights-dir is not pruned or
-evaluated again, so that the speedups can be measured anew in a fraction of the time.
+Prints a row for each model and sparsity. One whose weights are in --weights-dir is not
+pruned or evaluated again, so that its speedups can be measured anew in a fraction of the time.
 """
 
 from __future__ import annotations

@@ -61,7 +61,9 @@ def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> N
             names.setdefault((round(x, 3), round(y)), []).append(row["engine"])
         for point, engines in names.items():
             offset = (6, -6 if peer else 0)
-            plot.annotate(", ".join(engines), point, offset, textcoords="offset points", size="small")
+            plot.annotate(
+                ", ".join(engines), point, offset, textcoords="offset points", size="small"
+            )
     plot.set_xscale("symlog", linthresh=0.1, linscale=3)
     plot.xaxis.set_major_formatter("{x:g}")
     plot.set_xticks([0, 0.02, 0.04, 0.06, 0.08, 0.1, 1])
