@@ -77,10 +77,8 @@ class _Layouts:
             return value
         if value not in self._converted:
             converted = self._converted[value] = len(self.shapes)
-            self.shapes[converted], self.operations[converted] = (
-                self.shapes[value],
-                Convert((value,)),
-            )
+            self.shapes[converted] = self.shapes[value]
+            self.operations[converted] = Convert((value,))
             if channels_last:
                 self.channels_last.add(converted)
         return self._converted[value]
@@ -92,26 +90,23 @@ def _choose_elements(
     """From the last value to the first, the narrowest element that suits all its readers."""
     types = {value: ValueType(shape) for value, shape in layouts.shapes.items()}
     needs: dict[int, list[_Need]] = defaultdict(list)
-    pitches: dict[int, ValueType] = {}  # the place that a part could take in its concatenation
+    slots: dict[int, ValueType] = {}  # the place that a part could take in its concatenation
     read_by_vector: set[int] = set()
     for value, operation in reversed(layouts.operations.items()):
         shapes = [layouts.shapes[i] for i in operation.inputs]
         if value in layouts.channels_last:
             converts = isinstance(operation, Convert)
-            types[value] = _narrowest(layouts.shapes[value], needs[value], converts)
-            if (
-                value in pitches
-                and replace(types[value], pitch=pitches[value].pitch) == pitches[value]
-            ):
-                types[value] = pitches[value]
-            elif converts and types[value].shape[0] <= QUAD and value not in read_by_vector:
+            own = _narrowest(layouts.shapes[value], needs[value], converts)
+            few_bytes = own.quantization is not None and own.shape[0] <= QUAD
+            if (slot := slots.get(value)) and replace(own, pitch=slot.pitch) == slot:
+                own = slot
+            elif converts and few_bytes and value not in read_by_vector:
                 # An image's three colours: int8 layers take them a quad at a time.
-                types[value] = (
-                    replace(types[value], pitch=QUAD) if types[value].quantization else types[value]
-                )
+                own = replace(own, pitch=QUAD)
+            types[value] = own
             starts = operation.part_starts(shapes) or ()
             for part, start, shape in zip(operation.inputs, starts, shapes, strict=False):
-                pitches[part] = types[value].channels(start, shape[0])[0]
+                slots[part] = types[value].channels(start, shape[0])[0]
         if value in quantized:
             wanted: Sequence[_Need] = [quantized[value].input, torch.bfloat16]
         else:

@@ -104,10 +104,8 @@ def prune_original(
         _exempt_misfits(layers, goal)
     idle = request.max_drop is None and _has_enough_zeros(job, goal)
     kernels = following.kernels if following else FLOAT_COSTS
-    pruner, _ = (
-        Pruner(job, layers, kernels),
-        job.user_measure,
-    )  # its mistakes show before the slow work
+    pruner = Pruner(job, layers, kernels)
+    _ = job.user_measure  # its mistakes show before the slow work
     notes, verdict, search = [], None, None
     if idle and amount and sparsity(layers) > amount + 0.005:
         notes.append(f"{sparsity(layers):.1%} of the weights were zero already; they stay so.")
