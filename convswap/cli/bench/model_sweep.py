@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from convswap.compress.job import CompressionJob
 
 _BUILTIN_PHOTOGRAPHS = 300  # as many as NNCF takes by default
+_NOISE_INPUTS = 80
 
 
 class _Subject(NamedTuple):
@@ -33,6 +34,7 @@ class _Subject(NamedTuple):
     model: nn.Module  # what the peers get
     image: Tensor
     ours: list[Engine]
+    data: dict[str, Any]  # `calibration`, `mean` and `std`
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class ModelSweep:
     def has_int8_peers(self) -> bool:
         return not set(self.peers).isdisjoint(INT8_PEERS)
 
+    @property
+    def calibrates(self) -> bool:
+        return self.prune is not None or self.compresses or self.has_int8_peers
+
     def check(self, names: Sequence[str]) -> None:
         if self.weights and len(names) != 1:
             raise InputError("--weights fits one model: name exactly one")
@@ -73,8 +79,7 @@ class ModelSweep:
             raise InputError("--weights and --random-weights exclude each other")
         if self.prune is not None and self.uniform is not None:
             raise InputError("--prune and --uniform exclude each other")
-        calibrates = self.prune is not None or self.compresses or self.has_int8_peers
-        if self.calibration is not None and not calibrates:
+        if self.calibration is not None and not self.calibrates:
             raise InputError("--calibration needs --prune")
         if self.calibration == "none" and self.has_int8_peers:
             raise InputError("the int8 peers need images: give --calibration DIR or builtin")
@@ -140,7 +145,7 @@ class ModelSweep:
             return None
         options = CompressionOptions(
             example_inputs=subject.image,
-            calibration=self.calibration,
+            **subject.data,
             eval_data=self.eval_folder,
             progress=progress,
         )
@@ -161,23 +166,24 @@ class ModelSweep:
         image = example_input(model, self.size, 1, self.device, torch_dtype("float32"))
         if loaded.random_weights:
             enliven(model, image)
+        data = self._data(model, image, loaded.random_weights, notes)
         if self.uniform is not None:
             model = copy.deepcopy(model)
             prune_uniformly(model, self.uniform)
         if self.compresses:
             given: dict[str, Any] = {"precision": self.precision, "prune": self.prune}
-            given |= {"calibration": self.calibration, "progress": progress, **self.exact}
+            given |= {**data, "progress": progress, **self.exact}
             if self.max_drop is not None:
                 given |= {"max_drop": self.max_drop, "eval_data": self.eval_folder}
             arguments = {key: value for key, value in given.items() if value is not None}
             lossy = CompressedConvswap(model, self.batch_sizes, arguments, loaded.random_weights)
-            return _Subject(original, model, image, [lossy])
+            return _Subject(original, model, image, [lossy], data)
         if self.prune is not None:
             model, summary = prune_with_summary(
                 model,
                 self.prune,
                 example_inputs=image,
-                calibration=self.calibration,
+                **data,
                 progress=progress,
             )
             notes += summary.warnings
@@ -192,7 +198,29 @@ class ModelSweep:
             )
 
         ours = [engine({}), engine(self.lossy)] if self.lossy else [engine({})]
-        return _Subject(original, model, image, ours)
+        return _Subject(original, model, image, ours, data)
+
+    def _data(
+        self, model: nn.Module, image: Tensor, random_weights: bool, notes: list[str]
+    ) -> dict[str, Any]:
+        """What to calibrate on. With random weights only speed counts, so any inputs will do."""
+        import torch
+
+        from convswap.compress.data.batches import takes_pictures
+        from convswap.compress.data.preprocessing import find_preprocessing
+        from convswap.frontend.capture.inputs import example_for
+
+        data: dict[str, Any] = {"calibration": self.calibration}
+        if not (random_weights and self.calibrates) or self.calibration == "none":
+            return data
+        pictures = takes_pictures(example_for(model, image))
+        if pictures and (found := find_preprocessing(model, image.shape, None, None)):
+            return data if found.known else data | {"mean": 0.0, "std": 1.0}
+        if self.calibration is not None:
+            return data
+        notes.append("The model takes no pictures, so it is calibrated on seeded noise.")
+        generator = torch.Generator().manual_seed(1)
+        return {"calibration": torch.randn(_NOISE_INPUTS, *image.shape[1:], generator=generator)}
 
     def _saved(self, path: str, notes: list[str], progress: Progress) -> _Subject:
         from convswap.benchmarks.cells import dtype_name
@@ -220,7 +248,7 @@ class ModelSweep:
         )
         engine = Convswap("convswap", lambda x: fast, lossy=fast.report.lossy is not None)
         model = plain_copy(fast, share_parameters=True)
-        return _Subject(model, model, image, [engine])
+        return _Subject(model, model, image, [engine], {"calibration": self.calibration})
 
 
 def _photographs(job: CompressionJob) -> Tensor:
