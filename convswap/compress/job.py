@@ -53,8 +53,10 @@ class CompressionJob:
     def __init__(self, model: nn.Module, options: CompressionOptions, cleanup: ExitStack) -> None:
         self._options, self._cleanup, self._keep = options, cleanup, options.keep_globs()
         self.seed, self.progress = int(options.seed), options.progress or silent
-        self.original = original = ordinary_copy(model)
-        self.layers(original)  # refuses unusable weights before the model is run
+        int8 = options.precision is not None
+        self.original = original = ordinary_copy(model, int8)
+        # These refuse unusable weights before the model is run.
+        (self.weights if int8 else self.layers)(original)
         example = example_for(original, options.example_inputs)
         self.signature = Signature(Batch(**vars(example)), original)
         self._preprocessing = find_preprocessing(
@@ -73,10 +75,10 @@ class CompressionJob:
 
     def layers(self, model: nn.Module) -> list[NamedConv]:
         """The convolutions of the original or of a step's result, with those to `keep` exempt."""
-        return find_layers(model, self._keep, linear=self._options.precision is not None)
+        return find_layers(model, self._keep, int8=self._options.precision is not None)
 
     def weights(self, model: nn.Module) -> dict[str, str]:
-        """Its Conv2d and Linear weights by name, each with the reason to leave it alone, if any."""
+        """The weights to quantise by name, each with the reason to leave it alone, if any."""
         return find_weights(model, self._keep)
 
     @cached_property

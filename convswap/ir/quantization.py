@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.ir.filters import Phases
 from convswap.support.errors import InputError
 
 LARGEST_BYTE, LARGEST_WEIGHT = 255, 127
@@ -71,10 +72,11 @@ class Quantization:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedLayer:
-    """All that an int8 layer needs beside its float weights."""
+    """All that an int8 layer needs beside its float weights, which it takes as `to_filters`."""
 
     input: Quantization
     peaks: Tensor  # for each output channel, the largest magnitude among its integers
+    phases: Phases | None = None
 
     def weight_gains(self, shape: tuple[int, ...]) -> Tensor:
         """The gain of the input that each weight meets, as (outputs, inputs of a group, 1)."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import Target
 from convswap.ir.activations import Activation
+from convswap.ir.filters import Phases
 from convswap.ir.quantization import Quantization
 from convswap.ir.spec import Pair, Shape
 from convswap.ir.types import ImageShape, ValueType
@@ -56,6 +57,9 @@ class Chain(Protocol):
 
     def parameter_name(self, argument: Any) -> str:
         """Its full name in the model, or "" if it is computed."""
+
+    def phases(self, argument: Any) -> Phases | None:
+        """For filters that were made from a transposed convolution's weight."""
 
     def read(self, *arguments: Any) -> tuple[int, ...]:
         """Make these the operation's next inputs. The result goes into `Operation.inputs`."""

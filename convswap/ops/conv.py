@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from convswap.ir.activations import IDENTITY, Activation
+from convswap.ir.filters import Phases
 from convswap.ir.spec import ConvSpec, Padding, Pair, Shape, shape_of
 from convswap.ops.base import Chain, Example, Operation, Weights, pair
 from convswap.ops.pad import padding_of
@@ -40,6 +41,7 @@ class Conv(Operation):
     same_padding: bool = False
     weight_name: str = ""  # the model's parameter, if the weight is one
     origin: str = "conv2d"  # the function that the model calls
+    phases: Phases | None = None  # how a transposed convolution's weight gave these filters
 
     spellings = ("conv2d",)
     matches_first = True
@@ -98,6 +100,7 @@ class Conv(Operation):
             given["groups"],
             weight_name=chain.parameter_name(given["weight"]),
             origin=chain.origin,
+            phases=chain.phases(given["weight"]),
         )
 
     def _with_padding(self, before: Chain) -> Conv | None:

@@ -6,11 +6,12 @@ value is a 4-D floating-point tensor, and no operation changes one in place.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape, shape_of
 from convswap.ops.base import Operation
 from convswap.ops.conv import Conv
@@ -44,6 +45,14 @@ class Region:
     def convs(self) -> dict[int, Conv]:
         """The operations for which implementations compete."""
         return {value: each for value, each in self.numbered.items() if isinstance(each, Conv)}
+
+    def int8_layers(self, by_weight: Mapping[str, QuantizedLayer]) -> dict[int, QuantizedLayer]:
+        """By value. A tied weight is on its grid only in the arrangement that it was rounded in."""
+        return {
+            value: layer
+            for value, conv in self.convs.items()
+            if (layer := by_weight.get(conv.weight_name)) and layer.phases == conv.phases
+        }
 
     def shapes(self, input_shapes: Sequence[Shape]) -> list[Shape]:
         """The shape of every value. Raises `InputError` where the inputs do not fit."""

@@ -17,6 +17,7 @@ from convswap.compress.quantize.quantizer import MOST_ERROR, QuantizedModel, Qua
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import plain_copy
+from convswap.ir.filters import to_filters
 from convswap.kernels.cpu.int8.ellr import sparse_span
 from convswap.pipeline.inventory import RegionInventory
 from convswap.pipeline.planning import Preferences
@@ -74,7 +75,8 @@ class Int8Step:
         layers = {}
         for name, layer in self._unpruned.layers.items():
             weight, rounded = model.get_parameter(name), self._unpruned.model.get_parameter(name)
-            integers = layer.integers(rounded)[0] * (weight != 0)
+            whole, _ = layer.integers(to_filters(rounded, layer.phases))
+            integers = whole * (to_filters(weight, layer.phases) != 0)
             layers[name] = replace(layer, peaks=integers.flatten(1).abs().amax(1).float())
             weight.copy_(rounded * (weight != 0))
         return self._stopwatch.layers(model, layers)

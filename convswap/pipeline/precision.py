@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
+from convswap.compress.analysis.layers import CONVS
 from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
 
@@ -34,7 +35,7 @@ def check_precision(precision: object, model: nn.Module, calibration: object) ->
     if isinstance(calibration, str) and calibration == "none":
         raise InputError("int8 needs images to find each layer's range: calibration cannot be none")
     for module in model.modules():
-        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
+        if isinstance(module, (*CONVS, nn.Linear)):
             device, dtype = module.weight.device.type, module.weight.dtype
             if device != "cpu":
                 raise InputError(f"int8 runs only on the CPU, and this model is on {device}")

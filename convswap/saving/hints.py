@@ -106,12 +106,11 @@ def plans_for(
 
 
 def _int8_in(region: Region, quantized: Mapping[str, QuantizedLayer]) -> dict[int, QuantizedLayer]:
-    layers = {}
-    for value, conv in region.convs.items():
-        if layer := quantized.get(conv.weight_name):
-            if len(layer.input.gain) != conv.weight_shape[1] * conv.groups:
-                raise InputError(f"the gains of {conv.name[:80]!r} do not fit its input channels")
-            layers[value] = layer
+    layers, convs = region.int8_layers(quantized), region.convs
+    for value, layer in layers.items():
+        conv = convs[value]
+        if len(layer.input.gain) != conv.weight_shape[1] * conv.groups:
+            raise InputError(f"the gains of {conv.name[:80]!r} do not fit its input channels")
     return layers
 
 

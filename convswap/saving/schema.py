@@ -12,6 +12,13 @@ Settings = dict[str, int | float | str | bool]
 
 
 @dataclass(frozen=True)
+class Transposed:
+    stride: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+
+@dataclass(frozen=True)
 class Weight:
     names: tuple[str, ...]  # more than one if it is tied
     role: str  # "parameter", "buffer", "transient" (a buffer outside state_dict) or "attribute"
@@ -19,6 +26,7 @@ class Weight:
     encoding: str = "dense"  # or "bitmask" or "complex"
     trainable: bool = False
     quantized: bool = False  # if so, what is encoded is its integers
+    transposed: Transposed | None = None  # for the integers of such a convolution
 
 
 @dataclass(frozen=True)

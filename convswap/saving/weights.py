@@ -14,7 +14,7 @@ from convswap.frontend.capture.state import derived_weights
 from convswap.ir.quantization import QuantizedLayer
 from convswap.saving import integers
 from convswap.saving.arguments import DTYPES
-from convswap.saving.schema import Weight
+from convswap.saving.schema import Transposed, Weight
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import buffer_table, parameter_table, transient_buffers
 
@@ -66,6 +66,8 @@ def pack(
         weight = Weight(
             (name,), role, tuple(tensor.shape), encoding, tensor.requires_grad, bool(scales)
         )
+        if scales and (phases := quantized[name].phases):
+            weight = replace(weight, transposed=Transposed(**vars(phases)))
         weights[id(tensor), role] = weight
     return tuple(weights.values()), stored
 
@@ -107,7 +109,9 @@ def unpack(
         try:
             tensor = _unpack(weight, stored)
             if weight.quantized:
-                tensor, layer = integers.join(tensor, f"weights/{weight.names[0]}", stored)
+                tensor, layer = integers.join(
+                    tensor, f"weights/{weight.names[0]}", stored, weight.transposed
+                )
                 layers |= dict.fromkeys(weight.names, layer)
             loaded.append((weight, tensor))
         except InputError as error:

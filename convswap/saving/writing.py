@@ -51,11 +51,18 @@ def write(fast: nn.Module, path: Path) -> str:
     note = NEEDS_MODEL.format(manifest.needs_model) if manifest.graph is None else ""
     notes = [each for each in report.notes if not each.startswith(ADAPTED) and each != note]
     report = replace(report, notes=(*notes, note) if note else tuple(notes))
-    in_int8 = any(weight.quantized for weight in manifest.weights)
-    version = container.INT8_VERSION if in_int8 else container.FLOAT_VERSION
+    version = max(map(_version_for, manifest.weights), default=container.FLOAT_VERSION)
     container.write(path, encode(replace(manifest, report=report.to_dict())), tensors, version)
     outdated = f"The model is saved, but {WEIGHTS_CHANGED}." if report.weights_changed else ""
     return " ".join(filter(None, [outdated, note]))
+
+
+def _version_for(weight: schema.Weight) -> int:
+    """The lowest that can hold it, so that as many releases as possible open the file."""
+    if not weight.quantized:
+        return container.FLOAT_VERSION
+    plain = weight.transposed is None and len(weight.shape) < 5
+    return container.INT8_VERSION if plain else container.VERSION
 
 
 def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:

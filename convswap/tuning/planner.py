@@ -89,9 +89,7 @@ def plan_regions(
 
 def _flow(call: RegionCall, quantized: Mapping[str, QuantizedLayer]) -> Dataflow:
     shapes = call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes])
-    names = {value: conv.weight_name for value, conv in call.region.convs.items()}
-    own = {value: quantized[name] for value, name in names.items() if name in quantized}
-    return Dataflow.of(call.region, shapes, own)
+    return Dataflow.of(call.region, shapes, call.region.int8_layers(quantized))
 
 
 def _layers(call: RegionCall, flow: Dataflow, settings: TuningSettings) -> dict[int, Layer]:

@@ -144,6 +144,13 @@ def test_int8(prune, tmp_path, bundles):
         convswap.export(fast, tmp_path)
 
 
+def test_int8_on_volumes(tmp_path):
+    model, data = nn.Sequential(nn.Conv3d(4, 8, 3, padding=1)).eval(), torch.randn(16, 4, 3, 4, 5)
+    fast = forced(model, data[:1], precision="int8", calibration=data)
+    assert int8_names(fast) == {"0"}
+    assert_exports(fast, fast, tmp_path, data[:3])
+
+
 def test_the_wider_limit_of_int8_still_catches_a_wrong_export(tmp_path, monkeypatch):
     fast = in_int8(randomised(nn.Sequential(nn.Conv2d(3, 8, 3), block())))
     monkeypatch.setattr(tables.Tables, "fill", lambda *_: None)
@@ -156,6 +163,7 @@ def test_the_wider_limit_of_int8_still_catches_a_wrong_export(tmp_path, monkeypa
     [
         ("detector", 4, (3, 32, 64), None),
         ("audio", 8, (1, 2000), None),
+        ("audio", 8, (1, 2000), "int8"),
         ("unet", 8, (3, 16, 16), "int8"),
     ],
 )

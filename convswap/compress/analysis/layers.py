@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,7 @@ from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre
 
 KEPT = "kept on request"
 CONSTANT = "its weights are a fixed formula"
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 
 @dataclass
@@ -37,22 +39,22 @@ class NamedConv:
         return self.size - int(self.conv.weight.count_nonzero())
 
 
-def compressed_kind(model: nn.Module) -> type[nn.Conv1d | nn.Conv2d]:
+def pruned_kind(model: nn.Module) -> type[nn.Conv1d | nn.Conv2d]:
     """Beside 2-D convolutions, 1-D ones are small helpers such as channel attention's."""
     return nn.Conv2d if any(isinstance(each, nn.Conv2d) for each in model.modules()) else nn.Conv1d
 
 
-def ordinary_copy(model: nn.Module) -> nn.Module:
+def ordinary_copy(model: nn.Module, int8: bool = False) -> nn.Module:
     """An `eval()` copy whose convolutions hold ordinary weights, with masks made permanent."""
     duplicate = plain_copy(model)
-    kind = compressed_kind(model)
+    kind = CONVS if int8 else pruned_kind(model)
     for module in list(duplicate.modules()):
         if isinstance(module, kind):
             _make_ordinary(module)
     return duplicate
 
 
-def _make_ordinary(conv: nn.Conv1d | nn.Conv2d) -> None:
+def _make_ordinary(conv: nn.Module) -> None:
     if parametrize.is_parametrized(conv):
         # Removing them the usual way would edit the class, which the caller's module shares.
         values = {name: getattr(conv, name) for name in conv.parametrizations}  # type: ignore[union-attr]
@@ -70,42 +72,24 @@ def _make_ordinary(conv: nn.Conv1d | nn.Conv2d) -> None:
             nn.utils.remove_spectral_norm(conv, hook.name)
 
 
-def find_layers(model: nn.Module, keep: Sequence[str], linear: bool = False) -> list[NamedConv]:
-    """One layer per distinct weight. A glob keeps the modules it names and all inside them.
+def find_layers(model: nn.Module, keep: Sequence[str], int8: bool = False) -> list[NamedConv]:
+    """One layer to prune per distinct weight. A glob keeps the modules it names and all inside.
 
-    With `linear`, a glob may name only linear layers.
+    With `int8`, a glob may name only layers that are quantised and not pruned.
     """
-    layers: dict[int, NamedConv] = {}
-    unused, compressed = set(keep), compressed_kind(model)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if linear and isinstance(module, nn.Linear):
-            unused.difference_update(_matching(name, keep))
-        if not isinstance(module, compressed):
-            continue
-        if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
-            raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
-        if not torch.isfinite(module.weight).all():
-            raise InputError(f"the weights of {name!r} are not all finite")
-        layer = layers.setdefault(id(module.weight), NamedConv(name, module))
-        for glob in _matching(name, keep):
-            layer.exemption = KEPT
-            unused.discard(glob)
+    layers = _distinct(model, keep, (pruned_kind(model),))
     if not layers:
         raise InputError("the model has no Conv2d or Conv1d layer to compress")
-    if unused:
-        names = ", ".join(layer.name for layer in list(layers.values())[:4])
-        kind = "convolution or linear layer" if linear else "convolution"
-        raise InputError(f"keep {min(unused)!r} matches no {kind}; names begin {names}")
-    trainable = any(layer.conv.weight.requires_grad for layer in layers.values())
-    for layer in layers.values():
-        if not layer.exemption and is_constant(layer.conv.weight, trainable):
-            layer.exemption = CONSTANT
-    return list(layers.values())
+    _check_keep(model, keep, (*CONVS, nn.Linear) if int8 else (pruned_kind(model),), layers)
+    return layers
 
 
 def find_weights(model: nn.Module, keep: Sequence[str]) -> dict[str, str]:
-    """Conv and Linear weights by parameter name, each with its exemption if it has one."""
-    exemptions = {id(each.conv.weight): each.exemption for each in find_layers(model, keep, True)}
+    """The weights that can be quantised by name, each with its exemption if it has one."""
+    if not (layers := _distinct(model, keep, CONVS)):
+        raise InputError("the model has no convolution to compress")
+    _check_keep(model, keep, (*CONVS, nn.Linear), layers)
+    exemptions = {id(each.conv.weight): each.exemption for each in layers}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear) and isinstance(module.weight, nn.Parameter):
             exemptions.setdefault(id(module.weight), "")
@@ -113,6 +97,36 @@ def find_weights(model: nn.Module, keep: Sequence[str]) -> dict[str, str]:
                 exemptions[id(module.weight)] = KEPT
     named = model.named_parameters()
     return {name: exemptions[id(weight)] for name, weight in named if id(weight) in exemptions}
+
+
+def _distinct(model: nn.Module, keep: Sequence[str], kinds: tuple[Any, ...]) -> list[NamedConv]:
+    layers: dict[int, NamedConv] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, kinds):
+            continue
+        if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
+            raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
+        if not torch.isfinite(module.weight).all():
+            raise InputError(f"the weights of {name!r} are not all finite")
+        layer = layers.setdefault(id(module.weight), NamedConv(name, module))
+        if _matching(name, keep):
+            layer.exemption = KEPT
+    trainable = any(layer.conv.weight.requires_grad for layer in layers.values())
+    for layer in layers.values():
+        if not layer.exemption and is_constant(layer.conv.weight, trainable):
+            layer.exemption = CONSTANT
+    return list(layers.values())
+
+
+def _check_keep(
+    model: nn.Module, keep: Sequence[str], kinds: tuple[Any, ...], layers: Sequence[NamedConv]
+) -> None:
+    modules = model.named_modules(remove_duplicate=False)
+    used = {g for name, each in modules if isinstance(each, kinds) for g in _matching(name, keep)}
+    if unused := set(keep) - used:
+        names = ", ".join(layer.name for layer in layers[:4])
+        kind = "convolution or linear layer" if nn.Linear in kinds else "convolution"
+        raise InputError(f"keep {min(unused)!r} matches no {kind}; names begin {names}")
 
 
 def _matching(name: str, globs: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from convswap.compress.analysis.layers import CONVS
 from convswap.frontend.capture.inputs import Example
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import tree_map
@@ -35,7 +36,7 @@ class Batch(Example):
 
     def matching(self, model: nn.Module) -> Batch:
         """A copy on the model's device and in its precision, which the model may overwrite."""
-        weight = next(m.weight for m in model.modules() if isinstance(m, nn.Conv1d | nn.Conv2d))
+        weight = next(m.weight for m in model.modules() if isinstance(m, CONVS))
         return self.map(
             lambda tensor: tensor.detach().to(
                 weight.device, weight.dtype if tensor.is_floating_point() else None, copy=True
@@ -70,6 +71,7 @@ class Signature:
 
     def __init__(self, example: Batch, model: nn.Module) -> None:
         self.example = example
+        self.takes_pictures = takes_pictures(example)
         self._batched = example.batched
         self.batch_size = BATCH_SIZE if self._batched else 1
         # Other arguments may have the example's batch size, and so may the model's own code.
@@ -159,6 +161,10 @@ class Signature:
             and given.dim() == expected.dim()
             and given.is_floating_point() == expected.is_floating_point()
         )
+
+
+def takes_pictures(example: Example) -> bool:
+    return not example.sequences and example.image.dim() < 5
 
 
 def as_plain_tensor(value: Any) -> Any:

@@ -56,10 +56,10 @@ def open_calibration(
 ) -> Calibration:
     if isinstance(source, str) and source == "none":
         return no_calibration(signature)
-    if signature.example.sequences and (source is None or isinstance(source, str | os.PathLike)):
+    if not signature.takes_pictures and (source is None or isinstance(source, str | os.PathLike)):
         raise InputError(
-            "pictures cannot calibrate a model of sequences: pass tensors from Python as "
-            "calibration, or 'none' to prune by magnitude alone"
+            "pictures cannot calibrate a model of sequences or volumes: pass tensors from Python "
+            "as calibration, or 'none' to prune by magnitude alone"
         )
     if source is None or (isinstance(source, str) and source == "builtin"):
         return _builtin(signature, preprocessing, seed, chosen=source is not None)

@@ -16,12 +16,13 @@ from convswap.compress.analysis.spread import OutputSpread
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
 from convswap.compress.quantize.harm import Harm, measure_harm
-from convswap.compress.quantize.interception import Interception
+from convswap.compress.quantize.interception import Interception, phases_of
 from convswap.compress.quantize.ranges import Reach
 from convswap.compress.quantize.rounding import WeightRounding
 from convswap.compress.quantize.simulation import simulation
 from convswap.compress.quantize.statistics import InputStatistics
 from convswap.frontend.module.wrapper import plain_copy
+from convswap.ir.filters import to_filters
 from convswap.ir.quantization import QuantizedLayer
 
 SENSITIVE = "int8 would change the outputs too much"
@@ -132,7 +133,9 @@ class Quantizer:
 
     def _observe(self) -> dict[str, InputStatistics]:
         seen = {
-            name: InputStatistics(self._weight(name), self._images, self._generator)
+            name: InputStatistics(
+                self._weight(name), self._images, self._generator, phases_of(self._model, name)
+            )
             for name in self._names
         }
         watching = Interception({id(self._weight(name)): each.watch for name, each in seen.items()})
@@ -147,7 +150,9 @@ class Quantizer:
                 self._exemptions[name] = obstacle
                 del seen[name]
             else:
-                self._work[name] = Work.of(self._weight(name), each.output_pixels / self._images)
+                self._work[name] = Work.of(
+                    to_filters(self._weight(name), each.phases), each.output_pixels / self._images
+                )
         return seen
 
     def _prepare(self, seen: dict[str, InputStatistics]) -> dict[str, WeightRounding]:
@@ -160,7 +165,9 @@ class Quantizer:
             reach = Reach(seen[names[0]].extremes(), seen[names[0]].density())
             for name in names:
                 blocks = seen[name].take_blocks()
-                roundings[name] = WeightRounding(self._weight(name), blocks, reach.rough_gain)
+                roundings[name] = WeightRounding(
+                    self._weight(name), blocks, reach.rough_gain, seen[name].phases
+                )
             quantization = reach.quantization([roundings[name] for name in names])
             for name in names:
                 roundings[name].set_input(quantization)

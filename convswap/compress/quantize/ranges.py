@@ -43,7 +43,7 @@ class Reach:
 
     def quantization(self, readers: Sequence[WeightRounding]) -> Quantization:
         """One for all the layers that read the tensor, so that they can share its bytes."""
-        mixing = [reader for reader in readers if reader.weight.shape[1] > 1]
+        mixing = [reader for reader in readers if reader.filters.shape[1] > 1]
         leverage = sum((reader.leverage() for reader in mixing), torch.zeros_like(self._span))
         width = self._balanced(leverage, mixing) if leverage.any() else self._width
         return Quantization(coarse(LARGEST_BYTE / width.clamp_min(_SMALLEST_RANGE)), self._zero)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from convswap.compress.analysis.matrices import as_rows, as_weight
 from convswap.compress.quantize.feedback import Feedback
-from convswap.compress.quantize.interception import as_filters
 from convswap.compress.quantize.statistics import Block
+from convswap.ir.filters import Phases, from_filters, to_filters
 from convswap.ir.quantization import (
     LARGEST_WEIGHT,
     QUAD,
@@ -33,9 +33,16 @@ def coarse(values: Tensor) -> Tensor:
 class WeightRounding:
     """Made with rough gains for its input. Call `set_input` with the real ones before rounding."""
 
-    def __init__(self, weight: Tensor, blocks: Sequence[Block], rough_gain: Tensor) -> None:
-        self.weight, self._groups = weight, len(blocks[0].moments)
-        self._positions, self._channels = weight[0, 0].numel(), weight.shape[1]
+    def __init__(
+        self,
+        weight: Tensor,
+        blocks: Sequence[Block],
+        rough_gain: Tensor,
+        phases: Phases | None = None,
+    ) -> None:
+        self._weight, self._phases, self._groups = weight, phases, len(blocks[0].moments)
+        self.filters = filters = to_filters(weight, phases)
+        self._positions, self._channels = filters[0, 0].numel(), filters.shape[1]
         self._feedbacks = [Feedback(block, self._by_tap(rough_gain)) for block in blocks]
         # Fastest first. A stem or a depthwise layer sums no quads.
         self.runs: tuple[int, ...] = (UNBOUNDED,) if self._channels < QUAD else RUNS
@@ -70,9 +77,9 @@ class WeightRounding:
         whole = torch.empty_like(wanted)
         for feedback in self._feedbacks:
             whole[:, feedback.taps] = feedback.round(wanted[:, feedback.taps], limit)
-        layer = QuantizedLayer(self._quantization, whole.abs().amax(1).flatten())
+        layer = QuantizedLayer(self._quantization, whole.abs().amax(1).flatten(), self._phases)
         whole.add_(0).mul_(step.mT).mul_(self._gains.mT)  # adding zero turns -0 into 0
-        return as_weight(whole.mT, as_filters(self.weight)).reshape(self.weight.shape), layer
+        return from_filters(as_weight(whole.mT, self.filters), self._weight, self._phases), layer
 
     def _finest_steps(self) -> dict[int, Tensor]:
         rows = self._rows() / self._gains
@@ -95,7 +102,7 @@ class WeightRounding:
         return steps
 
     def _rows(self) -> Tensor:
-        return as_rows(as_filters(self.weight), self._groups)
+        return as_rows(self.filters, self._groups)
 
     def _by_tap(self, gain: Tensor) -> Tensor:
         return gain.view(self._groups, 1, -1).repeat(1, 1, self._positions)

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from convswap.compress.quantize.interception import LayerCall
 from convswap.frontend.module.wrapper import plain_copy
-from convswap.ir.quantization import Quantization, QuantizedLayer
+from convswap.ir.quantization import QuantizedLayer
 
 
 def simulation(model: nn.Module, layers: Mapping[str, QuantizedLayer]) -> nn.Module:
     """A copy for inference, which shares the model's weights."""
     copied = plain_copy(model, share_parameters=True)
     rounding = {
-        id(weight): _RoundingWeight.of(weight, layers[name].input)
+        id(weight): _RoundingWeight.of(weight, layers[name])
         for name, weight in copied.named_parameters()
         if name in layers
     }
@@ -30,21 +30,21 @@ def simulation(model: nn.Module, layers: Mapping[str, QuantizedLayer]) -> nn.Mod
 class _RoundingWeight(nn.Parameter):
     """Unlike a module's hook, it acts wherever the weight is used."""
 
-    quantization: Quantization
+    layer: QuantizedLayer
 
     @classmethod
-    def of(cls, weight: Tensor, quantization: Quantization) -> _RoundingWeight:
+    def of(cls, weight: Tensor, layer: QuantizedLayer) -> _RoundingWeight:
         rounding = cls(weight.data, requires_grad=False)
-        rounding.quantization = quantization
+        rounding.layer = layer
         return rounding
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _RoundingWeight:
-        return self.of(self.data.clone(), self.quantization)
+        return self.of(self.data.clone(), self.layer)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = LayerCall.of(func, args, kwargs)
-        if call and isinstance(weight := call.weight, cls):
-            rounded = weight.quantization.round(call.input, call.channel_axis)
+        if call and isinstance(weight := call.weight, cls) and call.phases == weight.layer.phases:
+            rounded = weight.layer.input.round(call.input, call.channel_axis)
             return call.run(input=rounded, weight=weight.data)
         return super().__torch_function__(func, types, args, kwargs or {})

@@ -11,6 +11,7 @@ from torch import Tensor
 from convswap.compress.analysis.matrices import sample_pixels
 from convswap.compress.analysis.moments import Moments
 from convswap.compress.quantize.interception import LayerCall
+from convswap.ir.filters import Phases, to_filters
 
 _SAMPLES = 4096
 # Channels in different blocks count as uncorrelated, which bounds a wide layer's time and memory.
@@ -30,26 +31,25 @@ class Block:
 class InputStatistics:
     """Gathered over every call of one weight, for a run of about `images` images."""
 
-    def __init__(self, weight: Tensor, images: int, generator: torch.Generator) -> None:
-        self._generator, self._images = generator, images
+    def __init__(
+        self, weight: Tensor, images: int, generator: torch.Generator, phases: Phases | None = None
+    ) -> None:
+        self._generator, self._images, self.phases = generator, images, phases
+        weight = to_filters(weight, phases)
         row = torch.arange(weight[0].numel()).view(-1, weight.shape[1])  # [position, channel]
         self._taps = row.tensor_split(min(math.ceil(row.numel() / _BLOCK_TAPS), row.shape[1]), 1)
         self._moments = [Moments() for _ in self._taps]
-        self._groups: set[int] = set()
+        self._uses: set[tuple[int, bool]] = set()  # groups, and whether with these phases
         self._extremes: list[Tensor] = []
         self._densities: list[Tensor] = []
         self.output_pixels = 0  # in all the images together
 
-    @property
-    def groups(self) -> int:
-        return min(self._groups)
-
     def watch(self, call: LayerCall) -> Tensor:
         result = call.run()
-        self._groups.add(call.groups)
-        if len(self._groups) > 1:
+        self._uses.add((call.groups, call.phases == self.phases))
+        if self._uses != {(call.groups, True)}:
             return result
-        x, y = call.as_map(call.input).float(), call.as_map(result)
+        x, y = call.as_map(call.input).float(), call.filtered(result)
         by_pixel = x.permute(0, 2, 3, 1).flatten(1, 2)
         self._extremes.append(torch.stack([-by_pixel.amin(1), by_pixel.amax(1)], dim=1))
         self.output_pixels += y[:, 0].numel()
@@ -64,9 +64,11 @@ class InputStatistics:
 
     def obstacle(self) -> str:
         """Why the layer cannot be quantised, if it cannot."""
-        if not self._groups:
+        if not self._uses:
             return "the calibration data never reaches it"
-        if len(self._groups) > 1:
+        if not all(own for _, own in self._uses):
+            return "its weight is also used transposed, or with another stride"
+        if len(self._uses) > 1:
             return "its weight is used with several numbers of groups"
         if not self.extremes().max() < _MOST_VALUE:
             return "its input is infinite or too large"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayerPrecision:
-    name: str  # of a Conv2d or Linear module
+    name: str  # of a convolution or a linear layer
     precision: str
     note: str = ""  # why it stays in float32, if it does
 

@@ -111,7 +111,8 @@ def example_for(model: nn.Module, example_inputs: Any = None) -> Example:
     if example.image.numel() == 0:
         raise InputError(f"example_inputs is empty: its shape is {tuple(example.image.shape)}")
     modules = list(model.modules())
-    has_1d, has_2d = (any(isinstance(m, kind) for m in modules) for kind in (nn.Conv1d, nn.Conv2d))
+    kinds = (nn.Conv1d, nn.ConvTranspose1d), nn.Conv2d
+    has_1d, has_2d = (any(isinstance(m, kind) for m in modules) for kind in kinds)
     return replace(example.map(Tensor.detach), sequences=has_1d and not has_2d)
 
 

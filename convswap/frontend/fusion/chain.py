@@ -17,6 +17,7 @@ from convswap.frontend.fusion.folding import folded_weights, scale_and_shift
 from convswap.frontend.fusion.formulas import formula_for, size_read
 from convswap.frontend.fusion.patterns import Affine, affine_of, is_functional, spelling
 from convswap.ir.activations import IDENTITY, Activation, activation_spelt
+from convswap.ir.filters import Phases
 from convswap.ops.base import Operation, ScaleAndShift, Weights
 from convswap.ops.sized import Formula, Sized
 from convswap.support.errors import InputError
@@ -78,11 +79,13 @@ class NodeChain:
         return cache(partial(evaluate, argument, self._around.module))
 
     def parameter_name(self, argument: Any) -> str:
-        if isinstance(argument, fx.Node):
-            argument = argument.meta.get("view_of", argument)
+        argument, _ = _weight_behind(argument)
         if not isinstance(argument, fx.Node) or argument.op != "get_attr":
             return ""
         return f"{self._around.path}.{argument.target}".removeprefix(".")
+
+    def phases(self, argument: Any) -> Phases | None:
+        return _weight_behind(argument)[1]
 
     def read(self, *arguments: Any) -> tuple[int, ...]:
         self.sources += arguments
@@ -179,3 +182,7 @@ class NodeChain:
         (user,) = node.users
         free = user not in self._around.taken and self._flow.epoch[user] == self._flow.epoch[node]
         return user if free else None
+
+
+def _weight_behind(filters: Any) -> tuple[Any, Phases | None]:
+    return getattr(filters, "meta", {}).get("filters_of", (filters, None))

@@ -7,12 +7,12 @@ import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
 from convswap.frontend.fusion.patterns import is_functional, shape, spelling
 from convswap.frontend.fusion.respelling.arithmetic import Rule, reduced
 from convswap.frontend.fusion.respelling.maps import STANDARD, Held, Maps, Split, Unspellable, given
+from convswap.ir.filters import Phases
 from convswap.ops.base import all_ints, pair
 from convswap.ops.conv import CONV_ARGUMENTS
 from convswap.ops.resize import INTERPOLATE_ARGUMENTS
@@ -50,17 +50,10 @@ def _in_one_row(setting: Any, neutral: Any) -> Any:
     return neutral, setting[0] if isinstance(setting, tuple | list) else setting
 
 
-def _filters(maps: Maps, weight: Any, sizes: tuple[int, ...]) -> fx.Node:
-    """The same weights, with a 2-D convolution's shape."""
-    filters = maps.call(torch.reshape, weight, sizes, like=weight, sizes=sizes)
-    filters.meta["view_of"] = weight
-    return filters
-
-
 def _conv1d(maps: Maps, node: fx.Node) -> Held:
     source = _of_rank(maps, node, 3)
     weight, bias, stride, padding, dilation, groups = given(node, **CONV_ARGUMENTS).values()
-    filters = _filters(maps, weight, (*shape(weight)[:2], 1, shape(weight)[2]))
+    filters = maps.filters(weight, (*shape(weight)[:2], 1, shape(weight)[2]))
     geometry = _in_one_row(stride, 1), _in_one_row(padding, 0), _in_one_row(dilation, 1)
     return maps.result(STANDARD[3], "conv2d", source, filters, bias, *geometry, groups)
 
@@ -78,7 +71,7 @@ def _linear(maps: Maps, node: fx.Node) -> Held:
     if rank > 2 and (maps.device.type, node.meta["traced"].tensor.dtype) != ("cpu", torch.float32):
         raise Unspellable
     axes = held.axes if held.axes[-1] == 1 else _FEATURES_FIRST[rank]
-    source, filters = maps.along(held, axes), _filters(maps, weight, (*shape(weight), 1, 1))
+    source, filters = maps.along(held, axes), maps.filters(weight, (*shape(weight), 1, 1))
     return maps.result(
         axes, "map_linear" if rank == 2 else "map_pixel_linear", source, filters, bias
     )
@@ -97,11 +90,10 @@ def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
     if None in geometry or type(groups) is not int:
         raise Unspellable("its stride, padding or groups depend on the input")
     stride, _, _, dilation = geometry
-    inputs, group_outputs, *kernel = shape(weight)
+    (inputs, _, *kernel), phases = shape(weight), Phases(stride, dilation, groups)
     (rows, *row_edges), (columns, *column_edges) = map(_phases, [1, *kernel][-2:], *geometry)
-    outputs = group_outputs * groups * math.prod(stride)
-    sizes = (outputs, inputs // groups, rows, columns)
-    filters = maps.call(_phase_filters, weight, stride, dilation, groups, like=weight, sizes=sizes)
+    filters = maps.filters(weight, phases.filter_shape(shape(weight)), phases)
+    outputs = shape(filters)[0]
     if bias is not None:
         repeats = math.prod(stride)
         bias = maps.call(torch.repeat_interleave, bias, repeats, like=bias, sizes=(outputs,))
@@ -112,11 +104,11 @@ def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
         maps.emit("pad", (batch, inputs, height, width), source, sides) if any(sides) else source
     )
     sizes = (batch, outputs, height - rows + 1, width - columns + 1)
-    phases = maps.emit("conv2d", sizes, padded, filters, bias, 1, 0, 1, groups)
+    blocks = maps.emit("conv2d", sizes, padded, filters, bias, 1, 0, 1, groups)
     crop = (*row_edges[2:], *column_edges[2:])
     if stride == (1, 1) and not any(crop):
-        return Held(phases, STANDARD[rank])
-    return maps.result(STANDARD[rank], "map_pixel_shuffle", phases, stride, crop)
+        return Held(blocks, STANDARD[rank])
+    return maps.result(STANDARD[rank], "map_pixel_shuffle", blocks, stride, crop)
 
 
 def _phases(kernel: int, stride: int, padding: int, extra: int, dilation: int) -> tuple[int, ...]:
@@ -128,21 +120,6 @@ def _phases(kernel: int, stride: int, padding: int, extra: int, dilation: int) -
     beyond = first + span + extra - stride - 2 * padding  # past the input's size times the stride
     after = max(skipped + math.ceil(beyond / stride), 0)
     return taps, taps - 1 - skipped, after, first, (after - skipped) * stride - beyond
-
-
-def _phase_filters(weight: Tensor, stride: Any, dilation: Any, groups: int) -> Tensor:
-    weight = weight if weight.dim() == 4 else weight[:, :, None]
-    spans = [(taps - 1) * apart + 1 for taps, apart in zip(weight.shape[2:], dilation, strict=True)]
-    spread = weight.new_zeros(*weight.shape[:2], *spans)
-    spread[:, :, :: dilation[0], :: dilation[1]] = weight
-    spread = F.pad(spread, (0, -spans[1] % stride[1], 0, -spans[0] % stride[0]))
-    # [group][input][output][row tap][row phase][column tap][column phase]
-    split = (
-        spread.unflatten(3, (-1, stride[1]))
-        .unflatten(2, (-1, stride[0]))
-        .unflatten(0, (groups, -1))
-    )
-    return split.flip(3, 5).permute(0, 2, 4, 6, 1, 3, 5).flatten(0, 3)
 
 
 def _pixel_shuffle(maps: Maps, node: fx.Node) -> Held:

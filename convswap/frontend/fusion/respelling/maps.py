@@ -16,6 +16,7 @@ from convswap.frontend.capture.operations import expect
 from convswap.frontend.capture.trace import CHECKS, TracedNode, TracedTensor
 from convswap.frontend.fusion.formulas import size_read
 from convswap.frontend.fusion.patterns import arguments, shape, spelling
+from convswap.ir.filters import Phases, to_filters
 
 Axes = tuple[int, ...]
 Size = int | fx.Node
@@ -174,6 +175,12 @@ class Maps:
         tensor = like and TracedTensor(tuple(sizes), like.meta["traced"].tensor.dtype)
         name = f"convswap.{function.__name__}"
         return self._add(TracedNode("call_function", name, tensor=tensor), function, *args)
+
+    def filters(self, weight: Any, sizes: Sequence[int], phases: Phases | None = None) -> fx.Node:
+        """The same weights, as those of a 2-D convolution."""
+        filters = self.call(to_filters, weight, phases, like=weight, sizes=sizes)
+        filters.meta["filters_of"] = weight, phases
+        return filters
 
     def emit(self, name: str, sizes: Sequence[int], *args: Any, shares: bool = False) -> fx.Node:
         """A node for the operator that is spelt `name`, whose map on the example has `sizes`."""

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
 
 from convswap.codegen.memory import round_up
@@ -77,8 +76,7 @@ def _conv3d(maps: Maps, node: fx.Node) -> Volume:
         ]
         padding = [reach // 2 if reach % 2 == 0 else None for reach in reaches]
     window = list(zip(kernel, stride, _triple(padding), dilation, strict=True))
-    sizes = (outputs, inputs * kernel[0], *kernel[1:])
-    filters = maps.call(torch.reshape, weight, sizes, like=weight, sizes=sizes)
+    filters = maps.filters(weight, (outputs, inputs * kernel[0], *kernel[1:]))
     sides = [
         maps.call(windows, *each)
         for each in zip(source.sizes[1:], *zip(*window, strict=True), strict=True)
