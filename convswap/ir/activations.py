@@ -42,6 +42,11 @@ class Activation:
         """On a vector of generated code. It keeps NaN, as torch does."""
         return _TABLE[self.kind].on_vector(vector, self)
 
+    def emit_for_bytes(self, vector: Any) -> Any:
+        """For a result that is rounded to a byte next, so that it need not be as exact."""
+        row = _TABLE[self.kind]
+        return (row.for_bytes or row.on_vector)(vector, self)
+
     @property
     def fuses(self) -> bool:
         return _TABLE[self.kind].fuses
@@ -69,6 +74,7 @@ class _Row:
     in_place: Callable[[Tensor, Activation], Tensor] | None = None
     post_op: Callable[[Activation], PostOp] | None = None
     limits: Callable[[Activation], tuple[float, float]] | None = None
+    for_bytes: Callable[[Any, Activation], Any] | None = None
     # False for those that magnify rounding errors without bound: no epilogue could be verified.
     fuses: bool = True
 
@@ -125,6 +131,12 @@ def _softplus(x: Any, beta: float) -> Any:
     return _above_zero(x * beta - _LINEAR_FROM, x, curved)
 
 
+def _polynomial_gelu(x: Any) -> Any:
+    floored = x.at_least(-_CDF_REACH)
+    near = floored.at_most(_CDF_REACH)
+    return floored * (near * (near * near).polynomial(_CDF_TERMS) + 0.5)
+
+
 def _unfused(spellings: Mapping[str, Any], in_torch: Any, on_vector: Any) -> _Row:
     return _Row(spellings, lambda x, _: in_torch(x), lambda x, _: on_vector(x), fuses=False)
 
@@ -132,6 +144,13 @@ def _unfused(spellings: Mapping[str, Any], in_torch: Any, on_vector: Any) -> _Ro
 _LINEAR_FROM = 20.0  # where softplus(x) is x, and tanh(x) is 1
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
+# The normal distribution function is 1/2 + x * P(x * x) to 3.2e-5 within this reach. The fit is
+# minimax, and ends at 0 and 1.
+_CDF_REACH = 4.0
+_CDF_TERMS = (
+    *(0.398805201, -0.0660632104, 0.00958074816, -0.00102084386),
+    *(7.61578558e-05, -3.70686371e-06, 1.04324215e-07, -1.27595601e-09),
+)
 
 _TABLE = {
     "identity": _Row(
@@ -202,6 +221,7 @@ _TABLE = {
         in_torch=lambda x, _: F.gelu(x),
         on_vector=lambda x, _: x * x.normal_cdf(),
         post_op=lambda _: ("gelu", [], "none"),
+        for_bytes=lambda x, _: _polynomial_gelu(x),
     ),
     "gelu_tanh": _Row(
         {"gelu": lambda approximate="none": {} if approximate == "tanh" else None},

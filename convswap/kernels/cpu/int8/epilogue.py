@@ -69,10 +69,11 @@ class Epilogue:
             address = self._b.input(1, 0) + (pixel * residual.pitch + channel)
             assert residual.element != torch.uint8
             y += load_stored(address, residual.element)
-        if not self._folded:
-            y = self._spec.activation.emit(y)
         if self._gains is not None and self._zeros is not None:
+            y = self._spec.activation.emit_for_bytes(y)
             y = y * (self._gains + channel).load() + (self._zeros + channel).load()
+        elif not self._folded:
+            y = self._spec.activation.emit(y)
         if self._low is not None:
             y = y.at_least((self._low + channel).load())
         return y if self._high is None else y.at_most((self._high + channel).load())
