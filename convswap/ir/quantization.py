@@ -49,7 +49,7 @@ class Quantization:
     def __hash__(self) -> int:
         return len(self.gain)
 
-    def __getitem__(self, channels: slice) -> Quantization:
+    def __getitem__(self, channels: slice | Tensor) -> Quantization:
         return Quantization(self.gain[channels], self.zero[channels])
 
     def encode(self, x: Tensor, axis: int = 1) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from convswap.ir.spec import Shape
 from convswap.ir.types import ImageShape, ValueType
 from convswap.ops.base import Operation
 from convswap.ops.convert import Convert
+from convswap.ops.gather import Gather
 from convswap.ops.region import Region
 
 # What a reader needs of a channels-last value: these bytes, or at least this element.
@@ -57,20 +59,57 @@ class _Layouts:
         self.operations: dict[int, Operation] = {}
         self.channels_last: set[int] = set()
         self._converted: dict[int, int] = {}
-        for value, operation in region.at(shapes).items():
-            if value in quantized or self._follows_inputs(operation):
+        operations, towards_int8 = region.at(shapes), set(quantized)
+        for value, operation in reversed(operations.items()):
+            towards_int8.update(operation.inputs if value in towards_int8 else ())
+        for value, operation in operations.items():
+            arrives = self._arrives_channels_last(operation)
+            gather = self._as_gather(operation) if arrives and value in towards_int8 else None
+            follows = arrives and self._follows_inputs(operation, value, value in towards_int8)
+            if value in quantized or gather or follows:
                 self.channels_last.add(value)
-            inputs = [self._in_layout(i, value in self.channels_last) for i in operation.inputs]
-            self.operations[value] = replace(operation, inputs=tuple(inputs))
+            step = gather or operation
+            inputs = [self._in_layout(i, value in self.channels_last) for i in step.inputs]
+            self.operations[value] = replace(step, inputs=tuple(inputs))
         self.outputs = tuple(self._in_layout(value, False) for value in region.outputs)
+        self._drop_unread_gathers()
 
-    def _follows_inputs(self, operation: Operation) -> bool:
-        shapes = [self.shapes[i] for i in operation.inputs]
-        largest = max(shape[1:] for shape in shapes)  # a gate is cheap to convert
-        arrives = any(
+    def _arrives_channels_last(self, operation: Operation) -> bool:
+        largest = max(self.shapes[i][1:] for i in operation.inputs)  # a gate is cheap to convert
+        return any(
             i in self.channels_last and self.shapes[i][1:] == largest for i in operation.inputs
         )
-        return arrives and not operation.decline(shapes) and operation.takes_channels_last(shapes)
+
+    def _follows_inputs(self, operation: Operation, value: int, towards_int8: bool) -> bool:
+        shapes = [self.shapes[i] for i in operation.inputs]
+        # What must end up planar is converted before it grows.
+        grows = math.prod(self.shapes[value][1:]) > max(math.prod(shape[1:]) for shape in shapes)
+        able = not operation.decline(shapes) and operation.takes_channels_last(shapes)
+        return able and (towards_int8 or not grows)
+
+    def _as_gather(self, operation: Operation) -> Gather | None:
+        """For one that picks channels, unless they can stay where they are.
+
+        It reads past earlier gathers, so a concatenation, a shuffle and a slice are one copy.
+        """
+        shapes = [self.shapes[i] for i in operation.inputs]
+        earlier = {
+            i: each for i in operation.inputs if isinstance(each := self.operations.get(i), Gather)
+        }
+        stays = operation.takes_channels_last(shapes) and not (earlier and len(shapes) == 1)
+        if stays or (sources := operation.channel_sources(shapes)) is None:
+            return None
+        near = [(operation.inputs[position], channel) for position, channel in sources]
+        far = [earlier[i].origin(channel) if i in earlier else (i, channel) for i, channel in near]
+        return Gather.of(far) or Gather.of(near)
+
+    def _drop_unread_gathers(self) -> None:
+        read = set(self.outputs)
+        for value, operation in reversed([*self.operations.items()]):
+            if isinstance(operation, Gather) and value not in read:
+                del self.operations[value]
+            else:
+                read.update(operation.inputs)
 
     def _in_layout(self, value: int, channels_last: bool) -> int:
         if (value in self.channels_last) == channels_last:

@@ -166,6 +166,18 @@ class Operation(ABC):
         """If it only moves or picks values, how inputs may be quantised to give `result`."""
         return None
 
+    def matching_bytes(
+        self, inputs: Sequence[ValueType], output: ValueType
+    ) -> list[Quantization] | None:
+        """The same, for a kernel's types."""
+        if output.quantization is None:
+            return None
+        return self.input_quantizations(output.quantization, [type_.shape for type_ in inputs])
+
+    def channel_sources(self, shapes: Sequence[ImageShape]) -> list[tuple[int, int]] | None:
+        """If it only picks whole channels, the input and the channel from which each comes."""
+        return None
+
 
 def pair(setting: Any) -> Pair | None:
     items = [setting] if type(setting) is int else setting

@@ -46,6 +46,9 @@ class Concat(Operation):
         starts = zip(self.part_starts(shapes), shapes, strict=True)
         return [result[start : start + shape[0]] for start, shape in starts]
 
+    def channel_sources(self, shapes: Sequence[ImageShape]) -> list[tuple[int, int]]:
+        return [(i, channel) for i, shape in enumerate(shapes) for channel in range(shape[0])]
+
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
         return all(shape[0] % CHANNEL_MULTIPLE == 0 for shape in shapes[:-1])
 

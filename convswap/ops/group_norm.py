@@ -14,8 +14,9 @@ from convswap.codegen.target import Target
 from convswap.codegen.values import Vector
 from convswap.ir.activations import IDENTITY, Activation
 from convswap.ir.spec import Shape
-from convswap.ir.types import ValueType
+from convswap.ir.types import ImageShape, ValueType
 from convswap.kernels.cpu import lines
+from convswap.kernels.cpu.channels_last import normalising
 from convswap.ops.base import Chain, Example, Operation
 from convswap.ops.norms import Gains, check_gains, gain_tables
 from convswap.support.errors import InputError
@@ -71,6 +72,9 @@ class GroupNorm(Operation):
         members = channels // groups
         b = KernelBuilder(target, inputs, output)
         weights, biases = gain_tables(b, self.gains, channels)
+        if output.channels_last:
+            normalising.group_norm(b, groups, self.eps, (weights, biases), self.activation)
+            return b.packed()
         for item in b.share(b.batch * groups):
             image, group = item.split(groups)
             source, result = b.input(0, image), b.output(image)
@@ -86,12 +90,16 @@ class GroupNorm(Operation):
     def _finish(self, mean: Vector, scale: Vector, bias: Vector) -> Callable[[Vector], Vector]:
         return lambda x: self.activation.emit((x - mean) * scale + bias)
 
+    def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
+        return True
+
     @classmethod
     def examples(cls) -> list[Example]:
         gains = torch.linspace(-2, 2, 6), torch.linspace(1, 0, 6)
         return [
             (cls((0,), 2, lambda: gains, 0.1, Activation("relu")), [(2, 6, 9, 11)]),
             (cls((0,), None, lambda: (None, None), 0.01), [(2, 3, 40, 41)]),
+            (cls((0,), 3, lambda: (None, None)), [(3, 60, 1, 70)]),
         ]
 
 

@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from convswap.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.codegen.target import Target
+from convswap.ir.quantization import Quantization
 from convswap.ir.spec import Padding, Pair, Shape
-from convswap.ir.types import ImageShape, ValueType
+from convswap.ir.types import CHANNEL_MULTIPLE, ImageShape, ValueType
+from convswap.kernels.cpu.channels_last import moving
 from convswap.kernels.cpu.lanes import pick
 from convswap.ops.base import Chain, Example, Operation
 from convswap.support.errors import InputError
@@ -54,6 +57,9 @@ class PixelShuffle(Operation):
         (_, height, width), (channels, rows, columns) = inputs[0].shape, output.shape
         (down, across), (top, _, left, _) = self.block, self.crop
         b = KernelBuilder(target, inputs, output)
+        if output.channels_last:
+            moving.spread(b, self.block, (top, left), self.matching_bytes(inputs, output))
+            return b.packed()
         for item in b.share(b.batch * (channels * rows)):
             image, line = item.split(channels * rows)
             channel, out_y = b.integer(line).split(rows)
@@ -71,11 +77,22 @@ class PixelShuffle(Operation):
                     (result + at).store(pick(planes, places), mask)
         return b.packed()
 
+    def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
+        places = math.prod(self.block)
+        return places <= _WIDEST_BLOCK and shapes[0][0] % (places * CHANNEL_MULTIPLE) == 0
+
+    def input_quantizations(
+        self, result: Quantization, shapes: Sequence[ImageShape]
+    ) -> list[Quantization]:
+        return [result[torch.arange(shapes[0][0], device="cpu") // math.prod(self.block)]]
+
     @classmethod
     def examples(cls) -> list[Example]:
         return [
             (cls((0,), (2, 2)), [(2, 12, 3, 16)]),
             (cls((0,), (2, 3), (1, 2, 2, 1)), [(2, 12, 4, 19)]),
+            (cls((0,), (2, 2)), [(2, 128, 3, 2)]),
+            (cls((0,), (2, 3), (1, 2, 2, 1)), [(2, 96, 4, 5)]),
         ]
 
 

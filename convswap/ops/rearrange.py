@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from convswap.codegen.kernel import KernelBuilder, PackedKernel
@@ -60,6 +61,15 @@ class Rearrange(Operation):
         b = KernelBuilder(target, inputs, output)
         strided.copy(b, self._axes(inputs[0].shape))
         return b.packed()
+
+    def channel_sources(self, shapes: Sequence[ImageShape]) -> list[tuple[int, int]] | None:
+        image, split = shapes[0], _completed(self.split, shapes[0])
+        moved = max((i + 1 for i, axis in enumerate(self.order) if axis != i), default=0)
+        planes, rest = divmod(math.prod(split[moved:]), math.prod(image[1:]))
+        if rest or tuple(_completed(self.shape, image)) != image:
+            return None
+        channels = np.arange(image[0]).reshape(*split[:moved], planes)
+        return [(0, c) for c in channels.transpose(*self.order[:moved], moved).ravel().tolist()]
 
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
         return (

@@ -66,10 +66,14 @@ class Slice(Operation):
         strided.copy(b, axes, skip=start)
         return b.packed()
 
-    def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
+    def channel_sources(self, shapes: Sequence[ImageShape]) -> list[tuple[int, int]] | None:
         channels, *rest = self._ranges(shapes[0])
-        whole = tuple(map(len, rest)) == shapes[0][1:]
-        return whole and channels.step == 1 and channels.start % CHANNEL_MULTIPLE == 0
+        return [(0, c) for c in channels] if tuple(map(len, rest)) == shapes[0][1:] else None
+
+    def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
+        channels = self._ranges(shapes[0])[0]
+        aligned = channels.step == 1 and channels.start % CHANNEL_MULTIPLE == 0
+        return aligned and self.channel_sources(shapes) is not None
 
     @classmethod
     def examples(cls) -> list[Example]:

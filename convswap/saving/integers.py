@@ -38,7 +38,7 @@ def join(
         if (part := stored.get(key + ending)) is None or part.dtype != dtype:
             raise InputError(f"its {ending[1:]}s are missing")
     step, gain, zero = (stored[key + ending].to(torch.float32, copy=True) for ending in _PARTS)
-    phases = transposed and _phases(transposed, whole)
+    phases = _phases(transposed, whole) if transposed else None
     shape = phases.filter_shape(whole.shape) if phases else to_filters(whole).shape
     if step.shape != shape[:1] or not (step >= 0).all():
         raise InputError("it needs one step for each output channel, from 0 up")

@@ -131,7 +131,7 @@ class _VolumeCall(LayerCall):
         return taps[..., ::dilation].movedim(-1, -4).flatten(-5, -4)
 
     def run(self, **replaced: Tensor | None) -> Tensor:
-        given = self.arguments | {"input": self.input} | replaced
+        given: dict[str, Any] = self.arguments | {"input": self.input} | replaced
         given["weight"] = to_filters(given["weight"])[:, :, None]
         given["stride"] = [1, *self._per_axis("stride", 1)[1:]]
         if not isinstance(given.get("padding"), str):
