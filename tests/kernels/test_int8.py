@@ -41,12 +41,7 @@ TARGETS = {
 SQUARE = ConvSpec(2, 80, 80, (9, 10), (3, 3), padding=padded(1))
 every_kernel = pytest.mark.parametrize("kind", IMPLEMENTATIONS, ids=lambda kind: kind.__name__)
 every_kernel_and_target = pytest.mark.parametrize(
-    ("kind", "target"),
-    [
-        (kind, name)
-        for kind, name in itertools.product(IMPLEMENTATIONS, TARGETS)
-        if kind is not Int8Ellr or TARGETS[name].dot != "pairs"
-    ],
+    ("kind", "target"), list(itertools.product(IMPLEMENTATIONS, TARGETS))
 )
 
 
@@ -82,16 +77,27 @@ def test_the_largest_sums_do_not_saturate(kind, target, run):
     check(implementation, int8_layer(square_for(implementation), run=run), slice(1))
 
 
-@pytest.mark.parametrize("target", ["avx512-vnni", "avx-vnni", "neon"])
+@pytest.mark.parametrize("target", ["avx512-vnni", "avx-vnni", "avx2", "neon"])
 @pytest.mark.parametrize("kept", [0, 1, 6])
 def test_ellr_stores_only_the_steps_that_the_nonzeros_need(target, kept):
     spec, implementation = ConvSpec(2, 128, 64, (3, 5), (1, 1)), Int8Ellr(TARGETS[target])
     nonzero = (torch.rand(64, 8, 16).argsort() < kept).view(spec.weight_shape)
-    layer = int8_layer(spec, integers=torch.randint(1, 128, spec.weight_shape) * nonzero)
+    layer = int8_layer(spec, integers=torch.randint(1, 64, spec.weight_shape) * nonzero)
     check(implementation, layer)
     built = implementation.build(*layer[:3], implementation.tilings(spec, 0.5)[0])
     tables = 4096
     assert sum(each.nbytes for each in built.constants) <= 1024 * (kept + -kept % 4) + tables
+
+
+@pytest.mark.parametrize("largest", [3, 40, 127])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_ellr_ends_each_run_of_16_bit_sums_before_it_overflows(sign, largest):
+    spec = ConvSpec(1, 256, 40, (3, 5), (1, 1))
+    magnitudes = torch.randint(1, largest + 1, spec.weight_shape)
+    integers = sign * magnitudes * (torch.rand(spec.weight_shape) < 0.5)
+    spec, weight, bias, (x,) = int8_layer(spec, integers=integers)
+    brightest = spec.int8.layer.input.decode(torch.full_like(x, 255))
+    check(Int8Ellr(TARGETS["avx2"]), (spec, weight, bias, [brightest]), slice(1))
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -166,9 +172,6 @@ def test_the_planners_probe_tells_right_from_wrong(kind, result):
 )
 def test_each_target_has_its_own_instructions(kind, name, instruction):
     implementation = kind(named_target(name))
-    if kind is Int8Ellr and implementation.target.dot == "pairs":
-        assert "without a dot-product instruction" in implementation.decline(SQUARE)
-        return
     spec, weight, bias, _ = int8_layer(square_for(implementation), torch.bfloat16, torch.uint8)
     built = implementation.build(spec, weight, bias, implementation.tilings(spec, 1.0)[0])
     text = assembly(built.kernel.source, implementation.target)

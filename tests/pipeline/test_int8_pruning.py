@@ -39,7 +39,6 @@ def test_every_row_keeps_its_largest_weights_in_equally_many_quads(span, channel
         assert (own.where(kept, 9).amin(3) >= own.where(~kept, 0).amax(3)).all()
 
 
-@pytest.mark.skipif(not sparse_span(), reason="needs a dot-product instruction")
 def test_pruning_for_int8_gives_the_sparse_kernel_its_zeros():
     fast = in_int8(pointwise(), prune=0.6, force="ellr")
     counts = (fast.state_dict()["2.weight"] != 0).view(64, -1, sparse_span()).sum(2)

@@ -51,9 +51,8 @@ class KernelCosts:
 FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}, row_winograd=0.52)
 
 
-def int8_costs(span: int | None) -> KernelCosts:
-    """Without a span, no sparse int8 kernel runs here, and zeros go wherever they do least harm."""
-    return KernelCosts(0.08 if span else 1.0, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span)
+def int8_costs(span: int) -> KernelCosts:
+    return KernelCosts(0.08, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span)
 
 
 def interpolate(table: Mapping[float, float], at: float) -> float:

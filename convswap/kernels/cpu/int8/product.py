@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from convswap.codegen.builder import Variable
-from convswap.codegen.dot import MultiplyAdd, dot_for
+from convswap.codegen.dot import MultiplyAdd, dot_for, widened
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.target import Target
 from convswap.codegen.values import Integers, Pointer
@@ -28,6 +29,17 @@ def add_products(
         reloaded = [each.load_integers(b.lanes, 32, afresh=True) for each in addresses[len(held) :]]
         for total, weight in zip(totals, held + reloaded, strict=True):
             total.value = multiply_add(total.value, word, weight).settled()
+
+
+@contextlib.contextmanager
+def narrow_sums(sums: Sums) -> Iterator[Sums]:
+    """16-bit sums for one run of steps, which are added to `sums` at its end."""
+    b = sums[0][0].value.builder
+    narrow = [[b.variable(b.zeros(16)) for _ in totals] for totals in sums]
+    yield narrow
+    for totals, parts in zip(sums, narrow, strict=True):
+        for total, part in zip(totals, parts, strict=True):
+            total.value += widened(part.value)
 
 
 def unrolling(sums: Sums, steps: int) -> int:

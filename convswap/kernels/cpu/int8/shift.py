@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convswap.codegen.dot import dot_for, widened
+from convswap.codegen.dot import dot_for
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.values import Index, Pointer
@@ -25,7 +25,7 @@ from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.int8.base import IntegerLayer
 from convswap.kernels.cpu.int8.chunks import Chunks
 from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
-from convswap.kernels.cpu.int8.product import add_products, block_length, unrolling
+from convswap.kernels.cpu.int8.product import add_products, block_length, narrow_sums, unrolling
 from convswap.kernels.cpu.int8.source import Source
 
 # Each column of taps that leaves out the padding is code of its own.
@@ -89,11 +89,8 @@ class _DenseSteps:
         b, whole = self._b, self._count - self._count % self._run
 
         def add_run(first: Index, count: int) -> None:
-            narrow = [[b.variable(b.zeros(16)) for _ in totals] for totals in block.sums]
-            self._add_unrolled(replace(block, sums=narrow), first, count)
-            for totals, parts in zip(block.sums, narrow, strict=True):
-                for total, part in zip(totals, parts, strict=True):
-                    total.value += widened(part.value)
+            with narrow_sums(block.sums) as narrow:
+                self._add_unrolled(replace(block, sums=narrow), first, count)
 
         for first in b.range(0, whole, self._run):
             add_run(first, self._run)
