@@ -31,6 +31,8 @@ CASES = {
     "wide_map": ConvSpec(1, 5, 7, (9, 70), (3, 3), padding=padded(1), activation=RELU),
     "unpadded": ConvSpec(2, 17, 16, (19, 18), (3, 3)),
     "stem": ConvSpec(1, 3, 10, (21, 35), (7, 7), stride=(2, 2), padding=padded(3)),
+    "halving": ConvSpec(2, 9, 17, (11, 40), (6, 6), (2, 2), (2, 1, 5, 0), residual=True),
+    "five_by_five": ConvSpec(1, 6, 5, (9, 11), (5, 5), padding=padded(2)),
     "asymmetric": ConvSpec(
         2, 6, 5, (17, 23), (2, 5), stride=(3, 1), padding=(0, 2, 4, 1), dilation=(1, 2)
     ),

@@ -4,9 +4,12 @@
 
 Channels are in the lanes, so every tap is an aligned load. In a narrow group, a shuffle brings
 member j of each lane's group into that lane. Weights are [vector][row][member][column][lane].
+The method `strips` has pixels in the lanes instead.
 """
 
 from __future__ import annotations
+
+import math
 
 from numpy.typing import NDArray
 
@@ -18,7 +21,10 @@ from convswap.kernels.cpu.channel_lanes import sliding
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.channel_lanes.sliding import Run, SlidingLayout
 from convswap.kernels.cpu.generated import Floats, Generated, distinct, pad_axis, tiling_number
+from convswap.kernels.cpu.pixel_lanes import depthwise as strips
+from convswap.kernels.cpu.pixel_lanes.layout import Grouping, StripLayout
 
+_MOST_STRIP_TAPS = 49
 _MOST_UNROLLED_TAPS = 128
 
 
@@ -90,4 +96,30 @@ def _group_member(pixel: Pointer, member: int, members: int) -> Vector:
     return pixel.load().shuffle([lane - lane % members + member for lane in range(lanes)])
 
 
-IMPLEMENTATIONS = [Depthwise]
+class DepthwiseStrips(Generated[StripLayout]):
+    name = "depthwise"
+    method = "strips"
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        if not spec.groups == spec.in_channels == spec.out_channels or spec.pointwise:
+            return "pixels in the lanes need groups of one channel, and more than one tap"
+        if math.prod(spec.kernel) > _MOST_STRIP_TAPS:
+            return f"pixels in the lanes need at most {_MOST_STRIP_TAPS} taps"
+        return None
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        longest = min(max(self.target.registers - spec.kernel[0] - 3, 1), 10)
+        return [{"vectors": self.layout(spec, {"vectors": longest}).vectors}]
+
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> StripLayout:
+        vectors = tiling_number(tiling, "vectors", 16)
+        return StripLayout(spec, self.target, vectors, 1, Grouping.DENSE, panel_bytes=0)
+
+    def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        return strips.pack(layout, weight, bias)
+
+    def generate(self, layout: StripLayout) -> Kernel:
+        return strips.generate(layout)
+
+
+IMPLEMENTATIONS = [Depthwise, DepthwiseStrips]

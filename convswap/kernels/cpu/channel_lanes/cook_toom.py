@@ -1,4 +1,4 @@
-"""The transforms of Winograd's F(m, 3), for one vector of channels."""
+"""The transforms of Winograd's F(m, r), for one vector of channels."""
 
 from __future__ import annotations
 
@@ -19,18 +19,27 @@ from convswap.ir.spec import Pair
 from convswap.kernels.cpu.channel_lanes.transformed import Grid
 
 # Polynomials are evaluated at 0, at plus and minus each of these, and at infinity.
-POINT_PAIRS = {2: (1.0,), 4: (1.0, 2.0), 6: (1.0, 2.0, 0.5)}
+_POINT_PAIRS = {4: (1.0,), 6: (1.0, 2.0), 8: (1.0, 2.0, 0.5)}
+
+
+def tiles_for(taps: int) -> list[int]:
+    return [size - taps + 1 for size in _POINT_PAIRS if size > taps]
 
 
 @dataclass(frozen=True)
 class CookToom:
     tile: int
+    taps: int = 3
     parts: int = 1
     phases: int = 1
 
     @property
+    def _size(self) -> int:
+        return self.tile + self.taps - 1
+
+    @property
     def in_size(self) -> Pair:
-        return self.tile + 2, self.tile + 2
+        return self._size, self._size
 
     @property
     def out_size(self) -> Pair:
@@ -38,25 +47,25 @@ class CookToom:
 
     @property
     def points(self) -> int:
-        return (self.tile + 2) ** 2
+        return self._size**2
 
     @property
     def _nodes(self) -> list[float]:
-        return [0.0, *(sign * point for point in POINT_PAIRS[self.tile] for sign in (1, -1))]
+        return [0.0, *(sign * point for point in _POINT_PAIRS[self._size] for sign in (1, -1))]
 
     def weight_matrix(self) -> NDArray:
         return np.kron(self.line_matrix(), self.line_matrix())
 
     def line_matrix(self) -> NDArray:
-        """From three taps to their points along one axis."""
+        """From the taps to their points along one axis."""
         rows = [
-            np.array([1, node, node**2]) / math.prod(node - other for other in self._others(node))
+            node ** np.arange(self.taps) / math.prod(node - other for other in self._others(node))
             for node in self._nodes
         ]
-        return np.array([*rows, [0, 0, 1]])
+        return np.array([*rows, np.eye(self.taps)[-1]])
 
     def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
-        size = self.tile + 2
+        size = self._size
         between = Grid(b.scratch(size * size * b.lanes), size * b.lanes)
         for column in b.range(size):
             line = self.forward_line([pixels.at(row, column).load() for row in range(size)])
@@ -68,7 +77,7 @@ class CookToom:
                 planes.at(index * size + i).store(value)
 
     def inverse(self, b: KernelBuilder, planes: Grid, pixels: Grid) -> None:
-        size = self.tile + 2
+        size = self._size
         between = Grid(b.scratch(size * self.tile * b.lanes), self.tile * b.lanes)
         for index in b.range(size):
             line = self.inverse_line([planes.at(index * size + i).load() for i in range(size)])
@@ -87,7 +96,7 @@ class CookToom:
             return _sum((float(factor), line[i]) for i, factor in terms if keep(i))
 
         results = [weighted(self._others(0.0))]
-        for point in POINT_PAIRS[self.tile]:
+        for point in _POINT_PAIRS[self._size]:
             even = weighted(self._others(point), lambda i: i % 2 == 0)
             odd = weighted(self._others(point), lambda i: i % 2 == 1)
             results += [even + odd, even - odd]
@@ -98,7 +107,7 @@ class CookToom:
             (plus + minus, plus - minus)
             for plus, minus in zip(line[1:-1:2], line[2::2], strict=True)
         ]
-        points = POINT_PAIRS[self.tile]
+        points = _POINT_PAIRS[self._size]
         results = [
             _sum((point**i, pair[i % 2]) for point, pair in zip(points, pairs, strict=True))
             for i in range(self.tile)

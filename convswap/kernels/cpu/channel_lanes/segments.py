@@ -9,13 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.transpose import transpose
-from convswap.codegen.values import Flag, Index, Pointer, Vector
+from convswap.codegen.values import Flag, Index, Int, Pointer, Vector
 from convswap.ir.spec import ConvSpec, Pair
 from convswap.kernels.cpu.generated import store_result
+from convswap.kernels.cpu.lanes import pick
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,18 @@ class Segments:
     spec: ConvSpec
     size: Pair  # output pixels
     window: Pair  # input pixels
+    # Each square of this many pixels a side is read as one pixel with that many more channels.
+    unshuffle: int = 1
 
     @classmethod
     def direct(cls, spec: ConvSpec, size: Pair) -> Segments:
         """With windows that hold just what the kernel reads."""
         rows, columns = ((size[i] - 1) * spec.stride[i] + spec.span[i] for i in (0, 1))
         return cls(spec, size, (rows, columns))
+
+    @property
+    def channels(self) -> int:
+        return self.spec.in_channels * self.unshuffle**2
 
     @property
     def across(self) -> int:
@@ -58,6 +66,9 @@ class Segment:
         self.input_top = self.top * self._spec.stride[0] - self._spec.padding[0]
 
     def read(self, window: Pointer, first_channel: Index, fill: float = 0.0) -> None:
+        if self._segments.unshuffle > 1:
+            self._read_unshuffled(window, first_channel)
+            return
         b, spec = self._b, self._spec
         (height, width), (rows, columns) = spec.in_size, self._segments.window
         left = self.left * spec.stride[1] - spec.padding[2]
@@ -88,6 +99,37 @@ class Segment:
                 else:
                     for x in b.range(columns):
                         (target + x * b.lanes).store(b.splat(fill))
+
+    def _read_unshuffled(self, window: Pointer, first_channel: Index) -> None:
+        b, spec, side = self._b, self._spec, self._segments.unshuffle
+        (height, width), (rows, columns) = spec.in_size, self._segments.window
+        left, first_plane = self.left * side - spec.padding[2], first_channel // side**2
+
+        def read_line(plane: Index, y: Int, x: Index) -> list[Vector]:
+            """A vector for each column of the squares."""
+            exists = y.within(height) & (b.integer(plane) < spec.in_channels)
+            end = b.select(exists, b.integer(width), b.integer(0))
+            line = b.input(0, self.image) + (plane * height + y) * width
+            starts = (left + x * side + part * b.lanes for part in range(side))
+            parts = [(line + at).load(b.mask(-at, end - at)) for at in starts]
+            return [
+                pick(parts, [divmod(lane * side + column, b.lanes) for lane in range(b.lanes)])
+                for column in range(side)
+            ]
+
+        def read_block(row: Int, x: Index, count: int) -> None:
+            pixels = [
+                vector
+                for plane in range(min(b.lanes // side**2, spec.in_channels))
+                for y in range(side)
+                for vector in read_line(first_plane + plane, self.input_top + row * side + y, x)
+            ]
+            pixels += [b.splat(0.0)] * (b.lanes - len(pixels))
+            for i, vector in enumerate(transpose(pixels)[:count]):
+                (window + (row * columns + x + i) * b.lanes).store(vector)
+
+        for row in b.range(rows):
+            _in_blocks(b, columns, partial(read_block, row))
 
     def write(self, window: Pointer, first_channel: Index, bias: Vector | None) -> None:
         """Add the bias, apply the epilogue and store the pixels that exist."""

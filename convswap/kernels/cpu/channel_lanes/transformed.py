@@ -87,10 +87,24 @@ class Transformed(Generated[TransformedLayout]):
     @abstractmethod
     def transform(self, spec: ConvSpec, tiling: Tiling) -> Transform: ...
 
+    def unshuffle(self, spec: ConvSpec) -> int:
+        """See `Segments`. The transform then meets a stride, and a kernel, that much smaller."""
+        return 1
+
+    def _segments(self, spec: ConvSpec, transform: Transform) -> tuple[Segments, int]:
+        """With the tiles in each."""
+        (rows, columns), (in_rows, in_columns) = transform.out_size, transform.in_size
+        side = self.unshuffle(spec)
+        tiles = balanced(
+            ceil_div(spec.out_size[1], columns), self.widest_segment // side // columns
+        )
+        window = (in_rows, (tiles - 1) * columns * (spec.stride[1] // side) + in_columns)
+        return Segments(spec, (rows, tiles * columns), window, side), tiles * transform.phases
+
     def tiling(self, spec: ConvSpec, shape: Tiling, vectors: int, band_bytes: int) -> Tiling:
         transform, lanes = self.transform(spec, shape), self.target.lanes
-        segments, tiles = _segments(spec, transform, self.widest_segment)
-        channels = round_up(spec.in_channels, lanes)
+        segments, tiles = self._segments(spec, transform)
+        channels = round_up(segments.channels, lanes)
         fitting = band_bytes // (4 * tiles * transform.points * transform.parts * channels)
         # Threads share out bands times chunks, so many threads need smaller ones.
         total, threads = max(spec.batch, 1) * segments.per_image, self.target.threads
@@ -108,7 +122,8 @@ class Transformed(Generated[TransformedLayout]):
     def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
         transform = self.transform(spec, shape)
         outputs = round_up(spec.out_channels, self.target.lanes)
-        return 4 * transform.points * transform.parts * spec.in_channels * outputs
+        inputs = self._segments(spec, transform)[0].channels
+        return 4 * transform.points * transform.parts * inputs * outputs
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> TransformedLayout:
         if self.weight_bytes(spec, tiling) > MEMORY_BOUND:
@@ -118,7 +133,7 @@ class Transformed(Generated[TransformedLayout]):
             tiling_number(tiling, "vectors", 8),
             tiling_number(tiling, "band", _LONGEST_BAND),
         )
-        segments, tiles = _segments(spec, transform, self.widest_segment)
+        segments, tiles = self._segments(spec, transform)
         most = most_pixels(vectors, transform.parts, self.target)
         lengths = (
             range(most, most // 2 - 1, -1) if band * tiles > most > 1 else [min(most, band * tiles)]
@@ -129,7 +144,7 @@ class Transformed(Generated[TransformedLayout]):
     def pack(self, layout: TransformedLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         width = layout.vectors * layout.target.lanes
         matrix = torch.from_numpy(layout.transform.weight_matrix())
-        chunks = torch.from_numpy(in_chunks(weight, width))
+        chunks = torch.from_numpy(in_chunks(_unshuffled(weight, layout.segments.unshuffle), width))
         planes = chunks.new_empty((len(chunks), len(matrix), chunks[0, 0].numel()))
         for chunk, transformed in zip(chunks, planes, strict=True):
             transformed.copy_(matrix @ chunk.flatten(1).double())
@@ -142,14 +157,15 @@ class Transformed(Generated[TransformedLayout]):
         transform = self.transform(spec, tiling)
         tiles = math.prod(map(ceil_div, spec.out_size, transform.out_size)) * spec.batch
         tiles *= transform.phases
-        return tiles * transform.points * transform.parts**2 * spec.in_channels * spec.out_channels
+        inputs = self._segments(spec, transform)[0].channels
+        return tiles * transform.points * transform.parts**2 * inputs * spec.out_channels
 
 
-def _segments(spec: ConvSpec, transform: Transform, widest: int) -> tuple[Segments, int]:
-    (rows, columns), (in_rows, in_columns) = transform.out_size, transform.in_size
-    tiles = balanced(ceil_div(spec.out_size[1], columns), widest // columns)
-    window = (in_rows, (tiles - 1) * columns * spec.stride[1] + in_columns)
-    return Segments(spec, (rows, tiles * columns), window), tiles * transform.phases
+def _unshuffled(weight: Floats, side: int) -> Floats:
+    squares = pad_axis(pad_axis(weight, 2, side), 3, side)
+    outputs, inputs, rows, columns = squares.shape
+    squares = squares.reshape(outputs, inputs, rows // side, side, columns // side, side)
+    return squares.transpose(0, 1, 3, 5, 2, 4).reshape(outputs, -1, rows // side, columns // side)
 
 
 def _generate(layout: TransformedLayout) -> Kernel:
@@ -157,7 +173,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
     b = conv_builder(spec, layout.target)
     all_weights, bias = b.constant(0), b.constant(1)
     parts, planes = transform.parts, transform.points * transform.parts
-    width, in_vectors = layout.vectors * b.lanes, ceil_div(spec.in_channels, b.lanes)
+    width, in_vectors = layout.vectors * b.lanes, ceil_div(segments.channels, b.lanes)
     band_tiles = round_up(layout.band * layout.segment_tiles, layout.block)
     # An odd number of vectors between planes spreads a tile's planes over the cache's sets.
     in_step = (in_vectors * band_tiles | 1) * b.lanes
@@ -166,7 +182,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
     products = Grid(b.scratch(planes * out_step), out_step)
     window = b.scratch(max(segments.input_floats(b.lanes), segments.output_floats(b.lanes)))
     shape = ProductShape(
-        channels=spec.in_channels,
+        channels=segments.channels,
         pixel_offsets=[tile * b.lanes for tile in range(layout.block)],
         vectors=layout.vectors,
         channel_vector_step=band_tiles * b.lanes,
@@ -174,7 +190,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
         parts=parts,
         part_step=in_step,
     )
-    total, point_floats = b.batch * segments.per_image, parts * spec.in_channels * width
+    total, point_floats = b.batch * segments.per_image, parts * segments.channels * width
 
     def in_window(tile: Int, stride: int) -> Pointer:
         number, phase = tile.split(transform.phases)
@@ -192,7 +208,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
             for member in b.range(members):
                 Segment(b, segments, band * layout.band + member).read(window, vector * b.lanes)
                 for tile in b.range(layout.segment_tiles):
-                    pixels = in_window(tile, spec.stride[1])
+                    pixels = in_window(tile, spec.stride[1] // segments.unshuffle)
                     slot = spectra.at(0, vector * band_tiles + member * layout.segment_tiles + tile)
                     transform.forward(
                         b, Grid(pixels, segments.window[1] * b.lanes), Grid(slot, in_step)

@@ -37,6 +37,21 @@ class Strip:
         ragged = vector == vectors - 1 and height * width % pixels
         return start, b.mask(0, b.min(pixels, height * width - start) if ragged else pixels)
 
+    def column_readers(self) -> list[RowReader]:
+        """One for each column of the kernel."""
+        spec = self._layout.spec
+        left = self._left * spec.stride[1] - spec.padding[2]
+        lefts = (left + s * spec.dilation[1] for s in range(spec.kernel[1]))
+        return [RowReader(self._b, self._layout, each) for each in lefts]
+
+    def input_rows(self, plane: Pointer, row: Index, zeros: Pointer) -> list[Pointer]:
+        """Those that one vector reads, from this `row` of the strip's input down."""
+        b, layout, spec = self._b, self._layout, self._layout.spec
+        (height, width), step = spec.in_size, spec.stride[0]
+        top = b.integer(self._first_vector * (layout.map_rows * step) - spec.padding[0] + row)
+        ys = (top + j * step for j in range(layout.map_rows))
+        return [b.select(y.within(height), plane + y * width, zeros) for y in ys]
+
     def stage(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
         if self._layout.spec.pointwise:
             self._stage_flat(panel, planes, channels)
@@ -59,26 +74,19 @@ class Strip:
                 (copy + v * b.lanes).store((source + v * b.lanes).load(mask))
 
     def _stage_rows(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
-        b, layout, spec = self._b, self._layout, self._layout.spec
-        (height, width), (row_step, step) = spec.in_size, spec.stride
-        top = self._first_vector * (layout.map_rows * row_step) - spec.padding[0]
-        left = self._left * step - spec.padding[2]
-        readers = [
-            _RowReader(b, layout, left + s * spec.dilation[1]) for s in range(spec.kernel[1])
-        ]
+        b, layout, readers = self._b, self._layout, self.column_readers()
         panel_rows = layout.panel_rows[0]
         row_table = b.table(panel_rows)
         for channel in b.range(channels):
-            plane = planes + channel * (height * width)
+            plane = planes + channel * math.prod(layout.spec.in_size)
             for slot in b.range(len(panel_rows)):
-                ys = [row_table[slot] + (top + j * row_step) for j in range(layout.map_rows)]
-                rows = [b.select(y.within(height), plane + y * width, zeros) for y in ys]
+                rows = self.input_rows(plane, row_table[slot], zeros)
                 copy = panel + (channel * layout.channel_vectors + slot) * b.lanes
                 for s, reader in enumerate(readers):
                     (copy + s * len(panel_rows) * b.lanes).store(reader.read(rows))
 
 
-class _RowReader:
+class RowReader:
     """Reads every `step`th pixel from column `left` of each input row into one vector."""
 
     def __init__(self, b: Builder, layout: StripLayout, left: Index) -> None:
