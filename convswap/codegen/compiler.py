@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING
@@ -45,6 +46,8 @@ class MachineCode:
 
 
 _loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictionary()
+# Tuning asks for a kernel several times over, and loading one takes milliseconds.
+_latest: deque[MachineCode] = deque(maxlen=128)
 
 
 def _key(source: str, target: Target) -> str:
@@ -68,6 +71,7 @@ def compile_source(source: str, target: Target) -> MachineCode:
             object_file = machine.emit_object(_optimised(source, machine))
             disk.write("kernels", key, object_file)
         code = _loaded[key] = MachineCode(object_file, target)
+        _latest.append(code)
         return code
 
 

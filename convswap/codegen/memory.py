@@ -8,10 +8,13 @@ import mmap
 from functools import cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 * 2**20
+# From this size torch copies, as it transposes and touches new pages on all threads.
+_LARGE_COPY = 2**20
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -51,7 +54,10 @@ def gather(arrays: list[NDArray]) -> list[NDArray]:
     block, start, copies = allocate(sum(sizes)), 0, []
     for array, size in zip(arrays, sizes, strict=True):
         copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-        copy[...] = array
+        if size >= _LARGE_COPY and array.flags.writeable and min(array.strides) >= 0:
+            torch.from_numpy(copy).copy_(torch.from_numpy(array))
+        else:
+            copy[...] = array
         copies.append(copy)
         start += size
     return copies

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
-from convswap.codegen.compiler import MachineCode, compile_source, is_compiled
+from convswap.codegen.compiler import compile_source, is_compiled
 
 if TYPE_CHECKING:
     from convswap.codegen.target import Target
@@ -34,7 +34,6 @@ class CompilerPool:
         self._waiting: queue.Queue[tuple[str, Target] | None] = queue.Queue()
         self._seen: set[str] = set()
         self._workers: list[tuple[subprocess.Popen[str], threading.Thread]] = []
-        self._loaded: list[MachineCode] = []
 
     def __enter__(self) -> CompilerPool:
         return self
@@ -59,11 +58,10 @@ class CompilerPool:
 
     def finish(self) -> None:
         """Help with what is waiting, and return once the processors are quiet again."""
-        self._loaded.clear()
         with contextlib.suppress(queue.Empty):
             while job := self._waiting.get_nowait():
                 with contextlib.suppress(RuntimeError):  # whoever needs it will meet this again
-                    self._loaded.append(compile_source(*job))
+                    compile_source(*job)
                 self._waiting.task_done()
         self._waiting.join()
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import Target
 from convswap.ir.plan import Choice, RegionPlan, Tiling
 from convswap.ir.quantization import QuantizedLayer
@@ -23,6 +24,9 @@ from convswap.support.errors import InputError
 
 PLAIN_TORCH = Choice("torch", "eager", {"layout": "nchw"})
 _DENSITY_STEP = 1.4
+
+# Convolutions that are already built as a plan says, by their value and spec.
+Prebuilt = Mapping[tuple[int, ConvSpec], PackedKernel]
 
 
 def density_of(weight: Tensor) -> float:
@@ -63,20 +67,29 @@ def takes_whole_batch(flow: Dataflow, target: Target) -> set[int]:
 
 
 def build_planned(
-    flow: Dataflow, plan: RegionPlan, target: Target
+    flow: Dataflow, plan: RegionPlan, target: Target, prebuilt: Prebuilt | None = None
 ) -> Iterator[tuple[int, Choice, Built]]:
     """Each convolution's value, the choice that it could follow, and what that built."""
     convs = flow.region.convs
     sample, _ = next(iter(convs.values())).weights()
     for value, spec in layer_specs(flow, sample.dtype, sample.device.type, target).items():
         wanted = plan.choices.get(value, PLAIN_TORCH)
-        yield value, *build_nearest(wanted, spec, *convs[value].weights(), target)
+        packed = prebuilt.get((value, spec)) if prebuilt else None
+        if packed is not None and packed.kernel.target == target:
+            yield value, wanted, packed
+        else:
+            yield value, *build_nearest(wanted, spec, *convs[value].weights(), target)
 
 
-def still_quantized(region: Region, plan: RegionPlan) -> dict[int, QuantizedLayer]:
+def still_quantized(
+    region: Region, plan: RegionPlan, just_built: Container[int] = ()
+) -> dict[int, QuantizedLayer]:
     """The plan's int8 layers, but for those whose weights have since left their grid."""
     convs, kept = region.convs, {}
     for value, layer in plan.quantized.items():
+        if value in just_built:
+            kept[value] = layer
+            continue
         weight, _ = convs[value].weights()
         with contextlib.suppress(InputError):
             if weight.is_cpu and weight.dtype == torch.float32:

@@ -9,6 +9,7 @@ from functools import partial
 from torch import nn
 
 from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
@@ -46,6 +47,11 @@ def rewrite_and_check(
     def build(plans: Sequence[Plans]) -> OptimizedModel:
         return assemble(plain_copy(model, share_parameters=True), traces, plans, examples[0])
 
+    def as_planned() -> OptimizedModel:
+        fast = build(planned.plans)
+        planned.hand_over(fast)
+        return fast
+
     def original(
         reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
     ) -> CheckedModel:
@@ -57,13 +63,13 @@ def rewrite_and_check(
 
     if not any(planned.plans):
         return original("it has no convolution that can be swapped")
-    fast = build(planned.exact)
+    fast = build(planned.exact) if planned.quantized or planned.lossy else as_planned()
     parities: list[Parity] = []
     for example in examples:
         progress("Checking parity", len(parities), len(examples))
         parities.append(check_parity(fast, model, example))
     if planned.quantized and all(parity.passed for parity in parities):
-        fast = build(planned.plans)
+        fast = as_planned()
         parities = [check_int8(fast, *each) for each in zip(examples, parities, strict=True)]
     progress("Checking parity", len(examples), len(examples))
     if failed := next((parity for parity in parities if not parity.passed), None):
@@ -78,11 +84,14 @@ def rewrite_and_check(
         return original(failure, warnings=(failure,))
     lossy = None
     if planned.lossy:
-        fast = build(planned.plans)
+        fast = as_planned()
         change = distance(fast, model, examples[0])
+        with trial(fast):
+            for example in examples[1:]:  # timing counts on a model that has run
+                example.run(fast)
         lossy = LossyError(change.largest, change.mean)
     decided = forced or planned.pinned
-    timings = _time(fast, model, fold(model, traces, examples[0]), examples, decided, progress)
+    timings = _time(fast, model, fold(model, traces, examples), examples, decided, progress)
     if decided or measurably_faster(timings):
         return CheckedModel(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)

@@ -11,10 +11,9 @@ from typing import Any
 from torch import nn
 
 from convswap.frontend.capture.inputs import example_for
-from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.tracer import run_or_explain
-from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
+from convswap.frontend.module.wrapper import OptimizedModel, plain_copy, report_of
 from convswap.pipeline.gains import measure_gains
+from convswap.pipeline.inventory import conv_calls
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.precision import check_precision
 from convswap.pipeline.stopwatch import PipelineStopwatch
@@ -77,9 +76,7 @@ def optimize(
             check_precision(precision, model, calibration)
         example = example_for(model, example_inputs).copy()
         examples = [example, *map(example.resized, () if shapes is None else shapes)]
-        for each in examples:  # before any slow work
-            with trial(model):
-                run_or_explain(model, each)
+        calls = [conv_calls(model, each) for each in examples]  # a refusal comes before slow work
         options: dict[str, Any] = {
             "example_inputs": example, "calibration": calibration, "keep": keep, "mean": mean,
             "std": std, "seed": seed, "eval_data": eval_data, "classes": classes,
@@ -99,11 +96,12 @@ def optimize(
             from convswap.compress.prune import prune_with_summary
 
             model, summary = prune_with_summary(model, **pruning, **options)
-        fast = swap_convolutions(model, examples, preferences, reporter)
+        known = calls if summary is None else None
+        fast = swap_convolutions(model, examples, preferences, reporter, calls=known)
         starts = [(step, original) for step in pruning_steps(summary)]
-        starts += [(step, model) for step in fast.report.fft_steps()]
+        starts += [(step, model) for step in report_of(fast).fft_steps()]
         steps = measure_gains(fast, starts, example, preferences, reporter)
-    fast.report = replace(fast.report, pruning=summary, steps=steps)
+    fast.report = replace(report_of(fast), pruning=summary, steps=steps)
     return fast
 
 

@@ -90,17 +90,20 @@ def folded_baseline(model: nn.Module, example_inputs: Any = None) -> nn.Module:
     """A copy of `model` for timing against. It takes inputs in any layout."""
     model = plain_copy(model, share_parameters=True)
     example = example_for(model, example_inputs)
-    baseline = fold(model, capture(model, example).traces, example)
+    baseline = fold(model, capture(model, example).traces, [example])
     return model if baseline is None else baseline
 
 
-def fold(model: nn.Module, traces: Sequence[Trace], example: Example) -> nn.Module | None:
+def fold(
+    model: nn.Module, traces: Sequence[Trace], examples: Sequence[Example]
+) -> nn.Module | None:
     """None if the Python parts of the model cannot take channels_last tensors."""
     twin = plain_copy(model, share_parameters=True)
-    baseline = assemble(twin, traces, [[[]] for _ in traces], example, kind=_FoldedGraph)
+    baseline = assemble(twin, traces, [[[]] for _ in traces], examples[0], kind=_FoldedGraph)
     try:
         with trial(twin):
-            example.run(baseline)
+            for example in examples:
+                example.run(baseline)
     except RuntimeError:
         return None
     return baseline

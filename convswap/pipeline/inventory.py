@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
-from convswap.frontend.module.forward import Graph, RegionNode
+from convswap.frontend.module.forward import Graph, RegionNode, RegionRun
 from convswap.frontend.module.wrapper import assemble, graphs_of, noting_runs, plain_copy
 from convswap.ir.spec import Pair, Shape, shape_of
 from convswap.ops.region import Region
@@ -49,6 +50,9 @@ class ConvCall:
     groups: int
     sparsity: float
     seconds: float
+
+
+ConvCalls = Sequence[list[ConvCall]]  # for each example
 
 
 @dataclass(frozen=True)
@@ -133,16 +137,21 @@ class _Reference:
 
     def __init__(self, region: Region, place: int) -> None:
         self.region, self.place = region, place
+        self.blank = False  # gives zeros, at no cost
 
     def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
         try:
             if any(tensor.dim() != 4 or not tensor.numel() for tensor in inputs):
                 return None
-            self.region.shapes([shape_of(tensor) for tensor in inputs])
+            shapes = self.region.shapes([shape_of(tensor) for tensor in inputs])
         except InputError:
             return None
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        return tuple(y.contiguous(memory_format=layout) for y in self.region.reference(*inputs))
+        if self.blank:
+            outputs = tuple(inputs[0].new_zeros(shapes[value]) for value in self.region.outputs)
+        else:
+            outputs = self.region.reference(*inputs)
+        return tuple(y.contiguous(memory_format=layout) for y in outputs)
 
 
 class _ReferenceGraph(Graph):
@@ -179,12 +188,28 @@ class RegionInventory:
             if p is not None
             for node in p.children()
         }
-        with trial(self.reference), noting_runs() as runs:
-            example.run(self.reference)
         visits = []
-        for node, shapes, dtype, device in runs:
+        for node, shapes, dtype, device in self._quick_runs(example, owners) or self._runs(example):
             if node in owners:  # unless the model changed its weights as it ran
                 visits.append(RegionVisit(owners[node], node.runner.place, shapes))
                 site = RegionSite(node.region, node.channels_last, dtype, device)
                 self.sites[owners[node], node.runner.place] = site
         return visits
+
+    def _runs(self, example: Example) -> list[RegionRun]:
+        with trial(self.reference), noting_runs() as runs:
+            example.run(self.reference)
+        return runs
+
+    def _quick_runs(self, example: Example, nodes: Iterable[nn.Module]) -> list[RegionRun]:
+        """In a model that is one graph, no region depends on the values that the last one gives."""
+        regions = [node.runner for node in nodes if isinstance(node, RegionNode)]
+        if not regions or any(graph.trace.path for graph in graphs_of(self.reference)):
+            return []
+        regions[-1].blank = True
+        try:
+            with contextlib.suppress(Exception):  # what follows may refuse zeros
+                return self._runs(example)
+        finally:
+            regions[-1].blank = False
+        return []

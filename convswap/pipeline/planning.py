@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.forward import Plans, RegionNode
+from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.plan import LayerDecision, Tiling
 from convswap.ir.quantization import QuantizedLayer
 from convswap.kernels.registry import implementation_names
+from convswap.lowering.layers import Prebuilt
 from convswap.pipeline.inventory import RegionInventory, RegionVisit
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
@@ -50,6 +52,17 @@ class ModelPlan:
     plans: list[Plans]  # for each trace
     decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
     pinned: bool  # a rule insists on some layer's implementation
+    prebuilt: dict[tuple[int, int, int], Prebuilt]  # by trace, region and plan
+
+    def hand_over(self, fast: OptimizedModel) -> None:
+        """Give the verified layers to a model that has just been assembled from `plans`."""
+        for trace, graph in enumerate(graphs_of(fast)):
+            program = graph.review().program
+            nodes = [] if program is None else program.children()
+            for index, node in enumerate(n for n in nodes if isinstance(n, RegionNode)):
+                for number in range(len(node.runner.plans)):
+                    node.runner.adopt(number, self.prebuilt.pop((trace, index, number), {}))
+        self.prebuilt.clear()
 
     @property
     def exact(self) -> list[Plans]:
@@ -82,9 +95,12 @@ def plan(
     )
     plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
     decisions: dict[RegionVisit, list[LayerDecision]] = {}
-    for visit, (region_plan, layers) in zip(visits, results, strict=True):
-        decisions[visit] = layers
-        plans[visit.trace][visit.index].append(region_plan)
+    prebuilt = {}
+    for visit, result in zip(visits, results, strict=True):
+        sizes = plans[visit.trace][visit.index]
+        decisions[visit] = result.decisions
+        prebuilt[visit.trace, visit.index, len(sizes)] = result.prebuilt
+        sizes.append(result.plan)
     return ModelPlan(
         [regions if all(regions) else [] for regions in plans],
         [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
@@ -93,6 +109,7 @@ def plan(
             for layers in decisions.values()
             for each in layers
         ),
+        prebuilt,
     )
 
 

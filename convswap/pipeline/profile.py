@@ -23,7 +23,7 @@ from convswap.support.timer import native_stopwatch
 PLANNED = "layers planned for torch"
 _MOST_CALLS = 7
 _SECONDS = 0.2
-_LEAST_SHARE = 0.005
+_LEAST_SHARE, _LARGE_SHARE = 0.005, 0.1
 
 
 class Profile(NamedTuple):
@@ -53,19 +53,25 @@ class _OperationClock(TorchFunctionMode):
 
 
 def profile(fast: nn.Module, example: Example) -> Profile:
-    """Empty on a GPU, where the host's clock does not see the work."""
+    """`fast` has already run on `example`. Empty on a GPU, whose work the host cannot time."""
     if not example.image.is_cpu:
         return Profile()
     inputs = example.copy()
     call = partial(fast, *inputs.args, **inputs.kwargs)
     with trial(fast):
-        with noting_runs() as runs:
-            call()
         # Watching operations slows a call, so the whole is timed without it.
-        totals, natives = zip(*(_native_time(call) for _ in _some_calls()), strict=True)
+        with noting_runs() as runs:
+            total, native = _native_time(call)
+        if 1 - native / total < _LEAST_SHARE:
+            return Profile(native / total)
+        # The less there is to divide, the less its noise matters.
+        budget = _SECONDS * min((1 - native / total) / _LARGE_SHARE, 1)
+        timed = [(total, native)]
+        timed += [_native_time(call) for _ in _some_calls(budget - total)]
+        totals, natives = zip(*timed, strict=True)
         regions = {id(run.node): PLANNED for run in runs}
         clocks = []
-        for _ in _some_calls():
+        for _ in _some_calls(budget):
             with _OperationClock(regions) as clock:
                 call()
             clocks.append(clock)
@@ -86,9 +92,10 @@ def _native_time(call: Callable[[], object]) -> tuple[float, float]:
         return time.perf_counter() - start, sum(launches)
 
 
-def _some_calls() -> Iterator[int]:
-    deadline = time.perf_counter() + _SECONDS
-    for number in range(_MOST_CALLS):
+def _some_calls(seconds: float) -> Iterator[int]:
+    """One at least, if there is any time."""
+    deadline = time.perf_counter() + seconds
+    for number in range(_MOST_CALLS if seconds > 0 else 0):
         yield number
         if time.perf_counter() > deadline:
             return

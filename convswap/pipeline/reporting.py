@@ -17,7 +17,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import Capture
 from convswap.ir.plan import LayerDecision
 from convswap.pipeline.acceptance import CheckedModel
-from convswap.pipeline.inventory import ConvCall, RegionInventory, conv_calls
+from convswap.pipeline.inventory import ConvCall, ConvCalls, RegionInventory
 from convswap.pipeline.planning import ModelPlan, Preferences
 from convswap.pipeline.profile import profile
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
@@ -33,6 +33,7 @@ _IN_PYTHON = "called from code that stays Python"
 def write_report(
     model: nn.Module,
     examples: Sequence[Example],
+    calls: ConvCalls,
     captured: Capture,
     inventory: RegionInventory,
     planned: ModelPlan,
@@ -41,10 +42,10 @@ def write_report(
 ) -> Report:
     name = type(model).__name__
     sizes = []
-    for example, decisions, parity, timing in zip(
-        examples, planned.decisions, checked.parities, checked.timings, strict=True
+    for example, made, decisions, parity, timing in zip(
+        examples, calls, planned.decisions, checked.parities, checked.timings, strict=True
     ):
-        rows = _rows(conv_calls(model, example), decisions, inventory.left, checked.kept_original)
+        rows = _rows(made, decisions, inventory.left, checked.kept_original)
         dtype = str(example.image.dtype).removeprefix("torch.")
         rows = [replace(r, name=r.name or name, precision=r.precision or dtype) for r in rows]
         sizes.append(SizeResult(example.shapes, tuple(rows), parity, timing))

@@ -15,7 +15,7 @@ from convswap.frontend.capture.tracer import Capture, capture
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.acceptance import rewrite_and_check
-from convswap.pipeline.inventory import RegionInventory
+from convswap.pipeline.inventory import ConvCalls, RegionInventory, conv_calls
 from convswap.pipeline.planning import ModelPlan, Preferences, plan
 from convswap.pipeline.reporting import write_report
 from convswap.support.gpu import on_device
@@ -43,12 +43,14 @@ def swap_convolutions(
     preferences: Preferences,
     progress: Progress,
     quantized: Mapping[str, QuantizedLayer] | None = None,
+    calls: ConvCalls | None = None,
 ) -> OptimizedModel:
     """The pipeline. `model` is in `eval()` mode, and the result shares its parameters.
 
-    `quantized` has the layers that run in int8, by the name of their weight.
+    `quantized` has the layers that run in int8, by the name of their weight. `calls` spares a run
+    of `model` on each example.
     """
-    return finish(prepare(model, examples, preferences, progress, quantized), progress)
+    return finish(prepare(model, examples, preferences, progress, quantized), progress, calls)
 
 
 def prepare(
@@ -69,14 +71,17 @@ def prepare(
     return PlannedModel(model, examples, preferences, captured, inventory, planned, seconds)
 
 
-def finish(ready: PlannedModel, progress: Progress) -> OptimizedModel:
+def finish(
+    ready: PlannedModel, progress: Progress, calls: ConvCalls | None = None
+) -> OptimizedModel:
     start = time.perf_counter() - ready.seconds
     model, examples, captured, planned = ready.model, ready.examples, ready.captured, ready.plan
     with on_device(examples[0].image.device):
         forced = ready.preferences.force is not None
         checked = rewrite_and_check(model, captured.traces, planned, examples, forced, progress)
+        calls = calls or [conv_calls(model, example) for example in examples]
         report = write_report(
-            model, examples, captured, ready.inventory, planned, ready.preferences, checked
+            model, examples, calls, captured, ready.inventory, planned, ready.preferences, checked
         )
     checked.model.report = replace(report, seconds=time.perf_counter() - start)
     return checked.model

@@ -19,7 +19,7 @@ from convswap.ir.spec import Shape
 from convswap.kernels.base import Built, Step
 from convswap.kernels.cpu import any_size
 from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.layers import build_planned, layer_specs
+from convswap.lowering.layers import Prebuilt, build_planned, layer_specs
 from convswap.ops.region import Region
 from convswap.runtime.background import Work
 from convswap.runtime.constants import ConstantStore
@@ -55,14 +55,20 @@ class Blueprint:
     device: torch.device
 
     def as_planned(
-        self, shapes: Sequence[Shape], target: Target, store: ConstantStore, *, hurry: bool
+        self,
+        shapes: Sequence[Shape],
+        target: Target,
+        store: ConstantStore,
+        *,
+        hurry: bool,
+        prebuilt: Prebuilt | None = None,
     ) -> Work[Ready]:
         """In a `hurry`, kernels compile on another thread while the next weights are packed."""
         flow, plan = Dataflow.of(self.region, shapes, self.quantized), self.plan
         convs: dict[int, Built] = {}
         names, loaded, memory = {}, [], {}
         with compiling_ahead() if hurry else contextlib.nullcontext() as compile_soon:
-            for value, choice, built in build_planned(flow, plan, target):
+            for value, choice, built in build_planned(flow, plan, target, prebuilt):
                 convs[value], names[value] = built, choice.implementation
                 if not isinstance(built, PackedKernel):
                     memory[id(built)] = self.weight_bytes[value]

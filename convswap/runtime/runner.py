@@ -18,7 +18,7 @@ from torch import Tensor
 from convswap.codegen.target import Target, host_target
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
-from convswap.lowering.layers import PLAIN_TORCH, still_quantized
+from convswap.lowering.layers import PLAIN_TORCH, Prebuilt, still_quantized
 from convswap.ops.region import Region
 from convswap.runtime.background import Job, Work, advance, finish, is_busy, leaving_a_processor
 from convswap.runtime.building import Blueprint, GeneralLayers, Ready
@@ -98,6 +98,7 @@ class RegionRunner:
         """Forget the packed weights."""
         self._blueprints: dict[int, Blueprint] = {}
         self._store = ConstantStore()
+        self._prebuilt: dict[int, Prebuilt] = {}
         self._ready: dict[_Key, Ready] = {}
         self._general_layers: GeneralLayers | None = None
         self._packing: Work[GeneralLayers] | None = None
@@ -108,6 +109,11 @@ class RegionRunner:
         self._failed: set[_Key] = set()
         self._calls = itertools.count(1)
         self._locks: dict[int, threading.Lock] = {}
+
+    def adopt(self, number: int, prebuilt: Prebuilt) -> None:
+        """Spares packing one plan's layers. Their constants are placed, from today's weights."""
+        self._prebuilt[number] = prebuilt
+        self._store.adopt(array for packed in prebuilt.values() for array in packed.constants)
 
     def __call__(self, *inputs: Tensor, channels_last: bool = False) -> tuple[Tensor, ...] | None:
         # Each call into torch costs microseconds here, since the last run has emptied the caches.
@@ -181,7 +187,8 @@ class RegionRunner:
         if planned or lossy or blueprint.device.type != "cpu" or _AT_ONCE.get():
             if not planned and not self._make_room(key, call):
                 return None
-            work = blueprint.as_planned(shapes, target, self._store, hurry=True)
+            prebuilt = self._prebuilt.pop(key[1], None) if planned else None
+            work = blueprint.as_planned(shapes, target, self._store, hurry=True, prebuilt=prebuilt)
             return self._install(key, finish(work))
         if ready is None:
             if (layers := self._pack(blueprint, shapes, input_shapes[0][0], target)) is None:
@@ -205,7 +212,8 @@ class RegionRunner:
         if number not in self._blueprints:
             plan, convs = self.plans[number], self.region.convs
             sample, _ = next(iter(convs.values())).weights()
-            quantized = still_quantized(self.region, plan)
+            just_built = {value for value, _ in self._prebuilt.get(number, ())}
+            quantized = still_quantized(self.region, plan, just_built)
             if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
                 self._notice.give_float32(moved)
             self._blueprints[number] = Blueprint(

@@ -15,14 +15,15 @@ from convswap.kernels import registry
 from convswap.kernels.base import Built, Implementation, Step
 from convswap.lowering.layers import build_choice
 from convswap.lowering.program import Program
+from convswap.runtime.constants import ConstantStore
 from convswap.runtime.loading import LoadedProgram
 
 
 class NativeStep:
     """Takes and gives ordinary float maps, whichever types the kernel has."""
 
-    def __init__(self, packed: PackedKernel) -> None:
-        self.kernel, self.constants = packed.kernel, packed.constants
+    def __init__(self, packed: PackedKernel, store: ConstantStore | None = None) -> None:
+        self.kernel, self.constants, self._store = packed.kernel, packed.constants, store
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         stored = [*map(ValueType.encode, self.kernel.inputs, inputs)]
@@ -30,7 +31,7 @@ class NativeStep:
 
     @cached_property
     def program(self) -> LoadedProgram:
-        return LoadedProgram(Program.alone(PackedKernel(self.kernel, self.constants)))
+        return LoadedProgram(Program.alone(PackedKernel(self.kernel, self.constants)), self._store)
 
 
 def as_step(built: Built) -> Step:

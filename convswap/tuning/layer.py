@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import host_target
 from convswap.ir.plan import Candidate, Choice, LayerDecision, Tiling
 from convswap.ir.spec import ConvSpec
@@ -12,9 +14,11 @@ from convswap.kernels import registry
 from convswap.kernels.base import Built
 from convswap.lowering.layers import PLAIN_TORCH, build_choice, density_class, density_of
 from convswap.ops.conv import Conv
-from convswap.runtime.steps import as_step
+from convswap.runtime.constants import ConstantStore
+from convswap.runtime.steps import NativeStep
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
+from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.rules.ruleset import RuleSet
 from convswap.tuning.trials import Contest, best_per_implementation, verify
 from convswap.tuning.verification import Probe
@@ -125,10 +129,23 @@ class Layer:
             )
         return self._built[repr(choice)]
 
-    def decide(self, choice: Choice, batch: int) -> LayerDecision:
+    def keep(self, choice: Choice, packed: PackedKernel) -> None:
+        self._built[repr(choice)] = packed
+
+    def final_kernel(self, choice: Choice) -> PackedKernel | None:
+        """None unless `choice` is exact, generated code. The layer keeps nothing that it built."""
+        built = None
+        if kind_of(choice) is Kind.NATIVE and not choice.lossy:
+            with contextlib.suppress(Exception):  # `decide` meets it again, and reports it
+                built = self.built(choice)
+        self._built = {}
+        return built if isinstance(built, PackedKernel) else None
+
+    def decide(
+        self, choice: Choice, batch: int, packed: PackedKernel | None, store: ConstantStore
+    ) -> LayerDecision:
         """Check `choice` on this layer's own weights, which its timings may not have come from."""
-        built, self._built = self._built.get(repr(choice)), {}
-        exact = None if built is None or choice.lossy else as_step(built)
+        exact = None if packed is None else NativeStep(packed, store)
         trials, reason = list(self.trials), ""
         if choice != PLAIN_TORCH:
             weight, bias = self.conv.weights()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
@@ -15,9 +16,11 @@ from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.kernels.registry import implementation_names
 from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.layers import layer_specs
+from convswap.lowering.layers import Prebuilt, layer_specs
 from convswap.lowering.liveness import live_bytes
+from convswap.ops.conv import Conv
 from convswap.ops.region import Region
+from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Schedule
 from convswap.runtime.loading import release_workspaces
 from convswap.support.errors import InputError
@@ -43,6 +46,12 @@ class RegionCall:
     channels_last: bool = False
 
 
+class PlannedRegion(NamedTuple):
+    plan: RegionPlan
+    decisions: list[LayerDecision]
+    prebuilt: Prebuilt  # the very kernels and constants that were verified
+
+
 @torch.no_grad()
 def plan_regions(
     calls: Sequence[RegionCall],
@@ -52,24 +61,29 @@ def plan_regions(
     options: Mapping[str, Tiling] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     quantized: Mapping[str, QuantizedLayer] | None = None,
-) -> list[tuple[RegionPlan, list[LayerDecision]]]:
+) -> list[PlannedRegion]:
     """`quantized` has the layers that run in int8, by the name of their weight."""
     if force is not None and force not in implementation_names():
         raise InputError(unknown("implementation", force, implementation_names()))
     report = progress or (lambda stage, done, total: None)
     settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, quantized or {}))
     flows = [_flow(call, quantized or {}) for call in calls]
-    regions = [_layers(call, flow, settings) for call, flow in zip(calls, flows, strict=True)]
+    convs = {id(call.region): _folding_once(call.region) for call in calls}
+    regions = [
+        _layers(call, convs[id(call.region)], flow, settings)
+        for call, flow in zip(calls, flows, strict=True)
+    ]
 
     every_layer = [layer for layers in regions for layer in layers.values()]
     measure_layers(every_layer, partial(report, "Timing candidates"))
 
-    results: list[tuple[RegionPlan, list[LayerDecision]]] = []
+    results: list[PlannedRegion] = []
+    stores = {key: ConstantStore() for key in convs}  # a region's sizes share what they can
     for call, flow, layers in zip(calls, flows, regions, strict=True):
         report("Confirming in place", len(results), len(calls))
         choices, schedule = _choose(call, flow, layers)
         native = any(kind_of(choice) is Kind.NATIVE for choice in choices.values())
-        decisions = {v: layer.decide(choices[v], flow.batch) for v, layer in layers.items()}
+        decisions, prebuilt = _decide(layers, choices, flow.batch, stores[id(call.region)])
         plan = RegionPlan(
             tuple((n, c, h, w) for n, c, h, w in call.input_shapes),
             {value: decision.choice for value, decision in decisions.items()},
@@ -79,7 +93,7 @@ def plan_regions(
             better_in_torch(flow) if native else frozenset(),
             flow.quantized,
         )
-        results.append((plan, list(decisions.values())))
+        results.append(PlannedRegion(plan, list(decisions.values()), prebuilt))
     report("Confirming in place", len(calls), len(calls))
     # Some of the candidates needed far more memory than the chosen ones will.
     release_workspaces()
@@ -92,8 +106,13 @@ def _flow(call: RegionCall, quantized: Mapping[str, QuantizedLayer]) -> Dataflow
     return Dataflow.of(call.region, shapes, call.region.int8_layers(quantized))
 
 
-def _layers(call: RegionCall, flow: Dataflow, settings: TuningSettings) -> dict[int, Layer]:
-    convs = call.region.convs
+def _folding_once(region: Region) -> dict[int, Conv]:
+    return {v: replace(conv, weights=cache(conv.weights)) for v, conv in region.convs.items()}
+
+
+def _layers(
+    call: RegionCall, convs: Mapping[int, Conv], flow: Dataflow, settings: TuningSettings
+) -> dict[int, Layer]:
     specs = layer_specs(flow, call.dtype, torch.device(call.device).type, host_target())
     return {value: Layer(convs[value], spec, settings) for value, spec in specs.items()}
 
@@ -133,6 +152,20 @@ def _choose(call: RegionCall, flow: Dataflow, layers: dict[int, Layer]) -> tuple
     choices = rehearsal.refine(choices, schedule)
     timing_cache.remember((list(choices.items()), schedule), spec.device, *key)
     return choices, schedule
+
+
+def _decide(
+    layers: Mapping[int, Layer], choices: Choices, batch: int, store: ConstantStore
+) -> tuple[dict[int, LayerDecision], Prebuilt]:
+    """The weights go into one block, where they are verified and where the model will use them."""
+    kernels = {v: k for v, layer in layers.items() if (k := layer.final_kernel(choices[v]))}
+    kernels = store.place_kernels(kernels)
+    decisions = {
+        value: layer.decide(choices[value], batch, kernels.get(value), store)
+        for value, layer in layers.items()
+    }
+    passed = (value for value in kernels if decisions[value].choice == choices[value])
+    return decisions, {(value, layers[value].spec): kernels[value] for value in passed}
 
 
 def _evict_bytes(calls: Sequence[RegionCall], quantized: Container[str]) -> int:

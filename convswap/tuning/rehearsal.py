@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import host_target
 from convswap.ir.plan import Choice
 from convswap.lowering.dataflow import Dataflow
@@ -144,6 +145,10 @@ class Rehearsal:
 
     def _executable(self, choices: Choices) -> Executable:
         convs = {value: self._layers[value].built(choice) for value, choice in choices.items()}
+        kernels = {value: each for value, each in convs.items() if isinstance(each, PackedKernel)}
+        for value, placed in self._store.place_kernels(kernels).items():
+            convs[value] = placed  # and the unplaced copy is freed
+            self._layers[value].keep(choices[value], placed)
         return Executable(self._flow, convs, host_target(), store=self._store)
 
     def _run(self, executable: Executable, schedule: Schedule) -> None:

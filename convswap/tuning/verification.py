@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from convswap.support import gpu
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 _DOUBLE_TOLERANCE = 1e-10
+# Random values repeat after this many: a prime, so that no stride of a map lines up with it.
+_PERIOD = 262_139
 
 
 class Probe:
@@ -22,7 +26,8 @@ class Probe:
 
     def __init__(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None) -> None:
         # Outputs near 1 exercise every part of an activation, and cannot overflow in float16.
-        gain = weight.flatten(1).double().norm(dim=1).max().nan_to_num(1, 1).item()
+        rows = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
+        gain = rows.norm(dim=1).max().nan_to_num(1, 1).item()
         x = random_tensor(spec.in_shape, spec, 1 / min(max(gain, 1e-3), 1e3))
         self.inputs = [x, *([random_tensor(spec.out_shape, spec)] if spec.residual else [])]
         self._output = spec.int8 and spec.int8.output
@@ -67,9 +72,18 @@ def _as_int8_sees(call: Int8Call, inputs: list[Tensor]) -> list[Tensor]:
 
 def random_tensor(shape: tuple[int, ...], like: ConvSpec, scale: float = 1.0) -> Tensor:
     """Seeded, and without touching the caller's random state."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-    return values.sub_(0.5).mul_(4 * scale).to(like.device, like.dtype)
+    count, start = math.prod(shape), sum(shape) % _PERIOD
+    period = _two_periods()[start : start + min(count, _PERIOD)] * scale
+    values = period if count <= _PERIOD else period.repeat(-(-count // _PERIOD))[:count]
+    return values.view(shape).to(like.device, like.dtype)
+
+
+@cache
+def _two_periods() -> Tensor:
+    """Uniform between -2 and 2. Drawing each probe afresh would take longer than checking it."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.rand(_PERIOD, generator=generator, dtype=torch.float32, device="cpu")
+    return values.sub_(0.5).mul_(4).repeat(2)
 
 
 def _largest(tensor: Tensor) -> float:

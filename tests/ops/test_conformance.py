@@ -58,7 +58,7 @@ def test_a_wrong_kernel_sends_only_its_own_operation_to_torch(monkeypatch, launc
     operations = (conv((0,), 8, 8), Combine((0, 1), "mul"), conv((2,), 8, 8))
     region, x = Region(1, operations, (3,)), torch.randn(1, 8, 6, 6)
     with pytest.warns(RuntimeWarning, match="runs a Combine in PyTorch"):
-        ((plan, _),) = plan_regions(
+        ((plan, *_),) = plan_regions(
             [RegionCall(region, [x.shape])], rules=load_rules(), force="shift"
         )
     launches.clear()

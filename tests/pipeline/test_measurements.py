@@ -1,5 +1,6 @@
 """The figures of the verdict. Clocks are faked or dwarfed, so that no test depends on speed."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -53,6 +54,40 @@ def test_steady_competition_for_the_processors_is_noise(clock, share, monkeypatc
     result = timing.time_against_baselines(Steady(), Steady(), None, Example((X,)))
     assert result.variation == 0 and result.waiting == pytest.approx(share)
     assert result.noisy == bool(share)
+
+
+class Scripted(nn.Module):
+    """Its calls take these seconds, over and over."""
+
+    def __init__(self, clock, *seconds):
+        super().__init__()
+        durations = itertools.cycle(seconds)
+        self.wait = lambda: setattr(clock, "now", clock.now + next(durations))
+
+    def forward(self, x):
+        self.wait()
+
+
+@pytest.mark.parametrize(
+    ("eager", "fast", "rounds"),
+    [
+        ((0.2,), (0.1,), 3),
+        ((0.2,), (0.4,), 3),
+        ((0.2,), (0.18,), 5),  # close
+        ((0.2, 0.3, 0.4), (0.1,), 5),  # noisy
+        ((4,), (2,), 2),
+        ((4, 6), (2,), 3),
+        ((4,), (3.9,), 5),
+        ((0.002,), (0.001,), 40),
+    ],
+)
+def test_a_clear_and_steady_result_takes_fewer_rounds(clock, monkeypatch, eager, fast, rounds):
+    monkeypatch.setattr(timing, "seconds_kept_waiting", lambda: 0)
+    models = Scripted(clock, *fast), Scripted(clock, *eager)
+    result = timing.time_against_baselines(*models, None, Example((X,)))
+    assert result.rounds == rounds
+    assert result.optimized.median == pytest.approx(fast[0])
+    assert result.noisy == (len(eager) > 1)
 
 
 def test_time_is_divided_between_generated_code_and_named_operations(clock):

@@ -149,5 +149,5 @@ def test_the_planner_replays_only_where_that_measures_faster(monkeypatch, tmp_pa
     monkeypatch.setattr(rehearsal, "time_interleaved", timer)
     call = planner.RegionCall(small_region("cpu"), [(1, 4, 6, 6)], torch.float64)
     for _ in ("measured", "recalled"):
-        ((plan, _),) = planner.plan_regions([call], rules=load_rules(None))
+        ((plan, *_),) = planner.plan_regions([call], rules=load_rules(None))
         assert plan.cuda_graph == (replay_seconds < 1)

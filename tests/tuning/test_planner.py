@@ -33,7 +33,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def plan(region, **options):
-    return plan_regions([RegionCall(region, [SHAPE])], rules=load_rules(None), **options)[0]
+    return plan_regions([RegionCall(region, [SHAPE])], rules=load_rules(None), **options)[0][:2]
 
 
 def one_conv(**options):
@@ -100,6 +100,7 @@ def test_timings_are_reused_until_something_changes(monkeypatch, set_threads):
 )
 def test_a_damaged_cache_costs_only_time(own_cache, damage):
     region = one_conv()
+    compiler._loaded.clear()
     plan(region, force="ellr")
     compiler._loaded.clear()
     entries = [path for path in own_cache.rglob("*") if path.is_file()]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.flow import evaluate
@@ -23,7 +22,9 @@ def folded_weights(
         scale, shift = _compose(module, affines, weight.shape[0], weight.device)
         bias = shift if bias is None else bias * scale + shift
         weight = weight * scale.to(torch.promote_types(dtype, torch.float32)).view(-1, 1, 1, 1)
-    return _flush(weight, dtype), None if bias is None else _flush(bias, dtype)
+    return _flush(weight, dtype, in_place=bool(affines)), None if bias is None else _flush(
+        bias, dtype
+    )
 
 
 @torch.no_grad()
@@ -53,7 +54,10 @@ def _compose(
     return scale, shift
 
 
-def _flush(constant: Tensor, dtype: torch.dtype) -> Tensor:
+def _flush(constant: Tensor, dtype: torch.dtype, in_place: bool = False) -> Tensor:
     """Zero what is subnormal, or would make a product so: CPUs are many times slower on those."""
     limits = torch.finfo(torch.promote_types(dtype, torch.float32))
-    return F.hardshrink(constant, limits.tiny / limits.eps).to(dtype).contiguous()
+    flushed = torch.hardshrink(
+        constant, limits.tiny / limits.eps, out=constant if in_place else None
+    )
+    return flushed.to(dtype).contiguous()

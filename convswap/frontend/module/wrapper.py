@@ -221,6 +221,12 @@ def _expose(fast: OptimizedModel, reach: Reach) -> None:
         graph.expose(reach)
 
 
+def report_of(fast: OptimizedModel[Report]) -> Report:
+    """As it was written, without the pass over the weights that `fast.report` makes."""
+    assert fast._convswap_report is not None
+    return cast(Report, fast._convswap_report[0])
+
+
 def graphs_of(fast: OptimizedModel) -> list[Graph]:
     return fast._convswap_graphs
 

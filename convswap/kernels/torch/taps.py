@@ -36,7 +36,8 @@ def reaching_taps(spec: ConvSpec, axis: int) -> list[int]:
 
 def live_taps(spec: ConvSpec, weight: Tensor) -> list[Pair]:
     """The taps that see the input and have a nonzero weight."""
-    nonzero = (weight != 0).flatten(0, 1).any(0).tolist()
+    live = (weight[:8] != 0).flatten(0, 1).any(0)  # which nearly always settles it
+    nonzero = (live if live.all() else (weight != 0).flatten(0, 1).any(0)).tolist()
     rows, columns = reaching_taps(spec, 0), reaching_taps(spec, 1)
     return [(row, column) for row in rows for column in columns if nonzero[row][column]]
 

@@ -146,8 +146,9 @@ class Transformed(Generated[TransformedLayout]):
         matrix = torch.from_numpy(layout.transform.weight_matrix())
         chunks = torch.from_numpy(in_chunks(_unshuffled(weight, layout.segments.unshuffle), width))
         planes = chunks.new_empty((len(chunks), len(matrix), chunks[0, 0].numel()))
+        taps, product = matrix.new_empty(chunks[0].shape), matrix.new_empty(planes[0].shape)
         for chunk, transformed in zip(chunks, planes, strict=True):
-            transformed.copy_(matrix @ chunk.flatten(1).double())
+            transformed.copy_(torch.mm(matrix, taps.copy_(chunk).flatten(1), out=product))
         return planes.numpy(), pad_axis(bias, 0, width)
 
     def generate(self, layout: TransformedLayout) -> Kernel:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from convswap.kernels.cpu.generated import Floats, pad_axis
@@ -59,6 +60,9 @@ def _group_columns(layout: StripLayout, runs: Floats) -> tuple[NDArray, ...]:
     nonzero, dense = runs != 0, layout.grouping is Grouping.DENSE
     if dense:
         pattern = nonzero.any(1).view(np.uint8)
+        if pattern.all():
+            counts, columns = np.full((len(runs), 1), width), np.tile(np.arange(width), len(runs))
+            return counts, columns, torch.from_numpy(runs).mT.flatten().numpy(), np.zeros(0)
     else:
         pattern = nonzero[:, 0].astype(np.uint8)
         for row in range(1, rows):
