@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convswap.benchmarks.allowance import Allowance, affordable_images
 from convswap.benchmarks.cells import (
     Row,
     allowed_error,
@@ -24,7 +25,7 @@ from convswap.benchmarks.cells import (
 )
 from convswap.benchmarks.memory import peak_bytes, require_memory
 from convswap.benchmarks.weights import zero_smallest
-from convswap.ir.plan import Choice, Tiling
+from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.base import MEMORY_BOUND, Step
@@ -32,17 +33,18 @@ from convswap.kernels.torch.fft import time_phases
 from convswap.runtime.steps import NativeStep, step_for
 from convswap.support.errors import InputError, ParityError
 from convswap.support.progress import Progress
-from convswap.support.timer import time_interleaved
+from convswap.support.timer import Spread, time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
-from convswap.tuning.trials import try_implementations
+from convswap.tuning.trials import OUT_OF_TIME, best_per_implementation, run_trials
 
 BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torch.channels_last}
 # Input and output as float32, as the reference, as a candidate's copies and as the error's terms.
 LIVE_COPIES = 6
-# On a CPU, tilings are compared on as many images as take this much arithmetic.
+# On a CPU, tilings are compared on as many images as take this much arithmetic. Their reference is
+# computed in float64, and that of any further images in float32.
 _TUNING_MULTIPLY_ADDS = 2**30
-_ROUNDS = 5
-_OVERRUN = 10  # times the budget, beyond which fewer rounds are run
+# A row is given time for a checked call and a few rounds, and for comparing its result.
+_PLANNED_CALLS, _COMPARED_PER_SECOND = 6, 1e8
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,37 @@ class Problem:
 
     @classmethod
     def random(cls, spec: ConvSpec, sparsity: float, has_bias: bool) -> Problem:
-        shapes = (spec.in_shape, spec.weight_shape, spec.out_shape)
-        require_memory(LIVE_COPIES * 4 * sum(map(math.prod, shapes)), spec.device)
+        """The weights are the same at every batch size."""
         generator = torch.Generator().manual_seed(0)
-        x, weight, bias = (
+        weight, bias, x = (
             torch.randn(shape, generator=generator).to(spec.device, spec.dtype)
-            for shape in (spec.in_shape, spec.weight_shape, (spec.out_channels,))
+            for shape in (spec.weight_shape, (spec.out_channels,), spec.in_shape)
         )
         weight /= math.sqrt(weight[0].numel())
         zero_smallest(weight, sparsity)
         constants = (weight, bias if has_bias else None)
-        expected = _float64_reference(spec, x, *constants)
-        eager_error = scaled_error(spec.reference(x, *constants), expected)
+        few = _few_images(spec)
+        expected = _float64_reference(few, x[: few.batch], *constants)
+        eager_error = scaled_error(spec.reference(x[: few.batch], *constants), expected)
+        if few.batch < spec.batch:
+            wide = weight.float(), bias.float() if has_bias else None
+            rest = (
+                spec.reference(images.float(), *wide) for images in x[few.batch :].split(few.batch)
+            )
+            expected = torch.cat([expected, *rest])
         return cls(spec, x, *constants, expected, allowed_error(LAYER_TOLERANCE, x, eager_error))
+
+    def first(self, images: int) -> Problem:
+        spec = replace(self.spec, batch=images)
+        return replace(self, spec=spec, x=self.x[:images], expected=self.expected[:images])
+
+    def error(self, result: Tensor) -> float:
+        """Image by image, as terms the size of a large batch take long to allocate."""
+        if result.shape != self.expected.shape:
+            return math.inf
+        lowest, highest = self.expected.aminmax()
+        scale = max(-lowest.item(), highest.item())
+        return max(scaled_error(*each, scale) for each in zip(result, self.expected, strict=True))
 
     def baseline(self, layout: torch.memory_format) -> Step:
         spec, weight = self.spec, self.weight.contiguous(memory_format=layout)
@@ -84,19 +104,25 @@ def tune(
     spec: ConvSpec, weight: Tensor, bias: Tensor | None, name: str, options: Tiling, budget: float
 ) -> Choice:
     """The fastest correct tiling of an implementation. Raises the reason if it has none."""
-    (best,) = try_implementations(
-        _few_images(spec), weight, bias, [name], options={name: options}, budget=budget
-    )
+    with torch.no_grad():
+        trials = run_trials(
+            _few_images(spec), weight, bias, {name: options}, in_network=False, budget=budget
+        )
+    return _fastest(trials)[0]
+
+
+def _fastest(trials: Sequence[Candidate]) -> tuple[Choice, float]:
+    (best,) = best_per_implementation(trials)
     if best.choice is None or best.seconds is None:
         raise (ParityError if best.failed_parity else InputError)(best.reason)
-    return best.choice
+    return best.choice, best.seconds
 
 
 def _few_images(spec: ConvSpec) -> ConvSpec:
     if spec.device != "cpu":
         return spec
-    enough = max(_TUNING_MULTIPLY_ADDS // replace(spec, batch=1).multiply_adds, 1)
-    return replace(spec, batch=min(spec.batch, enough))
+    enough = _TUNING_MULTIPLY_ADDS // replace(spec, batch=1).multiply_adds
+    return replace(spec, batch=min(spec.batch, max(enough, 1)))
 
 
 def _float64_reference(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -120,96 +146,131 @@ def measure_convolution(
     sparsity: float,
     has_bias: bool,
     entries: Sequence[tuple[str, Tiling]],
-    budget: float,
+    budget: float | None,
     progress: Progress,
 ) -> list[Row]:
-    """A row for each baseline and for each entry: an implementation's name, and its options."""
+    """A row for each baseline and for each entry: an implementation's name, and its options.
+
+    To end within `budget`, tilings are left untried, and slow rows are timed on fewer images.
+    """
+    allowance = Allowance(budget)
     case = _describe(spec) | {"sparsity": sparsity, "bias": has_bias}
     with reason_into(case):
-        problem = Problem.random(spec, sparsity, has_bias)
+        shapes = (spec.in_shape, spec.weight_shape, spec.out_shape)
+        require_memory(LIVE_COPIES * 4 * sum(map(math.prod, shapes)), spec.device)
+        problem = Problem.random(_few_images(spec), sparsity, has_bias)
     entries = [*((name, {}) for name in BASELINES), *entries]
     rows = [case | {"implementation": labelled(name, options)} for name, options in entries]
     if "reason" in case:
         return rows
 
-    calls: dict[int, Callable[[], Tensor]] = {}
-    round_seconds = 0.0
+    ways: dict[int, Choice | str] = {}
+    costs: dict[int, float] = {}
+    comparing = math.prod(spec.out_shape[1:]) / _COMPARED_PER_SECOND
     for index, (name, options) in enumerate(entries):
         progress("Tuning", index, len(rows))
         with reason_into(rows[index]):
-            calls[index], once = _checked_call(
-                problem, name, options, budget / len(rows), rows[index]
-            )
-            round_seconds += once
+            deadline = allowance.tuning_deadline(len(rows) - index)
+            racing = allowance.close_race_seconds(len(rows))
+            ways[index], once = _tuned(problem, name, options, racing, deadline, rows[index])
+            if isinstance(way := ways[index], Choice) and name == "fft":
+                rows[index]["phase_seconds"] = _fft_phases(problem, way, spec.batch, deadline)
+            costs[index] = _PLANNED_CALLS * once / problem.spec.batch + comparing
     progress("Tuning", len(rows), len(rows))
 
-    seconds = time_interleaved(
+    images = affordable_images(costs, allowance.left, problem.spec.batch, spec.batch)
+    if (most := max(images.values(), default=0)) > problem.spec.batch:
+        problem = Problem.random(replace(spec, batch=most), sparsity, has_bias)
+    calls: dict[int, Callable[[], Tensor]] = {}
+    round_seconds = 0.0
+    for done, (index, way) in enumerate(ways.items()):
+        progress("Checking", done, len(ways))
+        with reason_into(rows[index]):
+            calls[index], once = _checked_call(problem.first(images[index]), way, rows[index])
+            round_seconds += once
+    progress("Checking", len(ways), len(ways))
+
+    timing_budget, rounds = allowance.timing(round_seconds)
+    timed = time_interleaved(
         calls,
-        budget=budget,
-        min_rounds=_rounds_within(budget, round_seconds),
+        budget=timing_budget,
+        min_rounds=rounds,
         device=spec.device,
         warm=spec.device == "cpu",
         progress=percent_of(progress, "Timing"),
     )
+    seconds = {
+        index: Spread(tuple(each * spec.batch / images[index] for each in spread.samples))
+        for index, spread in timed.items()
+    }
     baselines = [spread for index, spread in seconds.items() if index < len(BASELINES)]
     baseline = min(baselines, key=lambda spread: spread.median, default=None)
     for index, spread in seconds.items():
-        rows[index] |= timing_fields(spread, baseline, spec.batch)
-        rows[index]["gflops"] = 2 * spec.multiply_adds / spread.median / 1e9
+        row = rows[index]
+        row |= timing_fields(spread, baseline, spec.batch) | {"timed_batch": images[index]}
+        row["gflops"] = 2 * spec.multiply_adds / spread.median / 1e9
     return rows
 
 
-def _rounds_within(budget: float, round_seconds: float) -> int:
-    """Calls of under a second in all get every round, whatever the budget."""
-    if round_seconds < 1:
-        return _ROUNDS
-    return min(max(int(_OVERRUN * budget / round_seconds), 1), _ROUNDS)
+def _tuned(
+    problem: Problem, name: str, options: Tiling, racing: float, deadline: float, row: Row
+) -> tuple[Choice | str, float]:
+    """An implementation's choice or a baseline's name, and the seconds of its call."""
+    spec = problem.spec
+    if name in BASELINES:
+        call = partial(problem.baseline(BASELINES[name]), problem.x)
+        return name, time_interleaved({0: call}, max_rounds=1, device=spec.device)[0].median
+    constants = (spec, problem.weight, problem.bias)
+    trials = run_trials(
+        *constants, {name: options}, in_network=False, budget=racing, deadline=deadline
+    )
+    choice, seconds = _fastest(trials)
+    row |= {"method": choice.method, "tiling": dict(choice.tiling)}
+    row["untried_tilings"] = sum(trial.reason == OUT_OF_TIME for trial in trials)
+    return choice, seconds
 
 
 def _checked_call(
-    problem: Problem, name: str, options: Tiling, budget: float, row: Row
+    problem: Problem, way: Choice | str, row: Row
 ) -> tuple[Callable[[], Tensor], float]:
     """The call, and the seconds that it took once."""
-    lossy = False
-    if name in BASELINES:
-        build = partial(problem.baseline, BASELINES[name])
-    else:
-        constants = (problem.spec, problem.weight, problem.bias)
-        choice = tune(*constants, name, options, budget)
-        build, lossy = partial(step_for, choice, *constants), bool(choice.lossy)
-        row |= {"method": choice.method, "tiling": dict(choice.tiling)}
-    # A step of its own, so that the packed weights and the buffers that it keeps are counted.
-    row["peak_bytes"] = peak_bytes(lambda: build()(problem.x), problem.spec.device)
-    step = build()
+    spec, made = problem.spec, []
+
+    def build_and_call() -> None:
+        """Together, so that the packed weights and the buffers that a step keeps are counted."""
+        if isinstance(way, str):
+            step = problem.baseline(BASELINES[way])
+        elif isinstance(step := step_for(way, spec, problem.weight, problem.bias), NativeStep):
+            step.kernel.compile()
+        start = time.perf_counter()
+        made.append((step, step(problem.x), time.perf_counter() - start))
+
+    row["peak_bytes"] = peak_bytes(build_and_call, spec.device)
+    step, result, once = made.pop()
     if isinstance(step, NativeStep):  # which takes these from the system
         row["peak_bytes"] += sum(constant.nbytes for constant in step.constants)
         row["peak_bytes"] += torch.get_num_threads() * step.kernel.scratch_bytes
-    call = partial(step, problem.x)
-    start = time.perf_counter()
-    result, once = call(), time.perf_counter() - start
-    row |= {"max_error": scaled_error(result, problem.expected), "tolerance": problem.tolerance}
-    if not lossy:
+    row |= {"max_error": problem.error(result), "tolerance": problem.tolerance}
+    if isinstance(way, str) or not way.lossy:
         require_close(row["max_error"], problem.tolerance)
         row["passed"] = True
-    if name == "fft":
-        row["phase_seconds"] = _fft_phases(problem, choice)
-    return call, once
+    return partial(step, problem.x), once
 
 
-def _fft_phases(problem: Problem, choice: Choice) -> dict[str, float]:
-    """Of the form in torch operations: the generated kernel interleaves its phases.
-
-    A large batch's are those of its first images, scaled up.
-    """
-    in_torch = registry.find("fft", "ops")
+def _fft_phases(problem: Problem, choice: Choice, batch: int, deadline: float) -> dict[str, float]:
+    """Of the form in torch operations, since the kernel interleaves them. Scaled to `batch`."""
+    in_torch, spec = registry.find("fft", "ops"), problem.spec
     assert in_torch is not None
-    if in_torch.decline(problem.spec):
+    if in_torch.decline(spec):
         return {}
-    tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(problem.spec, 1.0)[0]
-    few, options = _few_images(problem.spec), {**tiling, **choice.lossy}
-    phases = time_phases(few, problem.weight, problem.bias, options, problem.x[: few.batch])
-    scale = problem.spec.batch / few.batch
-    return {phase: spread.median * scale for phase, spread in phases.items()}
+    tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(spec, 1.0)[0]
+    options = {**tiling, **choice.lossy}
+    measure = partial(time_phases, spec, problem.weight, problem.bias, options, problem.x)
+    start = time.perf_counter()
+    phases, now = measure(rounds=1), time.perf_counter()
+    if now + 3 * (now - start) < deadline:
+        phases = measure()
+    return {phase: spread.median * batch / spec.batch for phase, spread in phases.items()}
 
 
 def _describe(spec: ConvSpec) -> Row:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,6 +24,8 @@ from convswap.support.threads import usable_threads
 from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.race import Race
 from convswap.tuning.verification import Probe
+
+OUT_OF_TIME = "there was no time to try it"
 
 
 def try_implementations(
@@ -48,15 +52,38 @@ def run_trials(
     *,
     in_network: bool = True,
     budget: float = 0.0,
+    deadline: float | None = None,
 ) -> list[Candidate]:
-    """A candidate for every tiling of every proposal, timed unless it fails."""
+    """A candidate for every tiling of every proposal, timed unless it fails.
+
+    Once one has a time, those that would end after `deadline`, on `time.perf_counter`, are left.
+    """
     density = density_of(weight)
     contest = Contest(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
-    with CompilerPool(usable_threads()) as pool:
-        contest.enter(contest.untried, pool)
-        pool.finish()
-    contest.judge(budget)
-    return contest.trials
+    heat = contest.untried if deadline is None else contest.untried[:1]
+    while heat:
+        start = time.perf_counter()
+        with CompilerPool(usable_threads()) as pool:
+            contest.enter(heat, pool)
+            pool.finish()
+        contest.judge(0.0 if contest.untried else budget)
+        now, count = time.perf_counter(), 1
+        if deadline is not None and any(trial.seconds for trial in contest.trials):
+            # The leader runs again, and another method may be far slower than those so far.
+            count = int((deadline - now) * len(heat) / (2 * (now - start))) - 1
+        heat = _best_guesses_first(contest.untried)[: max(count, 0)]
+    left = (Candidate(c.implementation, c, reason=OUT_OF_TIME) for c in contest.untried)
+    return [*contest.trials, *left]
+
+
+def _best_guesses_first(choices: Sequence[Choice]) -> list[Choice]:
+    places: Counter[tuple[str, str]] = Counter()
+
+    def place(choice: Choice) -> int:
+        places[choice.implementation, choice.method] += 1
+        return places[choice.implementation, choice.method]
+
+    return sorted(choices, key=place)
 
 
 class Contest:

@@ -9,11 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from convswap.cli.bench.conv import PRESETS, Preset
+from convswap.benchmarks import allowance, convolution
+from convswap.cli.bench.conv import PRESETS, Case, Preset
 from convswap.cli.bench.output import escaped
 from convswap.cli.main import app
+from convswap.support.timer import Spread
 
 TINY_CONV = "--in-channels 4 --out-channels 4 --input-size 8 --budget 0.01"
 FACTORY = """
@@ -67,6 +70,41 @@ def test_conv_reports_every_figure_and_every_reason(bench):
     assert list(by_name["fft"]["phase_seconds"]) == phases
     with open("out.csv") as file:
         assert [line["implementation"] for line in csv.DictReader(file)] == list(by_name)
+
+
+@pytest.mark.parametrize(("budget", "images"), [("--budget 1e-9", 1), ("", 6)])
+def test_the_budget_bounds_tuning_and_the_images_timed(bench, monkeypatch, budget, images):
+    def one_second_each(calls, **settings):
+        return dict.fromkeys(calls, Spread((1.0,)))
+
+    monkeypatch.setattr(convolution, "_TUNING_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(convolution, "time_interleaved", one_second_each)
+    monkeypatch.setattr(allowance, "DEFAULT_LIMIT", 1e9)
+    monkeypatch.setattr(allowance, "_DEFAULT_TIMING", 0.01)
+    result, rows = bench(
+        "conv --batch-size 6 --in-channels 4 --out-channels 4 --input-size 8 --bias "
+        f"--implementations shift {budget}"
+    )
+    for row in rows:
+        assert row["passed"] and (row["batch"], row["timed_batch"]) == (6, images)
+        assert (row["seconds"], row["samples_per_second"]) == (6 / images, images)
+    assert bool(rows[-1]["untried_tilings"]) == bool(budget)
+    for note in ("timed on 1 of 6 images and scaled up", "not every tiling was tried"):
+        assert (f"- shift: to fit --budget, {note}" in result.stdout) == bool(budget)
+
+
+def test_quick_rows_leave_their_time_to_slow_ones():
+    costs = {0: 10.0, 1: 0.1, 2: 2.0, 3: 1000.0}
+    assert allowance.affordable_images(costs, 150, 1, 24) == {0: 4, 1: 24, 2: 24, 3: 1}
+
+
+def test_a_wrong_last_image_is_noticed(monkeypatch):
+    monkeypatch.setattr(convolution, "_TUNING_MULTIPLY_ADDS", 1)
+    problem = convolution.Problem.random(Case(3, 4, 4, (8, 8)).spec("float32", "cpu"), 0, True)
+    result = problem.baseline(torch.contiguous_format)(problem.x)
+    assert problem.error(result) < 1e-5
+    result[-1, 0, 0, 0] += 1
+    assert problem.error(result) > problem.tolerance
 
 
 def test_a_sweep_goes_past_an_impossible_point_and_is_drawn(bench):

@@ -141,7 +141,7 @@ def conv(
     values: Annotated[
         str | None, typer.Option(metavar="LIST", help="The points of the sweep.")
     ] = None,
-    budget: bench.Budget = 1.0,
+    budget: bench.WholeBudget = None,
     implementations: bench.Implementations = None,
     compress_rate: options.CompressRate = None,
     preserve_energy: options.PreserveEnergy = None,
@@ -216,6 +216,7 @@ def conv(
         print_paragraph(f"{case.title(sweep)}, {each}")
         rows = [row for row in results.rows if row["dtype"] == each]
         _print_sweep(rows, sweep) if sweep else _print_convolution(rows)
+        print_notes(_shortcuts(rows, sweep))
         _print_phases(rows, sweep)
     if plot and sweep:
         draw_sweep(canvas, results.rows, sweep.value, case.title(sweep), plot)
@@ -259,6 +260,18 @@ def _print_sweep(rows: list[Row], sweep: Sweep) -> None:
     columns |= {name: shown(name, "{:.2f}x") for name in timed}
     print_table(columns, list(lines.values()), text_columns=2)
     print_notes(reasons(rows, shown("implementation"), shown(sweep, sweep + " {}")))
+
+
+def _shortcuts(rows: list[Row], sweep: Sweep | None) -> list[str]:
+    """What was left out to stay within the budget."""
+    noted = []
+    for row in rows:
+        if (images := row.get("timed_batch", row.get("batch"))) != row.get("batch"):
+            scaled = f"to fit --budget, timed on {images} of {row['batch']} images and scaled up"
+            noted.append(row | {"reason": scaled})
+        if row.get("untried_tilings"):
+            noted.append(row | {"reason": "to fit --budget, not every tiling was tried"})
+    return reasons(noted, shown("implementation"), shown(sweep, sweep + " {}") if sweep else None)
 
 
 def _print_phases(rows: list[Row], sweep: Sweep | None) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from convswap.benchmarks.allowance import DEFAULT_LIMIT
 from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
 from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
@@ -65,8 +66,8 @@ def lossy_options(compress_rate: float | None, preserve_energy: float | None) ->
     return {name: percent for name, percent in given.items() if percent is not None}
 
 
-def _check_budget(seconds: float) -> float:
-    if not 0 < seconds < math.inf:
+def _check_budget(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"--budget takes a number of seconds above 0, got {seconds:g}")
     return seconds
 
@@ -74,6 +75,15 @@ def _check_budget(seconds: float) -> float:
 Budget = Annotated[
     float,
     typer.Option(metavar="SECONDS", help="Time spent timing each table.", callback=_check_budget),
+]
+WholeBudget = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        help="Time for each table or point of a sweep, tuning included. By default as long as "
+        f"five rounds and a second of timing need, up to {DEFAULT_LIMIT:.0f}.",
+        callback=_check_budget,
+    ),
 ]
 CellBudget = Annotated[
     float,
