@@ -42,13 +42,13 @@ class Allowance:
 
 
 def affordable_images(
-    image_seconds: Mapping[int, float], seconds: float, fewest: int, batch: int
+    image_seconds: Mapping[int, float], seconds: float, fewest: int, batch: int, threads: int
 ) -> dict[int, int]:
-    """For each row, the whole batch or a power of two. Quick rows leave their share to the rest."""
+    """For each row, the batch or a part that threads share evenly. Quick rows leave time to the rest."""
     images: dict[int, int] = {}
     for row in sorted(image_seconds, key=image_seconds.__getitem__):
         fitting = int(seconds / (len(image_seconds) - len(images)) / image_seconds[row])
-        count = batch if fitting >= batch else 2 ** fitting.bit_length() // 2
+        count = batch if fitting >= batch else fitting // threads * threads or fitting
         images[row] = max(count, fewest)
         seconds = max(seconds - images[row] * image_seconds[row], 0)
     return images

@@ -178,7 +178,9 @@ def measure_convolution(
             costs[index] = _PLANNED_CALLS * once / problem.spec.batch + comparing
     progress("Tuning", len(rows), len(rows))
 
-    images = affordable_images(costs, allowance.left, problem.spec.batch, spec.batch)
+    images = affordable_images(
+        costs, allowance.left, problem.spec.batch, spec.batch, torch.get_num_threads()
+    )
     if (most := max(images.values(), default=0)) > problem.spec.batch:
         problem = Problem.random(replace(spec, batch=most), sparsity, has_bias)
     calls: dict[int, Callable[[], Tensor]] = {}

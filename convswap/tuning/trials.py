@@ -60,7 +60,7 @@ def run_trials(
     """
     density = density_of(weight)
     contest = Contest(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
-    heat = contest.untried if deadline is None else contest.untried[:1]
+    heat = contest.untried if deadline is None else _best_guesses_first(contest.untried)[:1]
     while heat:
         start = time.perf_counter()
         with CompilerPool(usable_threads()) as pool:
@@ -79,9 +79,9 @@ def run_trials(
 def _best_guesses_first(choices: Sequence[Choice]) -> list[Choice]:
     places: Counter[tuple[str, str]] = Counter()
 
-    def place(choice: Choice) -> int:
+    def place(choice: Choice) -> tuple[int, bool]:
         places[choice.implementation, choice.method] += 1
-        return places[choice.implementation, choice.method]
+        return places[choice.implementation, choice.method], kind_of(choice) is not Kind.NATIVE
 
     return sorted(choices, key=place)
 

@@ -89,13 +89,13 @@ def test_the_budget_bounds_tuning_and_the_images_timed(bench, monkeypatch, budge
         assert row["passed"] and (row["batch"], row["timed_batch"]) == (6, images)
         assert (row["seconds"], row["samples_per_second"]) == (6 / images, images)
     assert bool(rows[-1]["untried_tilings"]) == bool(budget)
-    for note in ("timed on 1 of 6 images and scaled up", "not every tiling was tried"):
-        assert (f"- shift: to fit --budget, {note}" in result.stdout) == bool(budget)
+    for note in ("shift (1 of 6)", "not tried in every tiling: shift"):
+        assert (note in result.stdout) == bool(budget)
 
 
 def test_quick_rows_leave_their_time_to_slow_ones():
     costs = {0: 10.0, 1: 0.1, 2: 2.0, 3: 1000.0}
-    assert allowance.affordable_images(costs, 150, 1, 24) == {0: 4, 1: 24, 2: 24, 3: 1}
+    assert allowance.affordable_images(costs, 170, 1, 24, 2) == {0: 4, 1: 24, 2: 24, 3: 1}
 
 
 def test_a_wrong_last_image_is_noticed(monkeypatch):

@@ -264,14 +264,15 @@ def _print_sweep(rows: list[Row], sweep: Sweep) -> None:
 
 def _shortcuts(rows: list[Row], sweep: Sweep | None) -> list[str]:
     """What was left out to stay within the budget."""
-    noted = []
+    fewer, untried = [], []
     for row in rows:
-        if (images := row.get("timed_batch", row.get("batch"))) != row.get("batch"):
-            scaled = f"to fit --budget, timed on {images} of {row['batch']} images and scaled up"
-            noted.append(row | {"reason": scaled})
+        name = row["implementation"] + (f" at {sweep.value} {row[sweep]}" if sweep else "")
+        if "timed_batch" in row and row["timed_batch"] < row["batch"]:
+            fewer.append(f"{name} ({row['timed_batch']} of {row['batch']})")
         if row.get("untried_tilings"):
-            noted.append(row | {"reason": "to fit --budget, not every tiling was tried"})
-    return reasons(noted, shown("implementation"), shown(sweep, sweep + " {}") if sweep else None)
+            untried.append(name)
+    notes = {"timed on fewer images and scaled up": fewer, "not tried in every tiling": untried}
+    return [f"To fit --budget, {cut}: {', '.join(names)}" for cut, names in notes.items() if names]
 
 
 def _print_phases(rows: list[Row], sweep: Sweep | None) -> None:
