@@ -108,6 +108,15 @@ def test_small_maps_leave_out_the_padding(stride, dilation):
     check(Int8Shift(TARGETS["avx512-vnni"]), int8_layer(spec, signed=False))
 
 
+@pytest.mark.parametrize("kind", [Int8Shift, Int8Ellr])
+@pytest.mark.parametrize("stride, dilation", [(1, 3), (2, 1)])
+def test_a_long_sequence_is_cut_into_bands(kind, stride, dilation):
+    spec = ConvSpec(2, 32, 16, (1, 700), (1, 5), (1, stride), (0, 0, 3, 2), (1, dilation))
+    implementation = kind(TARGETS["avx2"])
+    assert 1 < implementation.tilings(spec, 1.0)[0]["rows"] < spec.out_size[1]
+    check(implementation, int8_layer(spec))
+
+
 def test_winograd_takes_the_inputs_and_weights_that_its_transforms_enlarge_most():
     signs = torch.tensor([1, -1, 1])
     integers = (127 * signs[:, None] * signs).expand(SQUARE.weight_shape)

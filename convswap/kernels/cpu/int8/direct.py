@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div
@@ -61,6 +61,7 @@ class Direct(Int8Native):
     ) -> Steps: ...
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        spec = _upright(spec)
         target, total = self.target, max(spec.batch, 1) * math.prod(spec.out_size)
         pixels, vectors = self.block(spec, total if spec.linear else math.prod(spec.out_size))
         staged = spec.in_channels * math.prod(map(min, spec.stride, spec.kernel))
@@ -75,7 +76,9 @@ class Direct(Int8Native):
         return distinct([{**block, **band_tiling(spec, max(n, pixels), multiple)} for n in lengths])
 
     def generate(self, b: KernelBuilder, layer: IntegerLayer, tiling: Tiling) -> None:
-        spec, bands = layer.spec, Bands.of(layer.spec, tiling)
+        spec = _upright(layer.spec)
+        layer = replace(layer, spec=spec, weights=layer.weights.reshape(spec.weight_shape))
+        bands = Bands.of(spec, tiling)
         length = tiling_number(tiling, "pixels", MOST_PIXELS)
         chunks = Chunks(spec.out_channels, tiling_number(tiling, "vectors", _MOST_VECTORS), b.lanes)
         source = Source(b, bands, layer, self.flip, self.span)
@@ -109,3 +112,12 @@ class Direct(Int8Native):
                             with b.when(not ragged or pixel < band.pixels):
                                 values = [total.value for total in totals]
                                 epilogue.store(band.first_pixel + pixel, channel, values)
+
+
+def _upright(spec: ConvSpec) -> ConvSpec:
+    """A sequence as a column, which lies in memory as a row does and can be cut into bands."""
+    if spec.padded_size[0] > 1:
+        return spec
+    axes = ("in_size", "kernel", "stride", "dilation")
+    turned: dict[str, Any] = {name: getattr(spec, name)[::-1] for name in axes}
+    return replace(spec, padding=(*spec.padding[2:], 0, 0), **turned)
