@@ -84,6 +84,8 @@ def replaced_share(model: nn.Module, fast: nn.Module, x: Tensor) -> float:
     ran = implementations(fast, x)
     total = replaced = 0.0
     for calls in zip(*runs, strict=True):
+        if calls[0].operation == "linear":  # such as those of a transformer behind the backbone
+            continue
         seconds = min(call.seconds for call in calls)
         total += seconds
         if match := next((each for each in ran if each[0] == calls[0].name), None):
