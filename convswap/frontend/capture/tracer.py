@@ -84,9 +84,8 @@ class _Session:
         self._inside_trace = False
         self._replaced: list[tuple[nn.Module, Any]] = []
         for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule) and (
-                module is model or any(tensor.dim() == 4 for _, tensor in named_tensors(module))
-            ):
+            scripted = isinstance(module, torch.jit.ScriptModule)
+            if not scripted and (module is model or _may_convolve(module)):
                 self._intercept(path, module)
         self._at_rest = Snapshot(model)
 
@@ -201,6 +200,13 @@ class _Session:
                 raise _Refusal(name, "it stays in training mode after eval()")
             if (function := _python_forward(each)) and _rebinds_names(function.__code__):
                 raise _Refusal(name, "it assigns to a global or nonlocal variable")
+
+
+def _may_convolve(module: nn.Module) -> bool:
+    others = (nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d)
+    return any(tensor.dim() == 4 for _, tensor in named_tensors(module)) or any(
+        isinstance(each, others) for each in module.modules()
+    )
 
 
 def _record(
