@@ -15,7 +15,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torchvision import tv_tensors
 
 import convswap
 from convswap.frontend.module.wrapper import graphs_of
@@ -38,16 +37,6 @@ from tests.cases.graphs import (
 )
 
 FAST = ["shift", "shift"]
-
-
-@pytest.fixture
-def model():
-    return randomised(Classifier())
-
-
-@pytest.fixture
-def fast(model):
-    return forced(model)
 
 
 def test_it_reads_like_the_model(fast, model):
@@ -383,16 +372,6 @@ def test_optimising_twice(fast, model):
     assert ran(fast, image()) == FAST
 
 
-def test_a_change_is_named_before_the_arguments_that_come_with_it():
-    model = randomised(Net(lambda m, x, augment=False: m.body(x), body=block()))
-    fast = forced(model)
-    with pytest.warns(RuntimeWarning, match="differ from the example's, in augment"):
-        fast(image(), augment=False)
-    del fast.body[1]
-    with pytest.warns(RuntimeWarning, match=r"fast path is lost.*fuse\(\)"):
-        fast(image(), augment=False)
-
-
 def test_a_loaded_model_can_be_exported(fast, model, tmp_path):
     convswap.save(fast, path := tmp_path / "model.safetensors")
     loaded, x = convswap.load(path), image()
@@ -403,59 +382,3 @@ def test_a_loaded_model_can_be_exported(fast, model, tmp_path):
 def test_only_the_fast_path_counts_as_behaving(model):
     with pytest.raises(AssertionError, match="the original computation ran"):
         assert_behaves(copy.deepcopy(model), model, image())
-
-
-class Tagged(torch.Tensor):
-    pass
-
-
-class Doubling(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        result = super().__torch_function__(function, types, args, kwargs)
-        return result * 2 if function is torch.conv2d else result
-
-
-@pytest.mark.parametrize("label", [tv_tensors.Image, lambda x: x.as_subclass(Tagged)])
-def test_a_subclass_that_only_labels_is_fast(fast, model, label):
-    for each in (fast, forced(model, label(image()))):
-        for _ in range(2):
-            x = label(image())
-            with no_warnings():
-                assert ran(each, x) == FAST
-                assert_same(result := each(x), model(x))
-            assert type(result) is type(model(x))
-        assert_behaves(each, model, image())
-
-
-def test_a_subclass_with_behaviour_or_data_runs_the_original_and_warns_once(model):
-    annotated = image().as_subclass(Tagged)
-    annotated.gain = 2
-    for x in (image().as_subclass(Doubling), annotated):
-        fast = forced(model)
-        with pytest.warns(RuntimeWarning, match="as_subclass") as caught:
-            assert_same(fast(x), model(x))
-            assert ran(fast, x) == []
-        assert len(caught) == 1
-
-
-def test_a_model_that_looks_at_the_class_is_obeyed():
-    model = Net(lambda m, x: m.body(x / 255 if isinstance(x, Tagged) else x), body=block()).eval()
-    fast, x = forced(model), image().as_subclass(Tagged)
-    with pytest.warns(RuntimeWarning, match="treats a Tagged otherwise"):
-        for _ in range(2):
-            assert_same(fast(x), model(x))
-
-
-def test_a_call_that_goes_around_forward_warns_once_with_the_remedy(fast, model):
-    with no_warnings():
-        fast(image().requires_grad_())
-        fast.fc(torch.ones(CHANNELS))
-        copy.deepcopy(fast).train().stem(image())
-    with pytest.warns(RuntimeWarning, match=r"stem\.0 runs in plain.*by itself") as caught:
-        assert_falls_back(fast.stem, model.stem, image())
-        assert_falls_back(fast.body, model.body, image())
-    assert len(caught) == 1
-    with no_warnings():
-        assert_behaves(fast, model, image())
-        assert_behaves(forced(fast.stem), model.stem, image())

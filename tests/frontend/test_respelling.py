@@ -10,6 +10,7 @@ from torchvision.models.shufflenetv2 import InvertedResidual
 import convswap
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
+from convswap.frontend.fusion.overlap import overlapping_views
 from convswap.frontend.module.wrapper import graphs_of, noting_runs
 from convswap.pipeline.inventory import RegionInventory
 from tests.cases.graphs import (
@@ -290,6 +291,9 @@ def test_views_that_are_returned_and_also_read():
         lambda x, y: (y, y[:, :2]),
         lambda x, y: (y.flatten(2), y.permute(0, 2, 3, 1)[..., 1:]),
         lambda x, y: (x[:, :2], y + x),
+        lambda x, y: (y[:, :3], y[:, 2:4]),
+        lambda x, y: (y[:, :, 0], y[..., 0]),
+        lambda x, y: (y.chunk(4, 1)[0], y.chunk(2, 1)[0].flatten(2)),
     ],
 )
 def test_results_that_overlap_still_do(results):
@@ -304,3 +308,28 @@ def test_results_that_overlap_still_do(results):
         written.append((x, second))
     assert runs
     torch.testing.assert_close(*written)
+
+
+@pytest.mark.parametrize(
+    "results, apart",
+    [
+        (lambda y: y.chunk(2, 1), True),
+        (lambda y: (y[:, :3].flatten(2), y[:, 3:]), True),
+        (lambda y: (y[..., :-1], y[..., -1]), True),
+        (lambda y: (y[:, :, : (half := y.shape[2] // 2)], y[:, :, half:]), True),
+        (lambda y: (y[:, :, :2], y[:, :, -2:]), False),  # on a smaller image
+    ],
+)
+def test_results_that_never_overlap_come_from_the_region(results, apart):
+    model = Net(lambda m, x: results(m.conv(x)), conv=nn.Conv2d(8, 8, 1)).eval()
+    (trace,) = capture(model, example_for(model, torch.randn(1, 8, 5, 5))).traces
+    assert bool(overlapping_views(trace.graph())) != apart
+
+
+@pytest.mark.parametrize("layer, sides", [(nn.Conv1d, 1), (nn.ConvTranspose1d, 1), (nn.Conv3d, 3)])
+def test_a_layer_under_python_code_is_swapped(layer, sides):
+    model = Net(lambda m, x: m.conv(x if x.sum() > 0 else -x), conv=layer(8, 8, 3)).eval()
+    x = torch.randn(1, 8, *[5] * sides)
+    fast = convswap.optimize(model, x, force="shift")
+    assert ran(fast, x) == ["shift"]
+    torch.testing.assert_close(fast(x), model(x))

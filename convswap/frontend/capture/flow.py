@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
@@ -94,7 +92,6 @@ class Flow:
                 self.constants.add(node)
             elif operation_of(node) not in _BLIND_TO_VALUES and not self.data.isdisjoint(sources):
                 self.data.add(node)
-        self.overlapping = _overlapping_results(graph, memory)
         exposed = written | set(map(memory.find, next(iter(reversed(graph.nodes))).all_input_nodes))
         # Given the sizes, one call's value of these can serve the next.
         self.reusable = {
@@ -106,25 +103,10 @@ class Flow:
         }
 
 
-def _overlapping_results(graph: fx.Graph, memory: Partition[fx.Node]) -> set[fx.Node]:
-    """Views through which the caller can write to another result, or to an input."""
-    returned = next(iter(reversed(graph.nodes))).all_input_nodes
-    held = {*returned, *graph.find_nodes(op="placeholder")}
-    sizes: dict[fx.Node, dict[fx.Node, int]] = defaultdict(dict)
-    for node in graph.nodes:
-        if tensor := traced_tensor(node):
-            sizes[memory.find(node)][node] = math.prod(tensor.shape)
-    # The parts of a split add up to no more than the whole.
-    crowded = {
-        group
-        for group, members in sizes.items()
-        if sum(size for node, size in members.items() if node in held) > max(members.values())
-    }
-    views = {node for node in returned if memory.find(node) in crowded}
-    for node in reversed(graph.nodes):
-        if node in views and _shares(node):
-            views.update(filter(_holds_tensors, node.all_input_nodes))
-    return set(filter(_shares, views))
+def viewed_source(node: fx.Node) -> fx.Node | None:
+    """The value whose memory it shares or overwrites, if any."""
+    sources = filter(_holds_tensors, node.all_input_nodes)
+    return next(sources, None) if writes(node) or _shares(node) else None
 
 
 def _holds_tensors(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings
 from convswap.frontend.fusion.grouping import nodes_in_regions
 from convswap.frontend.fusion.idioms import respell_products
+from convswap.frontend.fusion.overlap import overlapping_views
 from convswap.frontend.fusion.patterns import spelling
 from convswap.frontend.fusion.respelling import respell
 from convswap.ops.base import Operation
@@ -25,7 +26,7 @@ class Fusion:
         device = next((t.device for t in trace.signature.types), torch.device("cpu"))
         # Only a region can run a respelt node, so those that end up in none are spelt as they were.
         # So are views that overlap other results, since a region's results share no memory.
-        kept = {node.name for node in Flow(trace.graph()).overlapping}
+        kept = {node.name for node in overlapping_views(trace.graph())}
         while True:
             self.graph = trace.graph()
             respell_products(self.graph)

@@ -73,6 +73,9 @@ class RegionNode(nn.Module):
 
     def _misfit(self, inputs: tuple[Tensor, ...]) -> str:
         """Empty where the shapes fit: then the runner has given its own warning."""
+        if len(batches := sorted({len(tensor) for tensor in inputs})) > 1:
+            sizes = " and ".join(map(str, batches))
+            return f"batches of {sizes} images meet in it, where the example's were of one size"
         try:
             self.region.shapes([shape_of(tensor) for tensor in inputs])
         except ValueError as error:
