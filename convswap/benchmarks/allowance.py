@@ -44,7 +44,7 @@ class Allowance:
 def affordable_images(
     image_seconds: Mapping[int, float], seconds: float, fewest: int, batch: int, threads: int
 ) -> dict[int, int]:
-    """For each row, the batch or a part that threads share evenly. Quick rows leave time to the rest."""
+    """For each row, the batch or a part that threads share evenly. Quick rows leave time over."""
     images: dict[int, int] = {}
     for row in sorted(image_seconds, key=image_seconds.__getitem__):
         fitting = int(seconds / (len(image_seconds) - len(images)) / image_seconds[row])

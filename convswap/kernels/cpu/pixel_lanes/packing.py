@@ -57,23 +57,22 @@ def pack(layout: StripLayout, weight: Floats, bias: Floats) -> Streams:
 def _group_columns(layout: StripLayout, runs: Floats) -> tuple[NDArray, ...]:
     """Orders each run's columns by the pattern of rows in which they are nonzero."""
     _, rows, width = runs.shape
-    nonzero, dense = runs != 0, layout.grouping is Grouping.DENSE
-    if dense:
-        pattern = nonzero.any(1).view(np.uint8)
-        if pattern.all():
-            counts, columns = np.full((len(runs), 1), width), np.tile(np.arange(width), len(runs))
-            return counts, columns, torch.from_numpy(runs).mT.flatten().numpy(), np.zeros(0)
-    else:
-        pattern = nonzero[:, 0].astype(np.uint8)
-        for row in range(1, rows):
-            pattern |= nonzero[:, row].view(np.uint8) << row
+    nonzero, by_column = runs != 0, torch.from_numpy(runs).mT.reshape(-1, rows).numpy()
+    if layout.grouping is Grouping.DENSE:
+        live = nonzero.any(1)
+        values = by_column if live.all() else by_column.compress(live.ravel(), 0)
+        columns = np.broadcast_to(np.arange(width), live.shape)[live]
+        return np.count_nonzero(live, 1)[:, None], columns, values.ravel(), np.zeros(0)
+    pattern = nonzero[:, 0].astype(np.uint8)
+    for row in range(1, rows):
+        pattern |= nonzero[:, row].view(np.uint8) << row
     # In (run, pattern, column) order, which is the order of the streams.
     members = np.stack([pattern == kind + 1 for kind in range(len(layout.patterns))], 1)
     counts = np.count_nonzero(members, 2)
     columns = np.flatnonzero(members) % width
     run = np.repeat(np.arange(len(runs)), counts.sum(1))
-    values = runs.transpose(0, 2, 1).reshape(-1, rows).take(run * width + columns, 0).ravel()
-    return counts, columns, values if dense else values.compress(values != 0), np.zeros(0)
+    values = by_column.take(run * width + columns, 0).ravel()
+    return counts, columns, values.compress(values != 0), np.zeros(0)
 
 
 def _sort_rows(layout: StripLayout, chunks: Floats) -> tuple[NDArray, ...]:
