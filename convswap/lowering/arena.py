@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from convswap.codegen.memory import CACHE_LINE, round_up
 from convswap.codegen.sequencer import IN_ARENA
 from convswap.ir.types import ValueType
+from convswap.lowering.liveness import zone_of
 from convswap.lowering.program import Place
 
 
@@ -25,11 +28,13 @@ def place_values(
     types: Mapping[int, ValueType],
     outside: Sequence[int],
     slices: Mapping[int, tuple[int, int]],
+    zoned: bool,
 ) -> tuple[dict[int, Place], int]:
     """Each value's place, and the arena's bytes for one image.
 
     `outside` lists the values in the caller's tensors. `slices` maps a value to the larger one
     that it is part of and its byte offset there, which is how concatenation costs nothing.
+    If `zoned`, each zone has a part of the arena to itself.
     """
 
     def owner(value: int) -> tuple[int, int]:
@@ -43,11 +48,13 @@ def place_values(
     places = {
         value: Place(number, types[value].image_bytes) for number, value in enumerate(outside)
     }
-    live: dict[int, Place] = {}
-    arena_bytes = 0
+    zones = {value: zone_of(types[value]) if zoned else None for value in last_use}
+    live_in: dict[Hashable, dict[int, Place]] = defaultdict(dict)
+    zone_bytes = Counter[Hashable]()
     for i, use in enumerate(uses):
         result, read = owner(use.output)[0], [owner(value)[0] for value in use.inputs]
         if result not in places:
+            live = live_in[zones[result]]
             size = round_up(types[result].image_bytes, CACHE_LINE)
             stride = types[result].image_bytes if types[result].channels_last else size
             donor = None if use.overwrites is None else use.inputs[use.overwrites]
@@ -63,16 +70,22 @@ def place_values(
             else:
                 block = _first_gap(live, size)
             places[result] = live[result] = Place(IN_ARENA, stride, block)
-            arena_bytes = max(arena_bytes, block + size)
+            zone_bytes[zones[result]] = max(zone_bytes[zones[result]], block + size)
         for value in (*read, result):
             if last_use[value] == i:
-                live.pop(value, None)
+                live_in[zones[value]].pop(value, None)
+    starts = dict(
+        zip(zone_bytes, itertools.accumulate(zone_bytes.values(), initial=0), strict=False)
+    )
+    for value, place in places.items():
+        if place.tensor == IN_ARENA:
+            places[value] = replace(place, block=starts[zones[value]] + place.block)
     for value in slices:
         whole, offset = owner(value)
         places[value] = Place(
             places[whole].tensor, places[whole].stride, places[whole].block, offset
         )
-    return places, arena_bytes
+    return places, zone_bytes.total()
 
 
 def _first_gap(live: Mapping[int, Place], size: int) -> int:

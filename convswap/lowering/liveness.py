@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable
+
 from convswap.codegen.target import Target
+from convswap.ir.types import ValueType
 from convswap.lowering.dataflow import Dataflow
 
 _MOST_IMAGES_PER_PASS = 64
@@ -27,8 +31,40 @@ def live_bytes(flow: Dataflow) -> dict[int, int]:
     return live
 
 
+def zone_of(type_: ValueType) -> Hashable:
+    """Threads divide values of one zone alike, so each byte stays with one thread."""
+    return type_.pixels, type_.image_bytes
+
+
+def in_zones(flow: Dataflow, target: Target) -> bool:
+    """Whether memory is reused only within a zone.
+
+    Where threads share an image, writing over what another has just read costs a transfer between
+    their caches. Avoiding that pays while the larger arena still fits.
+    """
+    return flow.batch < target.threads and _zoned_bytes(flow) <= target.l3_bytes // 2
+
+
+def _zoned_bytes(flow: Dataflow) -> int:
+    last, types = last_reads(flow), flow.types
+    waiting = Counter[Hashable]()
+    for value in range(flow.region.input_count):
+        waiting[zone_of(types[value])] += types[value].image_bytes
+    most = waiting.copy()
+    for position, (value, operation) in enumerate(flow.operations.items()):
+        zone = zone_of(types[value])
+        waiting[zone] += types[value].image_bytes
+        most[zone] = max(most[zone], waiting[zone])
+        for each in {*operation.inputs, value}:
+            waiting[zone_of(types[each])] -= types[each].image_bytes * (last[each] == position)
+    return most.total()
+
+
 def images_in_cache(flow: Dataflow, target: Target) -> int:
     """How many images' activations fit in half of the last-level cache, as a power of two."""
-    peak = max(live + flow.types[value].image_bytes for value, live in live_bytes(flow).items())
+    if in_zones(flow, target):
+        peak = _zoned_bytes(flow)
+    else:
+        peak = max(live + flow.types[value].image_bytes for value, live in live_bytes(flow).items())
     fitting = target.l3_bytes // 2 // peak
     return min(2 ** max(fitting.bit_length() - 1, 0), _MOST_IMAGES_PER_PASS)

@@ -10,6 +10,7 @@ from convswap.codegen.target import Target
 from convswap.ir.types import ValueType
 from convswap.lowering.arena import Use, place_values
 from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.liveness import in_zones
 from convswap.lowering.program import Program
 from convswap.ops.convert import Convert
 
@@ -65,7 +66,7 @@ def lower_stretch(
             uses.append(Use(operation.inputs, value, packed.kernel.overwrites))
             kernels.append((packed, 0, 0))
 
-    places, arena_bytes = place_values(uses, types, outside, slices)
+    places, arena_bytes = place_values(uses, types, outside, slices, in_zones(flow, target))
     placed = []
     for use, (packed, skip, at) in zip(uses, kernels, strict=True):
         own = [places[value] for value in (*use.inputs, use.output)]
