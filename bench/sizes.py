@@ -2,7 +2,8 @@
 
     python bench/sizes.py resnet50 --sizes 30
 
-Eager is timed first, so that no build in the background slows it.
+In rotation, eager and convswap take turns. The size in a loop has eager timed first, so that no
+build in the background slows it.
 """
 
 from __future__ import annotations
@@ -49,22 +50,29 @@ def measure(model: torch.nn.Module, fast: torch.nn.Module, count: int, rounds: i
     sides = [(height, width) for height in range(128, 289, 16) for width in range(128, 289, 16)]
     sides.remove((224, 224))
     *images, last = (torch.randn(1, 3, *each) for each in random.Random(0).sample(sides, count + 1))
-    eager = [statistics.median(seconds(model, x) for _ in range(3)) for x in (*images, last)]
+    for x in images:  # eager prepares each size too, which is not counted against it
+        model(x)
+    last_eager = statistics.median(seconds(model, last) for _ in range(5))
     before = peak_megabytes()
-    times = [[seconds(fast, x) for x in images] for _ in range(rounds)]
-    by_size = list(zip(eager, zip(*times, strict=True), strict=False))
-    print("slowest call, over eager's time:", summary([max(ours) / e for e, ours in by_size]))
-    print("speedup in rotation:", summary([e / statistics.median(ours) for e, ours in by_size]))
+    turns = [[(seconds(model, x), seconds(fast, x)) for x in images] for _ in range(rounds)]
+    by_size = list(zip(*turns, strict=True))
+    slowest_calls = [
+        max(ours for _, ours in pairs) / statistics.median(eager for eager, _ in pairs)
+        for pairs in by_size
+    ]
+    speedups = [statistics.median(eager / ours for eager, ours in pairs) for pairs in by_size]
+    print("slowest call, over eager's time:", summary(slowest_calls))
+    print("speedup in rotation:", summary(speedups))
     print(f"peak memory: {before:.0f} MB, then {peak_megabytes():.0f} MB")
 
     start, slowest = time.perf_counter(), 0.0
     while not has_own_kernels(fast, last) and time.perf_counter() < start + 20:
         slowest = max(slowest, seconds(fast, last))
     waited = time.perf_counter() - start
-    speedup = eager[-1] / statistics.median(seconds(fast, last) for _ in range(9))
+    speedup = last_eager / statistics.median(seconds(fast, last) for _ in range(9))
     print(
         f"one size in a loop: {speedup:.2f}x after {waited:.1f} s, "
-        f"its slowest call {slowest / eager[-1]:.2f} of eager's time"
+        f"its slowest call {slowest / last_eager:.2f} of eager's time"
     )
 
 
