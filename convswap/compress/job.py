@@ -21,6 +21,7 @@ from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
 from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
+from convswap.compress.analysis.examiner import Examiner, Runner, in_torch
 from convswap.compress.analysis.judges import DataJudge, Judge, MeasureJudge, Verdict
 from convswap.compress.analysis.layers import NamedConv, find_layers, find_weights, ordinary_copy
 from convswap.compress.analysis.recorded import RecordedModel
@@ -62,6 +63,7 @@ class CompressionJob:
         self._preprocessing = find_preprocessing(
             original, example.image.shape, options.mean, options.std
         )
+        self.runner: Runner = in_torch  # for the evaluation data; replace it before any is used
         self.evaluation: EvaluationData | None = None
         if options.eval_data is not None:
             self.evaluation = EvaluationData(
@@ -108,8 +110,12 @@ class CompressionJob:
         self.make_evaluation_repeatable()
         if self.user_measure:
             return MeasureJudge(self.user_measure, max_drop)
+        return DataJudge(self._examiner, max_drop)
+
+    @cached_property
+    def _examiner(self) -> Examiner:
         assert self.evaluation is not None
-        return DataJudge(self.original, self.evaluation, max_drop)
+        return Examiner(self.original, self.evaluation, self.runner)
 
     def record(self, model: nn.Module) -> RecordedModel:
         batches = self.calibration.batches
@@ -124,7 +130,7 @@ class CompressionJob:
         """
         comparison, accuracy = Comparison(self.original, changed), None
         if data := self.evaluation:
-            comparison = (verdict and verdict.comparison) or comparison.add(data.batches())
+            comparison = (verdict and verdict.comparison) or self._examiner.compare(changed)
             accuracy = comparison.accuracy(data.description)
             change = comparison.change("evaluation inputs")
         else:

@@ -16,10 +16,8 @@ from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.inventory import conv_calls
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.precision import check_precision
-from convswap.pipeline.stopwatch import PipelineStopwatch
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.report.public import Report
-from convswap.report.steps import pruning_steps
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress, silent
 
@@ -82,26 +80,20 @@ def optimize(
             "std": std, "seed": seed, "eval_data": eval_data, "classes": classes,
             "evaluate": evaluate, "progress": reporter,
         }  # fmt: skip
-        pruning: dict[str, Any] = {
-            "amount": prune if prunes else 0.0, "pattern": pattern, "max_drop": max_drop,
-            "stopwatch": PipelineStopwatch(example, preferences, reporter),
-        }  # fmt: skip
+        if prunes:
+            options |= {"amount": prune, "pattern": pattern, "max_drop": max_drop}
         if precision is not None:
             from convswap.pipeline.int8 import optimize_int8
 
-            options |= {"precision": precision, **(pruning if prunes else {})}
-            return optimize_int8(model, examples, preferences, options)
-        original, summary = model, None
+            return optimize_int8(model, examples, preferences, options | {"precision": precision})
         if prunes or eval_data is not None or evaluate is not None:
-            from convswap.compress.prune import prune_with_summary
+            from convswap.pipeline.pruning import optimize_pruned
 
-            model, summary = prune_with_summary(model, **pruning, **options)
-        known = calls if summary is None else None
-        fast = swap_convolutions(model, examples, preferences, reporter, calls=known)
-        starts = [(step, original) for step in pruning_steps(summary)]
-        starts += [(step, model) for step in report_of(fast).fft_steps()]
+            return optimize_pruned(model, examples, preferences, options)
+        fast = swap_convolutions(model, examples, preferences, reporter, calls=calls)
+        starts = [(step, model) for step in report_of(fast).fft_steps()]
         steps = measure_gains(fast, starts, example, preferences, reporter)
-    fast.report = replace(report_of(fast), pruning=summary, steps=steps)
+    fast.report = replace(report_of(fast), steps=steps)
     return fast
 
 

@@ -9,20 +9,20 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from convswap.compress.analysis.judges import Judge, within
+from convswap.compress.analysis.examiner import Run
+from convswap.compress.analysis.judges import UNCHANGED, Judge, Verdict, within
 from convswap.compress.analysis.stopwatch import LayerSeconds
+from convswap.compress.analysis.summary import Accuracy, OutputChange
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune.costs import int8_costs
-from convswap.compress.quantize.quantizer import MOST_ERROR, QuantizedModel, Quantizer
-from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.tracer import capture
-from convswap.frontend.module.wrapper import plain_copy
+from convswap.compress.quantize.observation import Observation
+from convswap.compress.quantize.quantizer import MOST_ERROR, QuantizedModel, Quantizer, candidates
 from convswap.ir.filters import to_filters
 from convswap.kernels.cpu.int8.ellr import sparse_span
-from convswap.pipeline.inventory import RegionInventory
-from convswap.pipeline.planning import Preferences
+from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.stopwatch import PipelineStopwatch
+from convswap.pipeline.swap import PlannedModel
 
 IN_PYTORCH = "it runs in PyTorch, or not at all"
 OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
@@ -30,44 +30,57 @@ _RETREATS = (1.0, 0.6, 0.3)  # of the error that quantising may cause
 
 
 class Int8Step:
-    def __init__(
-        self, job: CompressionJob, examples: Sequence[Example], preferences: Preferences
-    ) -> None:
-        self._job, self._exemptions = job, _exemptions(job, examples)
-        self._stopwatch = PipelineStopwatch(examples[0], preferences, job.progress)
-        self.kernels, self.unpruned_drop = int8_costs(sparse_span()), 0.0
+    def __init__(self, job: CompressionJob, optimiser: Optimiser, original: PlannedModel) -> None:
+        self._job, self._optimiser = job, optimiser
+        self._exemptions = _exemptions(job, original)
+        self._stopwatch = PipelineStopwatch(optimiser)
+        self.kernels, self.unpruned = int8_costs(sparse_span()), UNCHANGED
         self.seconds = 0.0  # that the latest model took to quantise
         self._most_error = MOST_ERROR
+        self._seen: Observation | None = None  # by the latest walk, until it is used
+        self._quantizer: Quantizer | None = None
         self._unpruned: QuantizedModel | None = None
         self._simulated: WeakKeyDictionary[nn.Module, QuantizedModel] = WeakKeyDictionary()
-        self._chosen: QuantizedModel | None = None
+        self._confirmed: tuple[QuantizedModel, Verdict] | None = None
 
     def fit_unpruned(self, judge: Judge) -> bool:
         """Leaves more and more layers in float32. False if int8 is over the limit even so."""
         for share in _RETREATS:
             self._most_error = share * MOST_ERROR
-            self._unpruned = quantized = self._quantize(self._job.original)
-            verdict = judge.weigh(simulation := quantized.simulation())
+            quantized = self._quantize(self._job.original)
+            verdict = judge.weigh(simulation := self._simulate(quantized))
             if within(verdict.expected, judge.limit) and not judge.confirm(simulation, verdict)[1]:
-                self.unpruned_drop = verdict.measured
+                self._unpruned, self.unpruned = quantized, verdict
+                self._confirmed = quantized, verdict
                 return True
         self._exemptions = {name: why or OVER_THE_LIMIT for name, why in self._exemptions.items()}
-        self._unpruned = None
         return False
+
+    def new_onlooker(self, model: nn.Module) -> Observation:
+        self._seen = Observation(self._job, model, candidates(self._exemptions))
+        return self._seen
 
     def result(self, pruned: nn.Module) -> QuantizedModel:
         """After a search, the very model that it confirmed."""
-        return self._chosen or self._unpruned or self._quantize(pruned)
+        return self._confirmed[0] if self._confirmed else self._quantize(pruned)
+
+    def assess(self, quantized: QuantizedModel) -> tuple[OutputChange, Accuracy | None]:
+        known = self._confirmed[1] if self._confirmed and self._confirmed[0] is quantized else None
+        return self._job.assess(self._simulate(quantized), known)
+
+    def run(self, model: nn.Module) -> Run:
+        """In generated code, whether `model` is one of this step's simulations or a float one."""
+        if quantized := self._simulated.get(model):
+            return self._optimiser.run_quantized(quantized.model, quantized.layers, model)
+        return self._optimiser.run(model)
 
     def __call__(self, pruned: nn.Module) -> nn.Module:
         known = self._unpruned if pruned is self._job.original else None
-        quantized = known or self._quantize(pruned)
-        self._simulated[simulation := quantized.simulation()] = quantized
-        return simulation
+        return self._simulate(known or self._quantize(pruned))
 
-    def source(self, result: nn.Module) -> nn.Module:
-        self._chosen = self._simulated[result]
-        return self._chosen.source
+    def choose(self, result: nn.Module, verdict: Verdict) -> nn.Module:
+        self._confirmed = self._simulated[result], verdict
+        return self._simulated[result].source
 
     def layers(self, model: nn.Module) -> dict[int, LayerSeconds]:
         """Gives the unpruned integers the zeros of `model`, which is only for timing."""
@@ -85,22 +98,30 @@ class Int8Step:
         quantized = [self._simulated[model] for model in models]
         return self._stopwatch.models([q.model for q in quantized], [q.layers for q in quantized])
 
+    def _simulate(self, quantized: QuantizedModel) -> nn.Module:
+        self._simulated[simulation := quantized.simulation()] = quantized
+        return simulation
+
     def _quantize(self, model: nn.Module) -> QuantizedModel:
         start = time.perf_counter()
         if all(self._exemptions.values()):
             return QuantizedModel(model, {}, self._exemptions, model)
-        quantizer = Quantizer(self._job, model, self._exemptions)
-        quantized = (
-            quantizer.quantize_all() if UNTRAINED.get() else quantizer.quantize(self._most_error)
-        )
+        seen, self._seen = self._seen, None
+        if seen or self._quantizer is None:
+            self._quantizer = Quantizer(self._job, model, self._exemptions, seen)
+        else:
+            self._quantizer.move_to(model)
+        if UNTRAINED.get():
+            quantized = self._quantizer.quantize_all()
+        else:
+            quantized = self._quantizer.quantize(self._most_error)
         self.seconds = time.perf_counter() - start
         return quantized
 
 
-def _exemptions(job: CompressionJob, examples: Sequence[Example]) -> dict[str, str]:
+def _exemptions(job: CompressionJob, original: PlannedModel) -> dict[str, str]:
     """Each weight by name, with the reason to leave it in float32 if there is one."""
-    model = plain_copy(job.original, share_parameters=True)
-    sites = RegionInventory(model, capture(model, examples[0]).traces, examples).sites.values()
+    model, sites = original.model, original.inventory.sites.values()
     names = (conv.weight_name for site in sites for conv in site.region.convs.values())
     swapped = weights_named(model, names)
     return {

@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from torch import nn
 
 from convswap.compress.analysis.stopwatch import LayerSeconds
-from convswap.frontend.capture.inputs import Example
-from convswap.frontend.module.wrapper import plain_copy
 from convswap.ir.plan import Candidate
-from convswap.ir.quantization import QuantizedLayer
-from convswap.pipeline.planning import Preferences
-from convswap.pipeline.swap import prepare, swap_convolutions
+from convswap.pipeline.optimiser import Optimiser, Quantized
+from convswap.pipeline.swap import prepare
 from convswap.pipeline.timing import time_models
 from convswap.support.gpu import on_device
-from convswap.support.progress import Progress
 
 _SPARSE = "ellr"
-
-Quantized = Mapping[str, QuantizedLayer]
+_LABEL = "for the search"
 
 
 class PipelineStopwatch:
-    def __init__(self, example: Example, preferences: Preferences, progress: Progress) -> None:
-        self._example, self._preferences = example, replace(preferences, options={})
-        self._progress = progress
+    def __init__(self, optimiser: Optimiser) -> None:
+        self._optimiser, self._preferences = optimiser, optimiser.preferences
+        self._example = optimiser.examples[0]
 
     def layers(
         self, model: nn.Module, quantized: Quantized | None = None
     ) -> dict[int, LayerSeconds]:
-        planned = prepare(model, [self._example], self._preferences, self._advance, quantized)
+        progress = self._optimiser.labelled(_LABEL)
+        planned = prepare(model, [self._example], self._preferences, progress, quantized)
         weights = dict(model.named_parameters(remove_duplicate=False))
         totals: dict[int, LayerSeconds] = {}
         for decision in planned.plan.decisions[0]:
@@ -54,17 +49,16 @@ class PipelineStopwatch:
     def models(
         self, models: Sequence[nn.Module], quantized: Sequence[Quantized] = ()
     ) -> list[float]:
-        settings = [self._example], self._preferences, self._advance
+        """The first is only compared with. Another may be returned, and is made ready for that."""
         fast = {
-            str(number): swap_convolutions(plain_copy(model), *settings, layers)
+            str(number): self._optimiser.swap(
+                model, layers, label=_LABEL, every_size=number > 0
+            ).fast
             for number, (model, layers) in enumerate(zip_longest(models, quantized))
         }
         with on_device(self._example.image.device):
             times = list(time_models(fast, self._example).values())
         return [times[0].median / each.speedup_over(times[0]).median for each in times]
-
-    def _advance(self, stage: str, done: int, total: int) -> None:
-        self._progress(f"{stage}, for the search", done, total)
 
 
 def _least(candidates: Iterable[Candidate]) -> float:

@@ -17,6 +17,7 @@ from convswap.compress.options import CompressionOptions
 from convswap.compress.prune import prune_with_summary, pruner
 from convswap.compress.prune.costs import FLOAT_COSTS
 from convswap.frontend.capture.inputs import example_for
+from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.stopwatch import PipelineStopwatch
 from convswap.support.progress import silent
@@ -161,7 +162,8 @@ def test_layers_are_timed_with_the_kernels_that_may_run_them(force):
     model = nn.Sequential(nn.Conv2d(16, 16, 1)).eval()
     model[0].weight.data[:, ::2] = 0
     example = example_for(model, images(1, 16))
-    timed = PipelineStopwatch(example, Preferences.checked(None, force), silent).layers(model)
+    optimiser = Optimiser([example], Preferences.checked(None, force), silent)
+    timed = PipelineStopwatch(optimiser).layers(model)
     seconds = timed[id(model[0].weight)]
     assert math.isfinite(seconds.sparse) == (force != "shift")
     assert math.isfinite(seconds.dense) == (force != "ellr")

@@ -1,17 +1,28 @@
 """Zeros in the places that the sparse int8 kernel can use, and the search over both steps."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+from convswap.compress.analysis.covariance import cosine_waves
+from convswap.compress.analysis.regression import Regression
 from convswap.compress.analysis.stopwatch import LayerSeconds
+from convswap.compress.job import open_job
+from convswap.compress.options import CompressionOptions
+from convswap.compress.prune.costs import FLOAT_COSTS
 from convswap.compress.prune.masks import Quads, survivors
+from convswap.compress.prune.pruner import Pruner
+from convswap.compress.quantize.observation import Observation
+from convswap.compress.quantize.quantizer import Quantizer
+from convswap.compress.quantize.rounding import WeightRounding
 from convswap.frontend.module.wrapper import implementations
 from convswap.kernels.cpu.int8.ellr import sparse_span
 from convswap.pipeline import int8_step
 from convswap.pipeline.stopwatch import PipelineStopwatch
 from tests.cases.int8_models import in_int8, int8_names
-from tests.cases.pruning import images
+from tests.cases.pruning import Net, images, relative_error
 
 
 def pointwise():
@@ -80,3 +91,55 @@ def test_a_limit_too_tight_for_int8_leaves_float32(zeros_pay):
     assert not int8_names(fast)
     assert int8_step.OVER_THE_LIMIT in fast.report.quantization.float_layers()
     assert -measure(fast) <= 1e-5
+
+
+def test_after_pruning_the_data_is_not_passed_over_again(monkeypatch):
+    monkeypatch.setattr(Observation, "run", lambda _: pytest.fail("a second pass"))
+    assert len(int8_names(in_int8(Net(width=16, blocks=1), prune=0.5))) == 4
+
+
+def test_the_walk_sees_what_a_pass_of_the_pruned_model_would():
+    options = CompressionOptions(precision="int8", example_inputs=images(1), calibration=images(32))
+    with open_job(Net(width=16, blocks=2), options) as job:
+        names, seen = list(job.weights(job.original)), []
+
+        def onlooker(model):
+            seen.append(Observation(job, model, names))
+            return seen[0]
+
+        pruned = Pruner(job, job.layers(job.original), FLOAT_COSTS, onlooker).prune(0.4)
+        own = Observation(job, pruned, names).run()
+    for name in names:
+        shared, alone = seen[0].layers[name], own.layers[name]
+        torch.testing.assert_close(shared.extremes(), alone.extremes(), atol=1e-4, rtol=1e-4)
+        assert shared.output_pixels == alone.output_pixels
+        (ours,), (theirs,) = shared.take_blocks(), alone.take_blocks()
+        assert (ours.moments - theirs.moments).norm() < 0.1 * theirs.moments.norm()
+        assert ours.samples >= theirs.samples
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_moments_come_back_from_a_covariance_by_frequency(centred):
+    waves, rows = cosine_waves(3, 3), torch.randn(1, 2, 36)
+    spectra = torch.randn(40000, 9, 4) * torch.arange(1, 10)[:, None] @ torch.randn(4, 4)
+    x = (waves.T @ spectra).reshape(1, -1, 36) + 3 * torch.arange(4).repeat(9)
+    taps = torch.arange(36).view(9, 4)[:, 1:3].flatten()
+    data = Regression.by_frequency([(x, x @ rows.mT)], centred, rows, waves)
+    expected = x[:, :, taps].mT @ x[:, :, taps] / x.shape[1]
+    assert (data.input_moments(taps) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_a_further_candidate_rounds_only_the_layers_that_differ(monkeypatch):
+    options = CompressionOptions(precision="int8", example_inputs=images(1), calibration=images(32))
+    with open_job(Net(width=16, blocks=1), options) as job:
+        quantizer = Quantizer(job, job.original, job.weights(job.original))
+        quantizer.quantize()
+        other, rounded, round_ = copy.deepcopy(job.original), [], WeightRounding.round
+        changed = other.blocks[0].first[0].weight
+        changed[changed.abs() < changed.abs().median()] = 0
+        monkeypatch.setattr(WeightRounding, "round", lambda *a: rounded.append(a[0]) or round_(*a))
+        quantizer.move_to(other)
+        result, x = quantizer.quantize(), images(16)
+        assert len(set(rounded)) == 1
+        assert not result.model.blocks[0].first[0].weight[changed == 0].any()
+        assert relative_error(result.simulation()(x), other(x)) < 0.15

@@ -34,6 +34,15 @@ class Covariance:
             return diagonals
         return diagonals.mean(0, keepdim=True).repeat(1, 1, len(self.waves))
 
+    def among(self, taps: Tensor) -> Tensor:
+        """`[group, tap, tap]`, for taps that are the same channels at every position."""
+        if self.waves is None:
+            return self.blocks[:, taps][:, :, taps]
+        channels = taps[: len(taps) // len(self.waves)]
+        blocks = self.blocks[:, channels][:, :, channels]
+        pairs = self.waves[:, :, None] * self.waves[:, None]
+        return torch.einsum("fpq,fcd->pcqd", pairs, blocks).reshape(1, len(taps), -1)
+
     def divided(self, scale: Tensor) -> Covariance:
         """Of the patches over `scale`, which is a function of `variances`."""
         scale = scale[:, :, : self.width]

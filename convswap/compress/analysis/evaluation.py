@@ -29,6 +29,7 @@ from convswap.support.progress import Progress
 
 _MOST_SPOOLED_IMAGES = 50_000
 _MOST_SPOOLED_BYTES = 4 << 30
+_MOST_HELD_BYTES = 1 << 29  # of decoded batches
 
 
 class EvaluationData:
@@ -48,6 +49,9 @@ class EvaluationData:
         self._folder: ImageFolder | None = None
         self._loaders: list[Callable[[], Batch | None]] = []
         self._stream: Iterator[Batch] | None = None
+        self.repeatable = False
+        self._held: dict[int, Batch] = {}
+        self._held_bytes = 0
         if isinstance(source, str | os.PathLike):
             self._folder = ImageFolder(source, "evaluation")
             self.description = str(self._folder.root)
@@ -98,6 +102,7 @@ class EvaluationData:
 
     def make_repeatable(self, cleanup: ExitStack) -> None:
         """Allow `batches` to be called often, and for halves."""
+        self.repeatable = True
         if self._stream is not None:
             loaders, sizes = spool(self._stream, cleanup, _MOST_SPOOLED_IMAGES, _MOST_SPOOLED_BYTES)
             if next(self._stream, None) is not None:
@@ -108,15 +113,28 @@ class EvaluationData:
     def divisible(self) -> bool:
         return len(self._loaders) > 1
 
-    def batches(self, half: int | None = None) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
+        return (batch for _, batch in self.numbered_batches())
+
+    def numbered_batches(self, half: int | None = None) -> Iterator[tuple[int, Batch]]:
         if self._stream is not None:
-            yield from self._stream
+            yield from enumerate(self._stream)
             return
-        loaders = self._loaders if half is None else self._loaders[half::2]
-        for done, load in enumerate(loaders, 1):
-            if (batch := load()) is not None:
-                yield batch
-            self._progress("Evaluating", done, len(loaders))
+        numbers = range(len(self._loaders))
+        numbers = numbers if half is None else numbers[half::2]
+        for done, number in enumerate(numbers, 1):
+            if (batch := self._load(number)) is not None:
+                yield number, batch
+            self._progress("Evaluating", done, len(numbers))
+
+    def _load(self, number: int) -> Batch | None:
+        if number in self._held:
+            return self._held[number]
+        batch = self._loaders[number]()
+        if batch is not None and self.repeatable and self._held_bytes < _MOST_HELD_BYTES:
+            self._held[number] = batch
+            self._held_bytes += sum(tensor.nbytes for tensor in batch.tensors)
+        return batch
 
     def warnings(self) -> list[str]:
         return self._warnings + (self._folder.warnings() if self._folder else [])

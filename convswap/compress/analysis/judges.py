@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
-from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
-from convswap.compress.analysis.outputs import float_tensors
+from convswap.compress.analysis.evaluation import UserMeasure
+from convswap.compress.analysis.examiner import Examiner
 from convswap.compress.analysis.summary import Accuracy, Score
-from convswap.compress.analysis.walk import MEMORY
-from convswap.compress.data.batches import Batch
 from convswap.support.errors import InputError
 
 _SEARCH_HALF, _HELD_BACK_HALF = 0, 1
@@ -30,6 +27,9 @@ class Verdict:
     expected: float  # on more data of the same kind
     score: Score | None = None
     comparison: Comparison | None = None
+
+
+UNCHANGED = Verdict(0.0, 0.0)
 
 
 class Judge(Protocol):
@@ -71,7 +71,8 @@ class MeasureJudge:
 class DataJudge:
     """Weighs on one half of the evaluation data, and confirms on the other."""
 
-    def __init__(self, original: nn.Module, data: EvaluationData, limit: float) -> None:
+    def __init__(self, examiner: Examiner, limit: float) -> None:
+        data, original = examiner.data, examiner.original
         if not data.classes:
             raise InputError(
                 "the model's output is not class scores, so max_drop needs your own "
@@ -79,9 +80,7 @@ class DataJudge:
             )
         if not data.divisible:
             raise InputError("max_drop needs more evaluation images, to hold some back")
-        self._original, self._data, self.limit = original, data, limit
-        self._known: dict[tuple[int, int], Any] = {}  # the original's outputs
-        self._known_bytes = 0
+        self._examiner, self._data, self.limit = examiner, data, limit
         # Without labels, every changed prediction counts as lost.
         self.metric = "top-1" if self._compare(original, _SEARCH_HALF).top1() else "agreement"
 
@@ -124,21 +123,7 @@ class DataJudge:
         return foretold + (counted - foretold) * doubt**2 / (doubt**2 + noise**2)
 
     def _compare(self, model: nn.Module, half: int, *others: Comparison) -> Comparison:
-        comparison = Comparison(self._original, model)
-        for batch, before in self._with_original_outputs(half):
-            after = before if model is self._original else batch.matching(model).call(model)
-            for each in (comparison, *others):
-                each.add_outputs(batch, before, after)
+        comparison = self._examiner.compare(model, half, *others)
         if not comparison.images:
             raise InputError("max_drop needs more readable evaluation images, to hold some back")
         return comparison
-
-    def _with_original_outputs(self, half: int) -> Iterator[tuple[Batch, Any]]:
-        for index, batch in enumerate(self._data.batches(half)):
-            output = self._known.get((half, index))
-            if output is None:
-                output = batch.matching(self._original).call(self._original)
-                self._known_bytes += sum(tensor.nbytes for tensor in float_tensors(output))
-                if self._known_bytes <= MEMORY:
-                    self._known[half, index] = output
-            yield batch, output

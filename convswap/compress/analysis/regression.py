@@ -25,6 +25,7 @@ class Regression:
     input_mean: Tensor  # `[group, tap, 1]`
     target_mean: Tensor  # `[group, output, 1]`
     count: int
+    centred: bool
 
     @classmethod
     def exact(cls, samples: Samples, centred: bool) -> Regression | None:
@@ -42,6 +43,7 @@ class Regression:
             moments.input_mean,
             moments.target_mean,
             moments.count,
+            centred,
         )._if_finite()
 
     @classmethod
@@ -81,7 +83,13 @@ class Regression:
         ratio = (outputs.target_squares / outputs.inputs).nan_to_num(1.0, 1.0).reshape(shape)
         squares = ratio * (own_cross * rows).sum(2, keepdim=True)
         mean = (origin + offset).mT
-        return cls(covariance, cross + own_cross, squares, mean, target_mean, count)._if_finite()
+        cross += own_cross
+        return cls(covariance, cross, squares, mean, target_mean, count, centred)._if_finite()
+
+    def input_moments(self, taps: Tensor) -> Tensor:
+        """About zero, for taps as `Covariance.among` takes them."""
+        moments, mean = self.inputs.among(taps), self.input_mean[:, taps]
+        return moments.baddbmm(mean, mean.mT) if self.centred else moments
 
     def _if_finite(self) -> Regression | None:
         parts = (self.inputs.blocks, self.cross, self.target_squares)

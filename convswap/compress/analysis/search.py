@@ -22,6 +22,7 @@ from convswap.compress.analysis.summary import Accuracy, Search, SearchPoint
 _ERROR_PER_POINT = 0.2  # a first guess, from ImageNet classifiers
 _LEAST_GUESS = 0.002
 _AIM, _CLOSE_ENOUGH = 0.9, 0.75  # of the limit; time is so flat in the error that more gains little
+_MOST_SPENT = 0.7  # of the limit, that counts as gone before any layer is changed
 _LONGEST_STEP = 8.0
 _CAUTION = 0.85  # the power of each step, as losses grow a little faster than the error
 _TRIES, _TRIES_WHILE_NONE_PASSES = 4, 8
@@ -53,20 +54,23 @@ class Searcher(Generic[Setting]):
         build: Callable[[dict[str, Setting], bool], nn.Module],
         judge: Judge,
         stopwatch: Stopwatch,
+        start: Verdict,
     ) -> None:
+        """`start` is the verdict on `original`, which an earlier lossy step may have changed."""
+        self._start, self._spent = start, min(max(start.expected, 0), _MOST_SPENT * judge.limit)
         self._original, self._menus, self._build = original, menus, build
         self._judge, self._stopwatch = judge, stopwatch
         self._tried: list[Candidate[Setting]] = []
         self._gathered_at: list[float] = []
         self.warnings: list[str] = []
 
-    def run(self, start_drop: float = 0.0) -> tuple[Candidate[Setting] | None, Search]:
+    def run(self) -> tuple[Candidate[Setting] | None, Search]:
         """There is no candidate if none was both faster and within the limit."""
         self._explore()
         chosen, confirmation = self._confirm()
         models = [self._original, chosen.model if chosen else None]
         seconds = self._stopwatch.models([each for each in models if each is not None])
-        points = self._points(seconds, chosen, start_drop)
+        points = self._points(seconds, chosen)
         if seconds[-1] >= seconds[0]:
             chosen, confirmation = None, None
             self.warnings.append(
@@ -80,7 +84,8 @@ class Searcher(Generic[Setting]):
 
     def _explore(self) -> None:
         errors = [option.error for menu in self._menus.values() for option in menu[1:]]
-        error = max(first_error(self._judge), min(errors, default=0))
+        left = 1 - self._spent / self._judge.limit if self._spent else 1
+        error = max(left * first_error(self._judge), min(errors, default=0))
         while latest := self._try(error):
             enough = _TRIES if self._best() else _TRIES_WHILE_NONE_PASSES
             close = (
@@ -103,7 +108,8 @@ class Searcher(Generic[Setting]):
             share = math.log(aim / least) / math.log(most / least) if least > 0 < aim else 0.5
             share = min(max(share, 0.15), 0.85)
             return low ** (1 - share) * high**share
-        step = aim / latest.verdict.expected if latest.verdict.expected > 0 else _LONGEST_STEP
+        added = latest.verdict.expected - self._spent
+        step = (aim - self._spent) / added if added > 0 else _LONGEST_STEP
         if self._judge.metric == "agreement":  # predictions change with the error's square root
             step *= step
         step = min(max(step**_CAUTION, 1 / _LONGEST_STEP), _LONGEST_STEP)
@@ -152,13 +158,17 @@ class Searcher(Generic[Setting]):
         return None, None
 
     def _points(
-        self, seconds: list[float], best: Candidate[Setting] | None, start_drop: float
+        self, seconds: list[float], best: Candidate[Setting] | None
     ) -> tuple[SearchPoint, ...]:
         """The unchanged model and the best are timed. The layers' times place the others."""
         whole, saved = seconds[0], seconds[0] - seconds[-1]
         scale = saved / best.selection.seconds_saved if best else 1.0
         start = sparsity(find_layers(self._original, ()))
-        points = [SearchPoint(start, start_drop, whole, 1.0, within_limit=True, chosen=saved <= 0)]
+        points = [
+            SearchPoint(
+                start, self._start.measured, whole, 1.0, within_limit=True, chosen=saved <= 0
+            )
+        ]
         for one in sorted(self._tried, key=lambda one: one.amount):
             # Layers timed alone may add up to more than the whole.
             own = max(whole - scale * one.selection.seconds_saved, min(seconds) / 4)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.support.torch_internals import TorchDispatchMode, tree_leaves
 
 aten = torch.ops.aten
+_LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -46,6 +48,16 @@ class AtenCall:
         return tree_leaves((self.args, self.kwargs))
 
 
+@dataclass(frozen=True)
+class FunctionCall:
+    """A convolution or linear layer as the model called it, before torch took it apart."""
+
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    result_shape: torch.Size
+
+
 class Tape:
     """The calls of `run()`, which calls `model` on `inputs` and returns the output tensors."""
 
@@ -53,6 +65,7 @@ class Tape:
         self, model: nn.Module, inputs: Sequence[Tensor], run: Callable[[], list[Tensor]]
     ) -> None:
         recorder = _AtenRecorder()
+        layers = _LayerRecorder(recorder)
         self.inputs = [recorder.new_slot(tensor) for tensor in inputs]
         self.norms: dict[Slot, nn.Module] = {}  # by the slot that each one normalises
 
@@ -66,13 +79,14 @@ class Tape:
             if isinstance(getattr(module, "running_mean", None), Tensor)
         ]
         try:
-            with _OutsideInferenceMode(), recorder:
+            with layers, _OutsideInferenceMode(), recorder:
                 outputs = run()
         finally:
             for hook in hooks:
                 hook.remove()
         self.outputs = [recorder.slots[output] for output in outputs if output in recorder.slots]
         self.calls = recorder.calls
+        self.layer_calls = layers.calls  # by the position at which each begins
         self.shapes = recorder.shapes
         self.reusable = recorder.reusable  # whether other inputs of this shape take these calls
         self.readers: dict[Slot, list[int]] = defaultdict(list)
@@ -137,6 +151,7 @@ class Playback:
         position: int = 0,
     ) -> None:
         self.tape, self.replaced, self.position = tape, replaced, position
+        self.before_layer: Callable[[Playback, FunctionCall], None] | None = None
         # Calls may work in place.
         self.values = {slot: tensor.clone() for slot, tensor in values.items()}
 
@@ -155,6 +170,8 @@ class Playback:
 
     def run_next(self, finish: Callable[[Any], Any] = lambda result: result) -> Any:
         """Run one call, and go on with what `finish` makes of its result."""
+        if self.before_layer and (layer := self.tape.layer_calls.get(self.position)):
+            self.before_layer(self, layer)
         call = self.tape.calls[self.position]
         kwargs = {name: self.resolve(value) for name, value in call.kwargs.items()}
         result = finish(self.compute(call.operator, self.resolve(call.args), kwargs))
@@ -189,6 +206,21 @@ class _OutsideInferenceMode(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
+class _LayerRecorder(TorchFunctionMode):
+    def __init__(self, recorder: _AtenRecorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self.calls: dict[int, FunctionCall] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        position, result = len(self._recorder.calls), func(*args, **(kwargs or {}))
+        if func in _LAYERS:
+            refer = self._recorder.refer
+            named = {name: refer(value) for name, value in (kwargs or {}).items()}
+            self.calls[position] = FunctionCall(func, refer(args), named, result.shape)
+        return result
+
+
 class _AtenRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -204,7 +236,7 @@ class _AtenRecorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call = AtenCall(func, self._refer(args), {k: self._refer(v) for k, v in kwargs.items()}, [])
+        call = AtenCall(func, self.refer(args), {k: self.refer(v) for k, v in kwargs.items()}, [])
         # A tensor made from Python or NumPy values may have been computed from the input.
         fresh = func is aten.lift_fresh.default
         if fresh:
@@ -219,9 +251,9 @@ class _AtenRecorder(TorchDispatchMode):
         self.calls.append(call)
         return result
 
-    def _refer(self, operand: Any) -> Any:
+    def refer(self, operand: Any) -> Any:
         if isinstance(operand, Tensor):
             return self.slots.get(operand, operand)
         if isinstance(operand, list | tuple):
-            return [self._refer(item) for item in operand]
+            return [self.refer(item) for item in operand]
         return operand

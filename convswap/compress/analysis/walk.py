@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from convswap.compress.analysis.recorded import RecordedModel
-from convswap.compress.analysis.tape import Playback
+from convswap.compress.analysis.regression import Regression
+from convswap.compress.analysis.tape import FunctionCall, Playback
 from convswap.compress.data.batches import Batch
 
 MEMORY = 1 << 30
@@ -27,12 +29,32 @@ class PausedBatch:
     images: int
 
 
+class Onlooker(Protocol):
+    """Learns from a walk what it would otherwise have to run the changed network for."""
+
+    batches: int  # the first so many are shown to it
+
+    def adopt(self, weight: Tensor, regression: Regression) -> None:
+        """A refitted layer's statistics. They come before any batch passes the layer."""
+
+    def look(self, playback: Playback, call: FunctionCall) -> None: ...
+
+    def conclude(self, images: int, outputs: list[Tensor]) -> None: ...
+
+
 class LayerWalk:
-    def __init__(self, recorded: RecordedModel, batches: Sequence[Callable[[], Batch]]) -> None:
+    def __init__(
+        self,
+        recorded: RecordedModel,
+        batches: Sequence[Callable[[], Batch]],
+        onlooker: Onlooker | None = None,
+    ) -> None:
         self.replaced: dict[int, Tensor] = {}  # the changed network's tensors, by the original's id
         self._recorded = recorded
         self._waiting = list(reversed(batches))
         self._paused_batches: list[PausedBatch] = []
+        self._onlooker = onlooker
+        self._to_show = min(onlooker.batches, len(batches)) if onlooker else 0
 
     def admit(self, weight: Tensor, images: int) -> int:
         """Start batches until there are enough for this layer, and say how many images run."""
@@ -44,14 +66,10 @@ class LayerWalk:
                 and held + self._bytes(self._paused_batches[-1], weight) > MEMORY
             ):
                 break
-            batch = self._waiting.pop()()
-            tape, values = self._recorded.start(batch)
-            original = self._recorded.playback(tape, values, {})
-            changed = self._recorded.playback(tape, values, self.replaced)
-            paused = PausedBatch(original, changed, len(batch))
+            paused = self._start()
             self._paused_batches.append(paused)
             held, running = held + self._bytes(paused, weight), running + paused.images
-            for position in tape.convolutions(weight)[:1]:
+            for position in paused.original.tape.convolutions(weight)[:1]:
                 self._advance(paused, position)
         return running
 
@@ -74,6 +92,21 @@ class LayerWalk:
                     )
                 yield paused
                 paused = later or paused
+
+    def finish(self) -> None:
+        """Take the onlooker's batches to the end of the changed network."""
+        while self._paused_batches or self._to_show:
+            paused = self._paused_batches.pop(0) if self._paused_batches else self._start()
+            if self._onlooker and paused.changed.before_layer:
+                self._onlooker.conclude(paused.images, paused.changed.finish())
+
+    def _start(self) -> PausedBatch:
+        batch = self._waiting.pop()()
+        tape, values = self._recorded.start(batch)
+        changed = self._recorded.playback(tape, values, self.replaced)
+        if self._onlooker and self._to_show:
+            changed.before_layer, self._to_show = self._onlooker.look, self._to_show - 1
+        return PausedBatch(self._recorded.playback(tape, values, {}), changed, len(batch))
 
     def _advance(self, paused: PausedBatch, position: int) -> bool:
         try:

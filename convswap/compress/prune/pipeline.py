@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from convswap.compress.analysis.damage import damage_warnings
+from convswap.compress.analysis.judges import UNCHANGED, Verdict
 from convswap.compress.analysis.layers import NamedConv, sparsity
 from convswap.compress.analysis.search import Searcher, first_error
 from convswap.compress.analysis.stopwatch import Stopwatch
@@ -17,13 +18,13 @@ from convswap.compress.analysis.summary import (
     PrunedLayer,
     PruningSummary,
 )
+from convswap.compress.analysis.walk import Onlooker
 from convswap.compress.job import CompressionJob, open_job
 from convswap.compress.prune.costs import FLOAT_COSTS, KernelCosts
 from convswap.compress.prune.masks import Pattern
 from convswap.compress.prune.menus import sparsity_menus
 from convswap.compress.prune.pruner import Pruner
 from convswap.compress.prune.request import PruningRequest
-from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
 
@@ -35,12 +36,15 @@ class FollowingStep(Stopwatch, Protocol):
     """A lossy step after pruning. A search weighs and times its candidates as that leaves them."""
 
     kernels: KernelCosts
-    unpruned_drop: float
+    unpruned: Verdict  # on this step alone
+
+    def new_onlooker(self, model: nn.Module) -> Onlooker:
+        """For a walk through `model`. The step's next input comes from that walk."""
 
     def __call__(self, pruned: nn.Module) -> nn.Module: ...
 
-    def source(self, result: nn.Module) -> nn.Module:
-        """The pruned model that gave this one."""
+    def choose(self, result: nn.Module, verdict: Verdict) -> nn.Module:
+        """Take note of the search's winner, and give the pruned model that it came from."""
 
 
 def prune(
@@ -89,22 +93,22 @@ def prune_with_summary(
     """`prune`, with evaluation and the search. The options are the fields of `PruningRequest`."""
     request = PruningRequest(amount=amount, **options)
     with open_job(model, request) as job:
-        if request.max_drop is None and _has_enough_zeros(job, request.goal()):
-            job.skip_default_calibration()
         return prune_original(job, request)
 
 
 def prune_original(
     job: CompressionJob, request: PruningRequest, following: FollowingStep | None = None
 ) -> tuple[nn.Module, PruningSummary]:
-    """A pruned copy of the job's model. A further lossy step may follow in the same job."""
+    """A pruned copy of the job's model, or that itself if nothing changes."""
     goal, layers = request.goal(), job.layers(job.original)
     amount = goal.sparsity if isinstance(goal, Pattern) else goal
     if isinstance(goal, Pattern):
         _exempt_misfits(layers, goal)
     idle = request.max_drop is None and _has_enough_zeros(job, goal)
+    if idle and request.precision is None:
+        job.skip_default_calibration()
     kernels = following.kernels if following else FLOAT_COSTS
-    pruner = Pruner(job, layers, kernels)
+    pruner = Pruner(job, layers, kernels, following.new_onlooker if following else None)
     _ = job.user_measure  # its mistakes show before the slow work
     notes, verdict, search = [], None, None
     if idle and amount and sparsity(layers) > amount + 0.005:
@@ -126,13 +130,14 @@ def prune_original(
             lambda *how: finish(pruner.candidate(*how)),
             judge,
             stopwatch,
+            following.unpruned if following else UNCHANGED,
         )
-        chosen, search = searcher.run(following.unpruned_drop if following else 0.0)
-        pruned, amount = plain_copy(job.original), sparsity(layers)
+        chosen, search = searcher.run()
+        pruned, amount = job.original, sparsity(layers)
         if chosen and chosen.model is not None:
             pruned, amount, verdict = chosen.model, chosen.amount, chosen.verdict
             if following:  # the summary is of pruning alone
-                pruned, verdict = following.source(chosen.model), None
+                pruned, verdict = following.choose(chosen.model, chosen.verdict), None
         notes += searcher.warnings
     seconds = time.perf_counter() - start
 

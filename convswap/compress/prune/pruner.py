@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from convswap.compress.analysis import sensitivity
 from convswap.compress.analysis.layers import NamedConv, sparsity
-from convswap.compress.analysis.walk import LayerWalk
+from convswap.compress.analysis.walk import LayerWalk, Onlooker
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
 from convswap.compress.prune.costs import KernelCosts, gains_from_zeros
@@ -63,9 +63,14 @@ class _Solved:
 
 class Pruner:
     def __init__(
-        self, job: CompressionJob, layers: Sequence[NamedConv], kernels: KernelCosts
+        self,
+        job: CompressionJob,
+        layers: Sequence[NamedConv],
+        kernels: KernelCosts,
+        new_onlooker: Callable[[nn.Module], Onlooker] | None = None,
     ) -> None:
-        self._kernels = kernels
+        """Each walk has an onlooker, which is made for the working copy of the model."""
+        self._kernels, self._new_onlooker = kernels, new_onlooker
         self._model, self._layers, self._calibration = job.original, layers, job.calibration
         self._seed, self._progress, self._signature = job.seed, job.progress, job.signature
         self._effort = BUILTIN_EFFORT if job.calibration.kind == "builtin" else FULL_EFFORT
@@ -109,7 +114,7 @@ class Pruner:
         if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
             refined = self._refine(free, replaced, amount)
         self._refined = bool(refined)
-        return self._written(replaced | refined)
+        return self._written(replaced | refined) if replaced else self._model
 
     def expect_error(self, error: float) -> None:
         """Say roughly what the candidates' error will be, before asking for `errors`."""
@@ -174,7 +179,11 @@ class Pruner:
         return budget.Tradeoff(layer, pixels, errors, self._kernels)
 
     def _walk(self, quotas: Mapping[str, Quota], remember: bool) -> dict[int, Tensor]:
-        walk = LayerWalk(self._recorded, self._calibration.batches)
+        onlooker = None
+        # A pruned model that branches on its data may not follow the original's tape.
+        if self._new_onlooker and self._recorded.tape.reusable:
+            onlooker = self._new_onlooker(self._recorded.model)
+        walk = LayerWalk(self._recorded, self._calibration.batches, onlooker)
         generator = torch.Generator().manual_seed(self._seed)
         self._solved = {}
         for done, layer in enumerate(self._in_order(quotas)):
@@ -186,6 +195,8 @@ class Pruner:
             if observable and (changes or remember):
                 refit = self._refit(walk, layer, quota, generator)
                 solved = _Solved(refit.observe())
+                if solved.fit and onlooker:
+                    onlooker.adopt(solved.fit.weight, solved.fit.data)
                 if solved.fit is None and changes:
                     replaced = refit.without_fit(quota, self._sensitivities[layer.name])
                     solved = _Solved(None, quota, replaced)
@@ -193,6 +204,7 @@ class Pruner:
                 walk.replaced |= self._solve(layer, solved, quota)
             if remember:
                 self._solved[layer.name] = solved
+        walk.finish()
         self._progress("Pruning", len(quotas), len(quotas))
         return walk.replaced
 

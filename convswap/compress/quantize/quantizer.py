@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from convswap.compress.analysis.outputs import comparable
-from convswap.compress.analysis.spread import OutputSpread
+from convswap.compress.data.batches import Batch
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
 from convswap.compress.quantize.harm import Harm, measure_harm
-from convswap.compress.quantize.interception import Interception, phases_of
+from convswap.compress.quantize.observation import Observation
 from convswap.compress.quantize.ranges import Reach
 from convswap.compress.quantize.rounding import WeightRounding
 from convswap.compress.quantize.simulation import simulation
@@ -27,7 +27,7 @@ from convswap.ir.quantization import QuantizedLayer
 
 SENSITIVE = "int8 would change the outputs too much"
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
-_IMAGES, _PROBE_IMAGES = 64, 8
+_PROBE_IMAGES = 8
 _ATTEMPTS = 4
 
 
@@ -67,38 +67,55 @@ def _assemble(
     return QuantizedModel(model, layers, exemptions, source)
 
 
+def candidates(weights: Mapping[str, str]) -> list[str]:
+    return [name for name, exemption in weights.items() if not exemption]
+
+
 class Quantizer:
     """`model` is the job's original, or an earlier step's result.
 
     `weights` names the candidates as `job.weights` does, each with its exemption if it has one.
+    A `seen` observation of them saves a pass over the data, and is used up.
     """
 
-    def __init__(self, job: CompressionJob, model: nn.Module, weights: Mapping[str, str]) -> None:
-        self._source, self._progress = model, job.progress
-        self._generator = torch.Generator().manual_seed(job.seed)
+    def __init__(
+        self,
+        job: CompressionJob,
+        model: nn.Module,
+        weights: Mapping[str, str],
+        seen: Observation | None = None,
+    ) -> None:
+        self._job, self._source, self._progress = job, model, job.progress
         self._model = job.record(model).model
         self._exemptions = {name: reason for name, reason in weights.items() if reason}
-        self._names = [name for name in weights if name not in self._exemptions]
-        size, batches = job.signature.batch_size, job.calibration.batches
-        count, probes = math.ceil(_IMAGES / size), math.ceil(_PROBE_IMAGES / size)
-        self._batches = batches[:count]
-        self._images = len(self._batches) * size
-        self._probes = [load() for load in batches[: count + probes][-probes:]]
+        seen = seen or Observation(job, self._model, candidates(weights)).run()
+        self._generator, self._spread = seen.generator, seen.spread
+        probes = math.ceil(_PROBE_IMAGES / job.signature.batch_size)
+        loaders = job.calibration.batches[: seen.batches + probes][-probes:]
+        self._probes = [load() for load in loaders]
+        self._expected: list[list[Tensor]] = []  # the float model's outputs on them
         self._work: dict[str, Work] = {}
-        self._spread = OutputSpread()
-        self._roundings = self._prepare(self._observe())
+        self._roundings = self._prepare(self._usable(seen))
         self._fastest = {name: rounding.runs[0] for name, rounding in self._roundings.items()}
         self._rounded: dict[tuple[str, int], tuple[Tensor, QuantizedLayer]] = {}
 
+    def move_to(self, model: nn.Module) -> None:
+        """Go on with a model whose layers see much the same. Only new weights are rounded again."""
+        self._source, self._model = model, self._job.record(model).model
+        for name, rounding in self._roundings.items():
+            if rounding.change_weight(self._weight(name)):
+                self._rounded = {key: v for key, v in self._rounded.items() if key[0] != name}
+        self._expected = [self._outputs(self._model, batch) for batch in self._probes]
+
     def quantize(self, most_error: float = MOST_ERROR) -> QuantizedModel:
         """`most_error` may be infinite. Further calls reuse the statistics."""
-        harms, expected = self._harms
+        harms = self._harms
         most_harm = most_error**2
         for _ in range(_ATTEMPTS):
             forms = choose_forms(harms, self._work, most_harm)
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
             result = _assemble(self._source, self._round(forms), self._exemptions | sensitive)
-            error = self._error(result.simulation(), expected)
+            error = self._error(result.simulation())
             if error is None or error <= most_error:
                 break
             predicted = sum(harms[name][run] for name, run in forms.items())
@@ -118,40 +135,29 @@ class Quantizer:
         return {name: self._rounded[name, run] for name, run in wanted}
 
     @cached_property
-    def _harms(self) -> tuple[dict[str, dict[int, float]], list[list[Tensor]]]:
-        """Each layer's in each of its forms, and the float model's outputs on the probes."""
+    def _harms(self) -> dict[str, dict[int, float]]:
+        """Each layer's in each of its forms."""
         rounded = {
             name: (w, layer.input) for name, (w, layer) in self._round(self._fastest).items()
         }
-        measured, expected = measure_harm(
+        measured, self._expected = measure_harm(
             self._model, rounded, self._probes, self._spread, self._generator
         )
-        return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}, expected
+        return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}
 
     def _weight(self, name: str) -> Tensor:
         return self._model.get_parameter(name)
 
-    def _observe(self) -> dict[str, InputStatistics]:
-        seen = {
-            name: InputStatistics(
-                self._weight(name), self._images, self._generator, phases_of(self._model, name)
-            )
-            for name in self._names
-        }
-        watching = Interception({id(self._weight(name)): each.watch for name, each in seen.items()})
-        for done, load in enumerate(self._batches, 1):
-            batch = load().matching(self._model)
-            with watching:
-                outputs = comparable(batch.call(self._model))
-            self._spread.add(len(batch), outputs)
-            self._progress("Calibrating", done, len(self._batches))
+    def _usable(self, observation: Observation) -> dict[str, InputStatistics]:
+        seen = observation.layers
         for name, each in list(seen.items()):
             if obstacle := each.obstacle():
                 self._exemptions[name] = obstacle
                 del seen[name]
             else:
                 self._work[name] = Work.of(
-                    to_filters(self._weight(name), each.phases), each.output_pixels / self._images
+                    to_filters(self._weight(name), each.phases),
+                    each.output_pixels / observation.images,
                 )
         return seen
 
@@ -173,11 +179,15 @@ class Quantizer:
                 roundings[name].set_input(quantization)
         return {name: roundings[name] for name in seen}
 
-    def _error(self, model: nn.Module, expected: list[list[Tensor]]) -> float | None:
+    def _error(self, model: nn.Module) -> float | None:
         spread = copy.deepcopy(self._spread)
-        for batch, outputs in zip(self._probes, expected, strict=True):
-            spread.add(len(batch), outputs, comparable(batch.matching(model).call(model)))
+        for batch, outputs in zip(self._probes, self._expected, strict=True):
+            spread.add(len(batch), outputs, self._outputs(model, batch))
         return spread.relative_error()
+
+    @staticmethod
+    def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
+        return comparable(batch.matching(model).call(model))
 
 
 def _by_form(rounding: WeightRounding, measured: Harm) -> dict[int, float]:

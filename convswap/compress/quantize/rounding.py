@@ -69,6 +69,14 @@ class WeightRounding:
             feedback.set_gains(self._gains)
         self.steps = self._finest_steps()  # by run, `[group, output channel]`
 
+    def change_weight(self, weight: Tensor) -> bool:
+        """Whether it differs. The input's ranges stay."""
+        if torch.equal(weight, self._weight):
+            return False
+        self._weight, self.filters = weight, to_filters(weight, self._phases)
+        self.steps = self._finest_steps()
+        return True
+
     def round(self, run: int) -> tuple[Tensor, QuantizedLayer]:
         """The weight on its grid, with runs of this many quads safe to sum in 16 bits."""
         step = self.steps[run][:, :, None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convswap.compress.analysis.matrices import sample_pixels
 from convswap.compress.analysis.moments import Moments
+from convswap.compress.analysis.regression import Regression
 from convswap.compress.quantize.interception import LayerCall
 from convswap.ir.filters import Phases, to_filters
 
@@ -39,16 +40,26 @@ class InputStatistics:
         row = torch.arange(weight[0].numel()).view(-1, weight.shape[1])  # [position, channel]
         self._taps = row.tensor_split(min(math.ceil(row.numel() / _BLOCK_TAPS), row.shape[1]), 1)
         self._moments = [Moments() for _ in self._taps]
+        self._adopted: list[Block] = []
         self._uses: set[tuple[int, bool]] = set()  # groups, and whether with these phases
         self._extremes: list[Tensor] = []
         self._densities: list[Tensor] = []
         self.output_pixels = 0  # in all the images together
 
     def watch(self, call: LayerCall) -> Tensor:
-        result = call.run()
+        self.note(call, result := call.run())
+        return result
+
+    def adopt(self, regression: Regression) -> None:
+        """Take the second moments from a refit, so that `note` need not gather them."""
+        every = (taps.flatten() for taps in self._taps)
+        self._adopted = [Block(t, regression.input_moments(t), regression.count) for t in every]
+
+    def note(self, call: LayerCall, result: Tensor) -> None:
+        """Only the result's shape matters."""
         self._uses.add((call.groups, call.phases == self.phases))
         if self._uses != {(call.groups, True)}:
-            return result
+            return
         x, y = call.as_map(call.input).float(), call.filtered(result)
         by_pixel = x.permute(0, 2, 3, 1).flatten(1, 2)
         self._extremes.append(torch.stack([-by_pixel.amin(1), by_pixel.amax(1)], dim=1))
@@ -57,10 +68,11 @@ class InputStatistics:
         seen = call.patches(sample_pixels(y, count, self._generator)).float()
         by_position = seen.unflatten(2, (len(self._taps[0]), -1))
         self._densities.append(by_position.sign().abs_().mean((1, 2)).flatten())
+        if self._adopted:
+            return
         parts = by_position.tensor_split(len(self._taps), 3)
         for moments, part in zip(self._moments, parts, strict=True):
             moments.add(part.flatten(2), seen[:, :, :0])
-        return result
 
     def obstacle(self) -> str:
         """Why the layer cannot be quantised, if it cannot."""
@@ -83,8 +95,8 @@ class InputStatistics:
         return torch.stack(self._densities).mean(0)
 
     def take_blocks(self) -> list[Block]:
-        blocks = []
-        for taps in self._taps:
+        blocks, self._adopted = self._adopted, []
+        for taps in () if blocks else self._taps:
             moments = self._moments.pop(0)
             moments.finish(centred=False)
             blocks.append(Block(taps.flatten(), moments.inputs, moments.count))
