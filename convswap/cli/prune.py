@@ -32,6 +32,7 @@ def prune(
     pattern: pruning_options.Pattern = None,
     max_drop: pruning_options.MaxDrop = None,
     keep: pruning_options.Keep = None,
+    prune_layers: pruning_options.PruneLayers = None,
     calibration: pruning_options.Calibration = None,
     eval_folder: pruning_options.Eval = None,
     classes: pruning_options.Classes = None,
@@ -44,7 +45,17 @@ def prune(
 ) -> None:
     """Prune a model and write an ordinary checkpoint, which loads without convswap."""
     request = pruning_options.PruningFlags(
-        amount, pattern, max_drop, keep, calibration, eval_folder, classes, mean, std, seed
+        amount,
+        pattern,
+        max_drop,
+        keep,
+        prune_layers,
+        calibration,
+        eval_folder,
+        classes,
+        mean,
+        std,
+        seed,
     )
     if not request.prunes:
         raise InputError("say how much to prune: --prune 0.5, --pattern 2:4 or --max-drop 1")

@@ -38,6 +38,10 @@ MaxDrop = Annotated[
 Keep = Annotated[
     list[str] | None, _option("--keep", "GLOB", "Leave these layers as they are. Repeatable.")
 ]
+PruneLayers = Annotated[
+    list[str] | None,
+    _option("--prune-layers", "KINDS", "Prune these, not conv2d alone: conv2d,conv1d,linear."),
+]
 Calibration = Annotated[
     str | None,
     _option(
@@ -75,6 +79,7 @@ class PruningFlags:
     pattern: str | None
     max_drop: float | None
     keep: list[str] | None
+    prune_layers: list[str] | None
     calibration: str | None
     eval_folder: Path | None
     classes: Path | None
@@ -97,6 +102,7 @@ class PruningFlags:
             "pattern": self.pattern,
             "max_drop": self.max_drop,
             "keep": tuple(self.keep or ()),
+            "prune_layers": tuple(self.prune_layers or ()),
             "calibration": calibration,
             "eval_data": self.eval_folder and _folder("--eval", self.eval_folder),
             "classes": self.classes,
@@ -114,6 +120,10 @@ class PruningFlags:
             raise InputError("--max-drop needs --eval DIR, the images on which to measure the drop")
         if self.classes is not None and self.eval_folder is None:
             raise InputError("--classes names the folders in --eval DIR, which is missing")
+        if self.prune_layers and not self.prunes:
+            raise InputError(
+                "--prune-layers has no effect without --prune, --pattern or --max-drop"
+            )
         idle = {"--calibration": self.calibration, "--keep": self.keep}
         if self.eval_folder is None:
             idle |= {"--mean": self.mean, "--std": self.std}

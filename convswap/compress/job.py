@@ -54,8 +54,9 @@ class CompressionJob:
     def __init__(self, model: nn.Module, options: CompressionOptions, cleanup: ExitStack) -> None:
         self._options, self._cleanup, self._keep = options, cleanup, options.keep_globs()
         self.seed, self.progress = int(options.seed), options.progress or silent
+        self.chosen_kinds = options.chosen_kinds()
         int8 = options.precision is not None
-        self.original = original = ordinary_copy(model, int8)
+        self.original = original = ordinary_copy(model, int8, self.chosen_kinds)
         # These refuse unusable weights before the model is run.
         (self.weights if int8 else self.layers)(original)
         example = example_for(original, options.example_inputs)
@@ -77,7 +78,8 @@ class CompressionJob:
 
     def layers(self, model: nn.Module) -> list[NamedConv]:
         """The convolutions of the original or of a step's result, with those to `keep` exempt."""
-        return find_layers(model, self._keep, int8=self._options.precision is not None)
+        int8 = self._options.precision is not None
+        return find_layers(model, self._keep, int8, self.chosen_kinds)
 
     def weights(self, model: nn.Module) -> dict[str, str]:
         """The weights to quantise by name, each with the reason to leave it alone, if any."""
@@ -119,7 +121,8 @@ class CompressionJob:
 
     def record(self, model: nn.Module) -> RecordedModel:
         batches = self.calibration.batches
-        return RecordedModel(model, batches[0]() if batches else self.signature.example)
+        example = batches[0]() if batches else self.signature.example
+        return RecordedModel(model, example, linear="linear" in self.chosen_kinds)
 
     def assess(
         self, changed: nn.Module, verdict: Verdict | None = None

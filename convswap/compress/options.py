@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from convswap.compress.analysis.layers import PRUNABLE
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
+from convswap.support.suggest import unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,7 @@ class CompressionOptions:
     precision: str | None = None
     calibration: Any = None
     keep: str | Iterable[str] | None = ()
+    prune_layers: str | Iterable[str] | None = ()
     mean: Any = None
     std: Any = None
     seed: int = 0
@@ -42,3 +45,14 @@ class CompressionOptions:
         if not all(isinstance(glob, str) for glob in globs):
             raise InputError(f"keep must be globs over layer names, got {self.keep!r}")
         return globs
+
+    def chosen_kinds(self) -> list[str]:
+        """Keys of PRUNABLE, from a list or from text with commas. Empty for the usual kind."""
+        given = self.prune_layers
+        names = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        typed = " ".join(str(name) for name in names if name is not None)
+        kinds = typed.lower().replace(",", " ").split()
+        for kind in kinds:
+            if kind not in PRUNABLE:
+                raise InputError(unknown("kind of layer", kind, list(PRUNABLE)))
+        return list(dict.fromkeys(kinds))

@@ -34,6 +34,7 @@ def optimize(
     calibration: Any = None,
     pattern: str | None = None,
     keep: str | Sequence[str] = (),
+    prune_layers: str | Sequence[str] = (),
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     seed: int = 0,
@@ -66,6 +67,8 @@ def optimize(
             "calibration and keep apply to pruning and int8: "
             "give prune, pattern, max_drop or precision"
         )
+    if prune_layers and not prunes:
+        raise InputError("prune_layers applies to pruning: give prune, pattern or max_drop")
     if precision is not None and (compress_rate, preserve_energy) != (None, None):
         raise InputError("int8 has no FFT: give precision or the lossy FFT options, not both")
     with plain_torch(), _reporter(progress) as reporter:
@@ -82,6 +85,7 @@ def optimize(
         }  # fmt: skip
         if prunes:
             options |= {"amount": prune, "pattern": pattern, "max_drop": max_drop}
+            options["prune_layers"] = prune_layers
         if precision is not None:
             from convswap.pipeline.int8 import optimize_int8
 

@@ -48,7 +48,7 @@ def pruning_steps(summary: PruningSummary | None) -> list[LossyStep]:
 
 def pruning_step(summary: PruningSummary) -> LossyStep:
     pattern = f", in the pattern {summary.pattern}" if summary.pattern else ""
-    description = f"{summary.sparsity:.1%} of conv weights zero{pattern}"
+    description = f"{summary.sparsity:.1%} of {summary.kinds} weights zero{pattern}"
     return LossyStep.assessed(
         PRUNING, description, summary.calibration, summary.change, summary.accuracy
     )

@@ -76,8 +76,8 @@ def centred_net():
 class Stopwatch:
     """A machine on which each weight takes a second, and `dense` layers take that share of it."""
 
-    def __init__(self, dense=None):
-        self.dense = dense or {}
+    def __init__(self, dense=None, kinds=nn.Conv2d):
+        self.dense, self.kinds = dense or {}, kinds
 
     def layers(self, model):
         return {
@@ -86,7 +86,7 @@ class Stopwatch:
                 self.dense.get(name, 1) * conv.weight.numel(),
             )
             for name, conv in model.named_modules()
-            if isinstance(conv, nn.Conv2d)
+            if isinstance(conv, self.kinds)
         }
 
     def models(self, models):

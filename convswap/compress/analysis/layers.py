@@ -22,6 +22,7 @@ from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre
 KEPT = "kept on request"
 CONSTANT = "its weights are a fixed formula"
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+PRUNABLE = {"conv2d": nn.Conv2d, "conv1d": nn.Conv1d, "linear": nn.Linear}
 
 
 @dataclass
@@ -39,15 +40,18 @@ class NamedConv:
         return self.size - int(self.conv.weight.count_nonzero())
 
 
-def pruned_kind(model: nn.Module) -> type[nn.Conv1d | nn.Conv2d]:
-    """Beside 2-D convolutions, 1-D ones are small helpers such as channel attention's."""
-    return nn.Conv2d if any(isinstance(each, nn.Conv2d) for each in model.modules()) else nn.Conv1d
+def pruned_kinds(model: nn.Module, chosen: Sequence[str] = ()) -> tuple[Any, ...]:
+    """Beside 2-D convolutions, 1-D ones are often small helpers such as channel attention's."""
+    if chosen:
+        return tuple(PRUNABLE[name] for name in chosen)
+    has_2d = any(isinstance(each, nn.Conv2d) for each in model.modules())
+    return (nn.Conv2d,) if has_2d else (nn.Conv1d,)
 
 
-def ordinary_copy(model: nn.Module, int8: bool = False) -> nn.Module:
-    """An `eval()` copy whose convolutions hold ordinary weights, with masks made permanent."""
+def ordinary_copy(model: nn.Module, int8: bool = False, chosen: Sequence[str] = ()) -> nn.Module:
+    """An `eval()` copy whose layers hold ordinary weights, with masks made permanent."""
     duplicate = plain_copy(model)
-    kind = CONVS if int8 else pruned_kind(model)
+    kind = (*pruned_kinds(model, chosen), *(CONVS if int8 else ()))
     for module in list(duplicate.modules()):
         if isinstance(module, kind):
             _make_ordinary(module)
@@ -72,15 +76,20 @@ def _make_ordinary(conv: nn.Module) -> None:
             nn.utils.remove_spectral_norm(conv, hook.name)
 
 
-def find_layers(model: nn.Module, keep: Sequence[str], int8: bool = False) -> list[NamedConv]:
+def find_layers(
+    model: nn.Module, keep: Sequence[str], int8: bool = False, chosen: Sequence[str] = ()
+) -> list[NamedConv]:
     """One layer to prune per distinct weight. A glob keeps the modules it names and all inside.
 
     With `int8`, a glob may name only layers that are quantised and not pruned.
     """
-    layers = _distinct(model, keep, (pruned_kind(model),))
-    if not layers:
+    kinds = pruned_kinds(model, chosen)
+    if not any(isinstance(module, CONVS) for module in model.modules()):
         raise InputError("the model has no Conv2d or Conv1d layer to compress")
-    _check_keep(model, keep, (*CONVS, nn.Linear) if int8 else (pruned_kind(model),), layers)
+    if not (layers := _distinct(model, keep, kinds)):
+        names = " or ".join(kind.__name__ for kind in kinds) if chosen else "Conv2d or Conv1d"
+        raise InputError(f"the model has no {names} layer to compress")
+    _check_keep(model, keep, (*CONVS, nn.Linear) if int8 else kinds, layers)
     return layers
 
 
@@ -105,10 +114,10 @@ def _distinct(model: nn.Module, keep: Sequence[str], kinds: tuple[Any, ...]) -> 
         if not isinstance(module, kinds):
             continue
         if nn.parameter.is_lazy(module.weight) or module.weight.is_meta:
-            raise InputError(f"convolution {name!r} has no weights yet; load or initialise them")
+            raise InputError(f"layer {name!r} has no weights yet; load or initialise them")
         if not torch.isfinite(module.weight).all():
             raise InputError(f"the weights of {name!r} are not all finite")
-        layer = layers.setdefault(id(module.weight), NamedConv(name, module))
+        layer = layers.setdefault(id(module.weight), NamedConv(name, _as_conv(module)))
         if _matching(name, keep):
             layer.exemption = KEPT
     trainable = any(layer.conv.weight.requires_grad for layer in layers.values())
@@ -116,6 +125,15 @@ def _distinct(model: nn.Module, keep: Sequence[str], kinds: tuple[Any, ...]) -> 
         if not layer.exemption and is_constant(layer.conv.weight, trainable):
             layer.exemption = CONSTANT
     return list(layers.values())
+
+
+def _as_conv(layer: Any) -> Any:
+    """A linear layer has the settings of a pointwise convolution. Its weight stays a matrix."""
+    if not isinstance(layer, nn.Linear):
+        return layer
+    conv = nn.Conv1d(layer.in_features, layer.out_features, 1, device="meta")
+    conv.weight = layer.weight
+    return conv
 
 
 def _check_keep(

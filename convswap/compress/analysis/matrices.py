@@ -10,8 +10,8 @@ from convswap.compress.analysis.tape import AtenCall
 
 
 def as_map(tensor: Tensor) -> Tensor:
-    """A sequence, or a Conv1d's weight, as a map of one row."""
-    return tensor if tensor.dim() == 4 else tensor[:, :, None]
+    """A sequence or a Conv1d's weight as a map of one row, and a matrix as one of a pixel."""
+    return tensor if tensor.dim() == 4 else as_map(tensor[:, :, None])
 
 
 def as_rows(weight: Tensor, groups: int) -> Tensor:

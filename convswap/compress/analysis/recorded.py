@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from convswap.compress.analysis.matrices import as_map
 from convswap.compress.analysis.outputs import float_tensors
 from convswap.compress.analysis.rough import RoughPlayback, rough_playback_suits
 from convswap.compress.analysis.tape import Playback, Slot, Tape
@@ -18,10 +20,15 @@ from convswap.support.errors import InputError
 
 
 class RecordedModel:
-    """In float32 and, if the model allows it, in the faster channels_last format."""
+    """In float32 and, if the model allows it, in the faster channels_last format.
 
-    def __init__(self, model: nn.Module, example: Batch) -> None:
+    With `linear`, linear layers are recorded as 1x1 convolutions, so that they can be pruned.
+    """
+
+    def __init__(self, model: nn.Module, example: Batch, linear: bool = False) -> None:
         self.model = plain_copy(model).float().requires_grad_(False)
+        weights = (each.weight for each in self.model.modules() if isinstance(each, nn.Linear))
+        self._filters = {id(weight): as_map(weight) for weight in weights} if linear else {}
         self._tapes: dict[str, Tape] = {}
         self._example, self._rough = example, False
         for layout in (torch.channels_last, torch.contiguous_format):
@@ -36,14 +43,15 @@ class RecordedModel:
                     raise
 
     def weight(self, layer_name: str) -> Tensor:
-        return self.model.get_submodule(layer_name).weight  # type: ignore[return-value]
+        weight: Any = self.model.get_submodule(layer_name).weight
+        return self._filters.get(id(weight), weight)
 
     def write(self, replaced: Mapping[int, Tensor], into: nn.Module) -> None:
         """Put a playback's replacements into another copy of the model, in its precision."""
         targets = _named_tensors(into)
         for name, tensor in _named_tensors(self.model).items():
-            if id(tensor) in replaced:
-                targets[name].copy_(replaced[id(tensor)])
+            if (key := id(self._filters.get(id(tensor), tensor))) in replaced:
+                targets[name].copy_(replaced[key].reshape(tensor.shape))
 
     def allow_rough_playback(self) -> None:
         """For a step whose own errors will be far larger than those of bfloat16."""
@@ -64,7 +72,10 @@ class RecordedModel:
         if tape is None:
             scratch = batch.map(Tensor.clone)
             tape = Tape(
-                self.model, scratch.tensors, lambda: float_tensors(scratch.call(self.model))
+                self.model,
+                scratch.tensors,
+                lambda: float_tensors(scratch.call(self.model)),
+                self._filters,
             )
             if tape.reusable:
                 self._tapes[key] = tape

@@ -15,7 +15,6 @@ from torch import nn
 
 from convswap.compress.analysis.frontier import Menus, Selection, Setting, fastest_within
 from convswap.compress.analysis.judges import Judge, Verdict, within
-from convswap.compress.analysis.layers import find_layers, sparsity
 from convswap.compress.analysis.stopwatch import Stopwatch
 from convswap.compress.analysis.summary import Accuracy, Search, SearchPoint
 
@@ -52,6 +51,7 @@ class Searcher(Generic[Setting]):
         original: nn.Module,
         menus: Menus[Setting],
         build: Callable[[dict[str, Setting], bool], nn.Module],
+        amount_of: Callable[[nn.Module], float],
         judge: Judge,
         stopwatch: Stopwatch,
         start: Verdict,
@@ -60,6 +60,7 @@ class Searcher(Generic[Setting]):
         self._start, self._spent = start, min(max(start.expected, 0), _MOST_SPENT * judge.limit)
         self._original, self._menus, self._build = original, menus, build
         self._judge, self._stopwatch = judge, stopwatch
+        self._amount_of = amount_of
         self._tried: list[Candidate[Setting]] = []
         self._gathered_at: list[float] = []
         self.warnings: list[str] = []
@@ -130,7 +131,7 @@ class Searcher(Generic[Setting]):
         model = self._build(selection.settings, afresh)
         verdict = self._judge.weigh(model)
         passes = within(verdict.expected, self._judge.limit)
-        amount = sparsity(find_layers(model, ()))
+        amount = self._amount_of(model)
         self._tried.append(Candidate(selection, amount, verdict, model if passes else None))
         return self._tried[-1]
 
@@ -163,7 +164,7 @@ class Searcher(Generic[Setting]):
         """The unchanged model and the best are timed. The layers' times place the others."""
         whole, saved = seconds[0], seconds[0] - seconds[-1]
         scale = saved / best.selection.seconds_saved if best else 1.0
-        start = sparsity(find_layers(self._original, ()))
+        start = self._amount_of(self._original)
         points = [
             SearchPoint(
                 start, self._start.measured, whole, 1.0, within_limit=True, chosen=saved <= 0

@@ -76,7 +76,7 @@ class Search:
 @dataclass(frozen=True)
 class PruningSummary:
     amount: float  # as requested, or as the search chose
-    sparsity: float  # share of all Conv2d weights that are zero now
+    sparsity: float  # share of all the weights of `kinds` that are zero now
     pattern: str | None
     method: str
     calibration: str  # "builtin", "folder", "data" or "none"
@@ -89,6 +89,7 @@ class PruningSummary:
     accuracy: Accuracy | None = None  # None means that accuracy has not been measured
     search: Search | None = None
     warnings: tuple[str, ...] = ()
+    kinds: str = "conv"  # of the layers, in words
 
     def to_dict(self) -> dict[str, Any]:
         # The round trip turns tuples into lists, so that this equals what a JSON file holds.

@@ -59,13 +59,20 @@ class FunctionCall:
 
 
 class Tape:
-    """The calls of `run()`, which calls `model` on `inputs` and returns the output tensors."""
+    """The calls of `run()`, which calls `model` on `inputs` and returns the output tensors.
+
+    A linear layer with `filters`, by the id of its weight, is recorded as a convolution with those.
+    """
 
     def __init__(
-        self, model: nn.Module, inputs: Sequence[Tensor], run: Callable[[], list[Tensor]]
+        self,
+        model: nn.Module,
+        inputs: Sequence[Tensor],
+        run: Callable[[], list[Tensor]],
+        filters: Mapping[int, Tensor] | None = None,
     ) -> None:
         recorder = _AtenRecorder()
-        layers = _LayerRecorder(recorder)
+        layers = _LayerRecorder(recorder, filters or {})
         self.inputs = [recorder.new_slot(tensor) for tensor in inputs]
         self.norms: dict[Slot, nn.Module] = {}  # by the slot that each one normalises
 
@@ -207,18 +214,27 @@ class _OutsideInferenceMode(TorchFunctionMode):
 
 
 class _LayerRecorder(TorchFunctionMode):
-    def __init__(self, recorder: _AtenRecorder) -> None:
+    def __init__(self, recorder: _AtenRecorder, filters: Mapping[int, Tensor]) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._filters = recorder, filters
         self.calls: dict[int, FunctionCall] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        position, result = len(self._recorder.calls), func(*args, **(kwargs or {}))
+        position = len(self._recorder.calls)
+        result = (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
         if func in _LAYERS:
             refer = self._recorder.refer
             named = {name: refer(value) for name, value in (kwargs or {}).items()}
             self.calls[position] = FunctionCall(func, refer(args), named, result.shape)
         return result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if id(weight) not in self._filters or not input.numel():
+            return F.linear(input, weight, bias)
+        images = len(input) if input.dim() > 1 else 1
+        x = input.reshape(images, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)
+        y = F.conv2d(x, self._filters[id(weight)], bias).permute(0, 2, 3, 1)
+        return y.reshape(*input.shape[:-1], -1).contiguous()
 
 
 class _AtenRecorder(TorchDispatchMode):

@@ -55,6 +55,7 @@ def prune(
     calibration: Any = None,
     pattern: str | None = None,
     keep: str | Iterable[str] = (),
+    prune_layers: str | Iterable[str] = (),
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     seed: int = 0,
@@ -69,6 +70,7 @@ def prune(
 
     `pattern="2:4"` in place of an amount keeps 2 weights of every 4 consecutive input channels.
     Layers whose names match a `keep` glob are left alone. The same `seed` gives the same result.
+    `prune_layers` names the kinds of layer to prune, among "conv2d", "conv1d" and "linear".
     """
     pruned, summary = prune_with_summary(
         model,
@@ -77,6 +79,7 @@ def prune(
         calibration=calibration,
         pattern=pattern,
         keep=keep,
+        prune_layers=prune_layers,
         mean=mean,
         std=std,
         seed=seed,
@@ -128,6 +131,7 @@ def prune_original(
             finish(job.original),
             menus,
             lambda *how: finish(pruner.candidate(*how)),
+            lambda model: sparsity(job.layers(model)),
             judge,
             stopwatch,
             following.unpruned if following else UNCHANGED,
@@ -162,6 +166,7 @@ def prune_original(
         change=change,
         accuracy=accuracy,
         search=search,
+        kinds=" and ".join(job.chosen_kinds) or "conv",
         warnings=(
             *damage_warnings(change, accuracy, "Pruning", _REMEDY),
             *job.data_warnings(calibrated=not idle),
