@@ -50,11 +50,14 @@ def measure(model: torch.nn.Module, fast: torch.nn.Module, count: int, rounds: i
     sides = [(height, width) for height in range(128, 289, 16) for width in range(128, 289, 16)]
     sides.remove((224, 224))
     *images, last = (torch.randn(1, 3, *each) for each in random.Random(0).sample(sides, count + 1))
-    for x in images:  # eager prepares each size too, which is not counted against it
-        model(x)
     last_eager = statistics.median(seconds(model, last) for _ in range(5))
     before = peak_megabytes()
-    turns = [[(seconds(model, x), seconds(fast, x)) for x in images] for _ in range(rounds)]
+
+    def turn(x: Tensor) -> tuple[float, float]:
+        model(x)  # eager prepares each size too, which is not counted against it
+        return seconds(model, x), seconds(fast, x)
+
+    turns = [[turn(x) for x in images] for _ in range(rounds)]
     by_size = list(zip(*turns, strict=True))
     slowest_calls = [
         max(ours for _, ours in pairs) / statistics.median(eager for eager, _ in pairs)
