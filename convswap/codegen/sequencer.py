@@ -3,6 +3,7 @@
 It takes the batch a few images at a time through every kernel, so that activations stay in cache.
 Either the whole team works on each pass, with a barrier after each kernel, or each thread takes
 whole passes for itself, with no barriers. Images left over from that go to the whole team.
+A thread with passes of its own takes the opening kernels, whose maps are largest, image by image.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ class Call(enum.IntEnum):
     SCRATCH_SIZE = 8  # of one thread
     YIELD = 9
     TICKS = 10  # 0, or where the first thread adds up each kernel call's clock ticks
+    OPENING_CALLS = 11
+    OPENING_BYTES = 12  # at the start of a one-image arena, for values that only those calls use
     ARRIVALS = 16  # the barrier's counter, on a cache line of its own
     TENSORS = 24  # the addresses of the caller's tensors
 
@@ -61,37 +64,60 @@ def sequencer_source(target: Target) -> str:
         arrivals_due.value += threads
         _arrive_and_wait(b, call, arrivals_due.value)
 
-    def run_passes(first: Index, end: Int, arena: Int, *, alone: bool) -> None:
-        for image in b.range(first, end, pass_size):
-            for number in b.range(call[Call.KERNEL_CALL_COUNT]):
-                started = read_ticks(b)
-                row = call[Call.KERNEL_CALLS].pointer("i64") + number * KERNEL_CALL_WORDS
-                for i in range(MAX_TENSORS):
-                    tensor, block, offset, stride = (
-                        row[2 + i * OPERAND_WORDS + word] for word in range(OPERAND_WORDS)
-                    )
-                    outside = call[Call.TENSORS + b.max(tensor, 0)] + image * stride
-                    start = b.select(tensor.equals(IN_ARENA), arena + block * pass_size, outside)
-                    tensors[2 * i], tensors[2 * i + 1] = start + offset, stride
-                images = b.integer(b.min(pass_size, end - image))
-                team = ("i64 0", "i64 1") if alone else (thread, threads)
-                kernel, constants = row[0].pointer(), row[1].pointer()
-                b.call(Value, "void", kernel, tensors, constants, images, *team, scratch)
-                if not alone:
-                    barrier()
-                with b.when((call[Call.TICKS] > 0) & thread.equals(0)):
-                    ticks = call[Call.TICKS].pointer("i64")
-                    ticks[number] = ticks[number] + (read_ticks(b) - started)
+    def passes(start: Index, end: Int) -> Iterator[tuple[Int, Index]]:
+        for first in b.range(start, end, pass_size):
+            yield first, b.min(pass_size, end - first)
+
+    def run(
+        number: Int,
+        arena: Int,
+        first: Int,
+        images: Index,
+        member: Int | None = None,
+        *,
+        alone: bool,
+    ) -> None:
+        """One kernel call, on the pass from image `first`, or on one `member` of that pass."""
+        started = read_ticks(b)
+        row = call[Call.KERNEL_CALLS].pointer("i64") + number * KERNEL_CALL_WORDS
+        for i in range(MAX_TENSORS):
+            tensor, block, offset, stride = (
+                row[2 + i * OPERAND_WORDS + word] for word in range(OPERAND_WORDS)
+            )
+            outside = call[Call.TENSORS + b.max(tensor, 0)] + first * stride
+            inside = block * pass_size
+            if member is not None:
+                outside += member * stride
+                shared = block < call[Call.OPENING_BYTES]  # by the members, one after another
+                inside = b.select(shared, block, inside + member * stride)
+            start = b.select(tensor.equals(IN_ARENA), arena + inside, outside)
+            tensors[2 * i], tensors[2 * i + 1] = start + offset, stride
+        team = ("i64 0", "i64 1") if alone else (thread, threads)
+        kernel, constants = row[0].pointer(), row[1].pointer()
+        b.call(Value, "void", kernel, tensors, constants, b.integer(images), *team, scratch)
+        if not alone:
+            barrier()
+        with b.when((call[Call.TICKS] > 0) & thread.equals(0)):
+            ticks = call[Call.TICKS].pointer("i64")
+            ticks[number] = ticks[number] + (read_ticks(b) - started)
 
     with _flushing_subnormals(b):
         with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no kernel
             barrier()
-        each = batch // threads * call[Call.PASS_PER_THREAD]
+        each = b.select(threads.equals(1), batch, batch // threads * call[Call.PASS_PER_THREAD])
         own_arena = call[Call.ARENA] + thread * call[Call.ARENA_SIZE]
-        run_passes(thread * each, (thread + 1) * each, own_arena, alone=True)
+        opening, count = call[Call.OPENING_CALLS], call[Call.KERNEL_CALL_COUNT]
+        for first, images in passes(thread * each, (thread + 1) * each):
+            for member in b.range(images):
+                for number in b.range(opening):
+                    run(number, own_arena, first, 1, member, alone=True)
+            for number in b.range(opening, count):
+                run(number, own_arena, first, images, alone=True)
         with b.when(each > 0):
             barrier()
-        run_passes(each * threads, batch, call[Call.ARENA], alone=False)
+        for first, images in passes(each * threads, batch):
+            for number in b.range(count):
+                run(number, call[Call.ARENA], first, images, alone=False)
     return b.source()
 
 

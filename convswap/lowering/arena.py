@@ -11,7 +11,9 @@ from convswap.codegen.memory import CACHE_LINE, round_up
 from convswap.codegen.sequencer import IN_ARENA
 from convswap.ir.types import ValueType
 from convswap.lowering.liveness import zone_of
-from convswap.lowering.program import Place
+from convswap.lowering.program import Arena, Place
+
+_OPENING = "opening"  # a zone
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,10 @@ def place_values(
     types: Mapping[int, ValueType],
     outside: Sequence[int],
     slices: Mapping[int, tuple[int, int]],
-    zoned: bool,
-) -> tuple[dict[int, Place], int]:
-    """Each value's place, and the arena's bytes for one image.
+    zoned: bool = False,
+    opening_calls: int = 0,
+) -> tuple[dict[int, Place], Arena]:
+    """Each value's place, and the arena that holds them.
 
     `outside` lists the values in the caller's tensors. `slices` maps a value to the larger one
     that it is part of and its byte offset there, which is how concatenation costs nothing.
@@ -49,8 +52,9 @@ def place_values(
         value: Place(number, types[value].image_bytes) for number, value in enumerate(outside)
     }
     zones = {value: zone_of(types[value]) if zoned else None for value in last_use}
+    zones |= {value: _OPENING for value, last in last_use.items() if last < opening_calls}
     live_in: dict[Hashable, dict[int, Place]] = defaultdict(dict)
-    zone_bytes = Counter[Hashable]()
+    zone_bytes = Counter[Hashable]({_OPENING: 0})  # it comes first
     for i, use in enumerate(uses):
         result, read = owner(use.output)[0], [owner(value)[0] for value in use.inputs]
         if result not in places:
@@ -85,7 +89,7 @@ def place_values(
         places[value] = Place(
             places[whole].tensor, places[whole].stride, places[whole].block, offset
         )
-    return places, zone_bytes.total()
+    return places, Arena(zone_bytes.total(), zone_bytes[_OPENING], opening_calls)
 
 
 def _first_gap(live: Mapping[int, Place], size: int) -> int:

@@ -18,7 +18,7 @@ from convswap.ir.spec import ConvSpec, Int8Call
 from convswap.kernels import registry
 from convswap.kernels.base import Built
 from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.liveness import images_in_cache
+from convswap.lowering.liveness import images_in_cache, opening, weight_bytes
 from convswap.ops.region import Region
 from convswap.support.errors import InputError
 
@@ -44,10 +44,13 @@ def layer_specs(
     """Each convolution as it is tuned and built: on the images that go through it together."""
     pass_size = min(flow.batch, images_in_cache(flow, target)) if device == "cpu" else flow.batch
     whole_batch, specs = takes_whole_batch(flow, target), {}
+    early = opening(flow, target) if device == "cpu" else set()
     for value, conv in flow.region.convs.items():
         inputs = tuple(flow.input_types(value))
         channels, height, width = inputs[0].shape
         batch = flow.batch if value in whole_batch else pass_size
+        if value in early:
+            batch = min(batch, target.threads)
         specs[value] = conv.spec((batch, channels, height, width), dtype, device)
         if layer := flow.quantized.get(value):
             specs[value] = replace(specs[value], int8=Int8Call(layer, inputs, flow.types[value]))
@@ -58,9 +61,7 @@ def takes_whole_batch(flow: Dataflow, target: Target) -> set[int]:
     """A large head, whose weights would leave the cache between passes, and what follows it."""
     convs, values, together = flow.region.convs, set(), False
     for value in flow.operations:
-        weight_bytes = math.prod(convs[value].weight_shape) if value in convs else 0
-        weight_bytes *= 1 if value in flow.quantized else 4
-        large = weight_bytes > target.l3_bytes // 2
+        large = value in convs and weight_bytes(flow, value) > target.l3_bytes // 2
         if together := flow.types[value].pixels == 1 and (large or together):
             values.add(value)
     return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 
@@ -60,11 +61,37 @@ def _zoned_bytes(flow: Dataflow) -> int:
     return most.total()
 
 
+def opening(flow: Dataflow, target: Target) -> set[int]:
+    """The first operations, whose maps would leave a core's own cache if images went together.
+
+    They end before the first weights that are large enough to gain from meeting several images.
+    """
+    if flow.batch < max(target.threads, 2):
+        return set()
+    convs, room, values, end = flow.region.convs, target.l2_bytes, list(flow.operations), 0
+    for count, (value, size) in enumerate(_working_bytes(flow).items(), 1):
+        if value in convs and weight_bytes(flow, value) > room:
+            break
+        end = count if size > room else end
+    return set(values[:end]) if end < len(values) else set()
+
+
+def weight_bytes(flow: Dataflow, value: int) -> int:
+    return math.prod(flow.region.convs[value].weight_shape) * (1 if value in flow.quantized else 4)
+
+
+def _working_bytes(flow: Dataflow) -> dict[int, int]:
+    return {value: live + flow.types[value].image_bytes for value, live in live_bytes(flow).items()}
+
+
 def images_in_cache(flow: Dataflow, target: Target) -> int:
-    """How many images' activations fit in half of the last-level cache, as a power of two."""
+    """How many images' activations fit in half of the last-level cache, as a power of two.
+
+    The opening does not count, as its images go one at a time.
+    """
     if in_zones(flow, target):
         peak = _zoned_bytes(flow)
     else:
-        peak = max(live + flow.types[value].image_bytes for value, live in live_bytes(flow).items())
+        peak = max(list(_working_bytes(flow).values())[len(opening(flow, target)) :])
     fitting = target.l3_bytes // 2 // peak
     return min(2 ** max(fitting.bit_length() - 1, 0), _MOST_IMAGES_PER_PASS)

@@ -37,6 +37,18 @@ class KernelCall:
         return words + [0] * (MAX_TENSORS * OPERAND_WORDS - len(words))
 
 
+@dataclass(frozen=True)
+class Arena:
+    """For each image of a pass. Its opening part is for values that only the opening calls use."""
+
+    size: int = 0
+    opening_size: int = 0
+    opening_calls: int = 0
+
+
+NO_ARENA = Arena()
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """The caller's tensors are numbered: its inputs, then its outputs."""
@@ -47,7 +59,7 @@ class Program:
     kernels: dict[str, Kernel]
     constants: tuple[NDArray, ...]
     calls: tuple[KernelCall, ...]
-    arena_bytes: int  # for each image of a pass
+    arena: Arena
 
     @classmethod
     def of(
@@ -55,20 +67,20 @@ class Program:
         placed: Sequence[tuple[PackedKernel, Sequence[Place]]],
         inputs: Sequence[ValueType],
         outputs: Sequence[ValueType],
-        arena_bytes: int = 0,
+        arena: Arena = NO_ARENA,
     ) -> Program:
         """Checks that every tensor of every kernel lies inside its buffer."""
         constants: list[NDArray] = []
         calls = []
         for packed, places in placed:
             for type_, place in zip(packed.kernel.tensors, places, strict=True):
-                _check_place(type_, place, [*inputs, *outputs], arena_bytes)
+                _check_place(type_, place, [*inputs, *outputs], arena.size)
             calls.append(KernelCall(packed.kernel.name, len(constants), tuple(places)))
             constants += packed.constants
         kernels = {packed.kernel.name: packed.kernel for packed, _ in placed}
         signature = tuple(inputs), tuple(outputs)
         target = placed[0][0].kernel.target
-        return cls(target, *signature, kernels, tuple(constants), tuple(calls), arena_bytes)
+        return cls(target, *signature, kernels, tuple(constants), tuple(calls), arena)
 
     @classmethod
     def alone(cls, packed: PackedKernel) -> Program:

@@ -10,7 +10,7 @@ from convswap.codegen.target import Target
 from convswap.ir.types import ValueType
 from convswap.lowering.arena import Use, place_values
 from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.liveness import in_zones
+from convswap.lowering.liveness import in_zones, opening
 from convswap.lowering.program import Program
 from convswap.ops.convert import Convert
 
@@ -66,7 +66,10 @@ def lower_stretch(
             uses.append(Use(operation.inputs, value, packed.kernel.overwrites))
             kernels.append((packed, 0, 0))
 
-    places, arena_bytes = place_values(uses, types, outside, slices, in_zones(flow, target))
+    early = opening(flow, target)
+    opening_calls = sum(use.output in early for use in uses)
+    zoned = in_zones(flow, target)
+    places, arena = place_values(uses, types, outside, slices, zoned, opening_calls)
     placed = []
     for use, (packed, skip, at) in zip(uses, kernels, strict=True):
         own = [places[value] for value in (*use.inputs, use.output)]
@@ -74,4 +77,4 @@ def lower_stretch(
         own[-1] = replace(own[-1], offset=own[-1].offset + at)
         placed.append((packed, own))
     signature = [types[v] for v in inputs], [types[v] for v in outputs]
-    return Program.of(placed, *signature, arena_bytes), [use.output for use in uses]
+    return Program.of(placed, *signature, arena), [use.output for use in uses]

@@ -35,7 +35,7 @@ _Stored = tuple[tuple[int, ...], torch.dtype]  # one image's shape in memory, an
 
 class LoadedProgram:
     def __init__(self, program: Program, store: ConstantStore | None = None) -> None:
-        self.arena_bytes, self._scratch_bytes = program.arena_bytes, program.scratch_bytes
+        self._arena, self._scratch_bytes = program.arena, program.scratch_bytes
         self._code = {name: kernel.compile() for name, kernel in program.kernels.items()}
         self._sequencer = compile_source(sequencer_source(program.target), program.target)
         self.constants = (store or ConstantStore()).place(program.constants)
@@ -114,7 +114,7 @@ class LoadedProgram:
         pass_per_thread = pass_per_thread and batch >= threads
         most = batch // threads if pass_per_thread else batch
         images_per_pass = min(images_per_pass, most) if images_per_pass > 0 else most
-        arena_size = self.arena_bytes * images_per_pass
+        arena_size = self._arena.size * images_per_pass
         arenas_size = round_up(arena_size * (threads if pass_per_thread else 1), CACHE_LINE)
         workspace = _take_workspace(arenas_size + threads * self._scratch_bytes)
         call = array.array("q", bytes(8 * Call.TENSORS))
@@ -127,6 +127,8 @@ class LoadedProgram:
         call[Call.ARENA], call[Call.ARENA_SIZE] = workspace[1], arena_size
         call[Call.SCRATCH] = workspace[1] + arenas_size
         call[Call.SCRATCH_SIZE] = self._scratch_bytes
+        call[Call.OPENING_CALLS] = self._arena.opening_calls
+        call[Call.OPENING_BYTES] = self._arena.opening_size
         call[Call.TICKS] = ticks
         call.extend([tensor.data_ptr() for tensor in tensors])
         launch(self._sequencer, call.buffer_info()[0], threads)

@@ -61,7 +61,7 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     images = _round_up(f.integer(max(bundle.planned_batch, _LEAST_ROUND)), step)
     scratch_bytes = max(launch.program.scratch_bytes for launch in launches)
     arenas = [
-        e.program.arena_bytes * (at_once(e) if e.images_per_pass else images) for e in launches
+        e.program.arena.size * (at_once(e) if e.images_per_pass else images) for e in launches
     ]
     scratch, arena = _take(size, threads * scratch_bytes), _take(size, _largest(f, arenas))
     inner = {buffer: _take(size, images * each) for buffer, each in bundle.inner_bytes.items()}
@@ -75,6 +75,8 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     for number, (launch, call) in enumerate(zip(launches, calls_of(bundle, handle), strict=True)):
         call[Call.KERNEL_CALLS] = f.data(calls_symbol(number))
         call[Call.KERNEL_CALL_COUNT] = len(launch.program.calls)
+        call[Call.OPENING_CALLS] = launch.program.arena.opening_calls
+        call[Call.OPENING_BYTES] = launch.program.arena.opening_size
         call[Call.ARENA], call[Call.YIELD] = start + arena, f.address("sched_yield")
         call[Call.SCRATCH], call[Call.SCRATCH_SIZE] = start + scratch, scratch_bytes
         for position, buffer in enumerate(launch.buffers):
@@ -134,7 +136,7 @@ def _schedule(f: Function, launch: Launch, call: Pointer, images: Int, team: Int
     pass_size = f.min(launch.images_per_pass, most) if launch.images_per_pass else most
     call[Call.BATCH], call[Call.IMAGES_PER_PASS] = images, pass_size
     call[Call.PASS_PER_THREAD] = f.select(separately, f.integer(1), f.integer(0))
-    call[Call.ARENA_SIZE], call[Call.ARRIVALS] = pass_size * launch.program.arena_bytes, 0
+    call[Call.ARENA_SIZE], call[Call.ARRIVALS] = pass_size * launch.program.arena.size, 0
 
 
 def _destructor(bundle: Bundle) -> Callee:

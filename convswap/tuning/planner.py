@@ -137,8 +137,10 @@ def _choose(call: RegionCall, flow: Dataflow, layers: dict[int, Layer]) -> tuple
 
     outside = Kind.CHANNELS_LAST if call.channels_last else Kind.NCHW
     live, leaving = live_bytes(flow), sum(flow.types[value].image_bytes for value in flow.outputs)
-    per_float = spec.batch * conversion_seconds(spec.dtype, spec.device, torch.get_num_threads())
-    conversions = [size / 4 * per_float for size in (*map(live.__getitem__, layers), leaving)]
+    per_float = conversion_seconds(spec.dtype, spec.device, torch.get_num_threads())
+    sizes = [layer.spec.batch * live[value] for value, layer in layers.items()]
+    sizes.append(layers[max(layers)].spec.batch * leaving)
+    conversions = [size / 4 * per_float for size in sizes]
     mixed = cheapest_path(contenders, conversions, outside)
     # Timed alone, PyTorch's conv does not show what it costs to break up a stretch.
     unbroken = [

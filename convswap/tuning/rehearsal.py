@@ -38,8 +38,9 @@ class Rehearsal:
         self._device, self._in_cache = spec.device, images_in_cache(flow, host_target())
         # A pass or two for each thread shows as much as a larger batch would.
         self._batch = flow.batch
-        if spec.batch < self._batch:
-            self._batch = min(self._batch, max(spec.batch, 2) * max(torch.get_num_threads(), 2))
+        if spec.device == "cpu":
+            passes = max(torch.get_num_threads(), 2)
+            self._batch = min(self._batch, max(self._in_cache, 2) * passes)
         self._layout = (
             torch.channels_last if outside is Kind.CHANNELS_LAST else torch.contiguous_format
         )

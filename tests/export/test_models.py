@@ -130,6 +130,17 @@ def test_passes_and_a_head_that_takes_the_whole_batch(
     assert [launch.images_per_pass for launch in bundles[0].launches] == [2, 0]
 
 
+def test_an_opening_that_goes_image_by_image(tmp_path, bundles, monkeypatch):
+    model = randomised(nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(2), conv()))
+    fast = forced(model, image(4))
+    (plans,) = graphs_of(fast)[0].plans
+    plans[0] = replace(plans[0], images_per_pass=3, pass_per_thread=True)
+    small_cache = replace(host_target(), l2_bytes=3000, threads=2)
+    monkeypatch.setattr(writing, "chosen_target", lambda _: small_cache)
+    assert_exports(fast, model, tmp_path, image(11))
+    assert bundles[0].launches[0].program.arena.opening_calls == 2
+
+
 @pytest.mark.parametrize("prune", [None, 0.5])
 def test_int8(prune, tmp_path, bundles):
     layers = (nn.Conv2d(3, 8, 3), nn.ReLU(), block(), nn.MaxPool2d(2), conv(groups=8))

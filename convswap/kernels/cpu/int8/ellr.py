@@ -76,7 +76,7 @@ class _SparseSteps:
             weights = np.concatenate([weights // 2, weights - weights // 2], 1)
             positions, offsets = np.tile(positions, (1, 2, 1, 1)), np.tile(offsets, 2)
         every_step = np.stack([weights, positions], 2).view(np.int32).transpose(0, 1, 4, 2, 3)
-        needed = every_step[..., 0, :].any(-1)
+        needed = np.count_nonzero(every_step[..., 0, :], -1) > 0
         self._steps = b.carry(every_step[needed])
         self._offsets = b.carry(offsets[needed.nonzero()[1]])
         self._starts = b.carry(_starts(needed))
