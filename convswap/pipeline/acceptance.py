@@ -15,8 +15,9 @@ from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
 from convswap.pipeline.baseline import fold
 from convswap.pipeline.int8_parity import check_int8
-from convswap.pipeline.parity import check_parity, distance
+from convswap.pipeline.parity import check_parity, distance, parity_inputs
 from convswap.pipeline.planning import ModelPlan
+from convswap.pipeline.shared_runs import SharedRuns, only_regions
 from convswap.pipeline.significance import measurably_faster, settled
 from convswap.pipeline.timing import time_against_baselines
 from convswap.report.data import LossyError, Parity, Timing
@@ -52,6 +53,11 @@ def rewrite_and_check(
         planned.hand_over(fast)
         return fast
 
+    def time(fast: OptimizedModel, shared: Sequence[SharedRuns | None]) -> list[Timing]:
+        return _time(
+            fast, model, fold(model, traces, examples), examples, shared, decided, progress
+        )
+
     def original(
         reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
     ) -> CheckedModel:
@@ -63,11 +69,17 @@ def rewrite_and_check(
 
     if not any(planned.plans):
         return original("it has no convolution that can be swapped")
-    fast = build(planned.exact) if planned.quantized or planned.lossy else as_planned()
+    decided, exact = forced or planned.pinned, not (planned.quantized or planned.lossy)
+    fast = as_planned() if exact else build(planned.exact)
+    timings: list[Timing] = []
+    shared: Sequence[SharedRuns | None] = [None] * len(examples)
+    if exact and examples[0].image.is_cpu and only_regions(fast):
+        shared = [SharedRuns(parity_inputs(example)) for example in examples]
+        timings = time(_warmed(fast, examples), shared)
     parities: list[Parity] = []
-    for example in examples:
+    for example, runs in zip(examples, shared, strict=True):
         progress("Checking parity", len(parities), len(examples))
-        parities.append(check_parity(fast, model, example))
+        parities.append(check_parity(fast, model, example, runs))
     if planned.quantized and all(parity.passed for parity in parities):
         fast = as_planned()
         parities = [check_int8(fast, *each) for each in zip(examples, parities, strict=True)]
@@ -84,17 +96,20 @@ def rewrite_and_check(
         return original(failure, warnings=(failure,))
     lossy = None
     if planned.lossy:
-        fast = as_planned()
+        fast = _warmed(as_planned(), examples[1:])
         change = distance(fast, model, examples[0])
-        with trial(fast):
-            for example in examples[1:]:  # timing counts on a model that has run
-                example.run(fast)
         lossy = LossyError(change.largest, change.mean)
-    decided = forced or planned.pinned
-    timings = _time(fast, model, fold(model, traces, examples), examples, decided, progress)
+    timings = timings or time(fast, shared)
     if decided or measurably_faster(timings):
         return CheckedModel(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)
+
+
+def _warmed(fast: OptimizedModel, examples: Sequence[Example]) -> OptimizedModel:
+    with trial(fast):
+        for example in examples:
+            example.run(fast)
+    return fast
 
 
 def _time(
@@ -102,6 +117,7 @@ def _time(
     eager: nn.Module,
     folded: nn.Module | None,
     examples: Sequence[Example],
+    shared: Sequence[SharedRuns | None],
     decided: bool,
     progress: Progress,
 ) -> list[Timing]:
@@ -113,8 +129,8 @@ def _time(
     def advance_again(share: float) -> None:
         progress("Timing it for longer", int(100 * share), 100)
 
-    for example in examples:
+    for example, runs in zip(examples, shared, strict=True):
         measure = partial(time_against_baselines, fast, eager, folded, example)
-        timing = measure(advance)
+        timing = measure(advance, runs=runs)
         timings.append(timing if decided else settled(timing, partial(measure, advance_again)))
     return timings

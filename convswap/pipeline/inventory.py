@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,15 +22,18 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
-from convswap.frontend.module.forward import Graph, RegionNode, RegionRun
+from convswap.frontend.module.forward import Graph, RegionNode
 from convswap.frontend.module.wrapper import assemble, graphs_of, noting_runs, plain_copy
 from convswap.ir.spec import Pair, Shape, shape_of
 from convswap.ops.region import Region
+from convswap.pipeline.shared_runs import only_regions
 from convswap.support.errors import InputError
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
 _TRANSPOSED_ARGUMENTS = (*_CONV_ARGUMENTS[:5], "output_padding", "groups", "dilation")
+# While only their shapes are wanted, regions give zeros.
+_BLANK = ContextVar("blank", default=False)
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,6 @@ class _Reference:
 
     def __init__(self, region: Region, place: int) -> None:
         self.region, self.place = region, place
-        self.blank = False  # gives zeros, at no cost
 
     def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
         try:
@@ -147,7 +149,7 @@ class _Reference:
         except InputError:
             return None
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        if self.blank:
+        if _BLANK.get():
             outputs = tuple(inputs[0].new_zeros(shapes[value]) for value in self.region.outputs)
         else:
             outputs = self.region.reference(*inputs)
@@ -178,7 +180,11 @@ class RegionInventory:
         unplanned: Any = [[[]] * count for count in self.region_counts]
         self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
         self.sites: dict[tuple[int, int], RegionSite] = {}
-        self.visits = [self._visits(example) for example in examples]
+        blank = _BLANK.set(only_regions(self.reference))
+        try:
+            self.visits = [self._visits(example) for example in examples]
+        finally:
+            _BLANK.reset(blank)
 
     def _visits(self, example: Example) -> list[RegionVisit]:
         programs = [graph.review().program for graph in graphs_of(self.reference)]
@@ -188,28 +194,12 @@ class RegionInventory:
             if p is not None
             for node in p.children()
         }
+        with trial(self.reference), noting_runs() as runs:
+            example.run(self.reference)
         visits = []
-        for node, shapes, dtype, device in self._quick_runs(example, owners) or self._runs(example):
+        for node, shapes, dtype, device in runs:
             if node in owners:  # unless the model changed its weights as it ran
                 visits.append(RegionVisit(owners[node], node.runner.place, shapes))
                 site = RegionSite(node.region, node.channels_last, dtype, device)
                 self.sites[owners[node], node.runner.place] = site
         return visits
-
-    def _runs(self, example: Example) -> list[RegionRun]:
-        with trial(self.reference), noting_runs() as runs:
-            example.run(self.reference)
-        return runs
-
-    def _quick_runs(self, example: Example, nodes: Iterable[nn.Module]) -> list[RegionRun]:
-        """In a model that is one graph, no region depends on the values that the last one gives."""
-        regions = [node.runner for node in nodes if isinstance(node, RegionNode)]
-        if not regions or any(graph.trace.path for graph in graphs_of(self.reference)):
-            return []
-        regions[-1].blank = True
-        try:
-            with contextlib.suppress(Exception):  # what follows may refuse zeros
-                return self._runs(example)
-        finally:
-            regions[-1].blank = False
-        return []

@@ -23,6 +23,7 @@ from convswap.frontend.module.forward import Graph
 from convswap.frontend.module.stand_in import Forward
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, graphs_of, plain_copy
 from convswap.pipeline.evidence import not_numbers, with_lively_weights
+from convswap.pipeline.shared_runs import SharedRuns
 from convswap.report.data import Parity
 from convswap.support.gpu import uses_tf32
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
@@ -64,12 +65,15 @@ class Difference:
         )
 
 
-def check_parity(fast: OptimizedModel, original: nn.Module, example: Example) -> Parity:
+def check_parity(
+    fast: OptimizedModel, original: nn.Module, example: Example, runs: SharedRuns | None = None
+) -> Parity:
     """In half precision and TF32 the reference is float64, and eager's own error sets the bound.
 
     Equal outputs prove something only if they are numbers, and if the input shows in them.
+    `runs` has the calls on `parity_inputs` that have already been made.
     """
-    total, seen = _compare_on_inputs(fast, original, example)
+    total, seen = _compare_on_inputs(fast, original, example, runs)
     if total.passed and (cause := not_numbers(original, seen)):
         total = replace(total, passed=False, note=cause)
     elif total.passed and not _varies(seen, total.bound):
@@ -78,7 +82,7 @@ def check_parity(fast: OptimizedModel, original: nn.Module, example: Example) ->
 
 
 def _compare_on_inputs(
-    fast: OptimizedModel, original: nn.Module, example: Example
+    fast: OptimizedModel, original: nn.Module, example: Example, runs: SharedRuns | None = None
 ) -> tuple[Difference, list[list[Tensor]]]:
     """The difference, and for each input the original's values that were compared."""
     coarse = any(
@@ -86,14 +90,16 @@ def _compare_on_inputs(
     )
     precise = plain_copy(original).double() if coarse else None
     total, seen = Difference(), []
-    for inputs in (example, *fresh_inputs(example)):
+    runs = runs or SharedRuns(parity_inputs(example))
+    for number, inputs in enumerate(runs.inputs):
         try:
-            expected = _run(original, inputs)
+            if (expected := runs.result(original, number)) is None:
+                expected = _run(original, inputs)
         except Exception:
-            if inputs is example:
+            if number == 0:
                 raise
             continue  # the model checks its input's range, say
-        whole = _judge(fast, original, precise, inputs, expected)
+        whole = _judge(fast, original, precise, inputs, expected, runs.result(fast, number))
         parts = _inner_graphs(fast, precise, inputs)
         if not whole.passed and difference(_run(original, inputs), expected).largest > whole.bound:
             whole = Difference(note=_UNREPEATABLE)
@@ -140,18 +146,23 @@ def _before_last_choice(
             _run(model, inputs)
         given.append(choices.made[-1][1] if choices.made else [])
     found = difference(*given)
-    # They may differ through an earlier tie, which `_compare` has allowed for.
+    # They may differ through an earlier tie, which `_judge` has allowed for.
     return [(found, given[1])] if found.largest <= bound else []
 
 
-def _judge(model: Any, original: Any, precise: Any, inputs: Example, expected: Any) -> Difference:
+def _judge(
+    model: Any, original: Any, precise: Any, inputs: Example, expected: Any, actual: Any = None
+) -> Difference:
     reference, bound = partial(_run, original, inputs), MODEL_TOLERANCE
     if precise is not None:
         reference = partial(_run, precise, inputs.map(_widen))
         eager, expected = expected, reference()
         own = difference(eager, expected).largest
         bound = max(bound, 2 * own if math.isfinite(own) else 0)
-    found = _compare(partial(_run, model, inputs), reference, expected, bound)
+    run = partial(_run, model, inputs)
+    found = difference(run() if actual is None else actual, expected)
+    if not found.largest <= bound:
+        found = _before_a_tie(run, reference, bound) or found
     return replace(found, bound=bound, passed=found.largest <= bound)
 
 
@@ -193,6 +204,10 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
+def parity_inputs(example: Example) -> list[Example]:
+    return [example, *fresh_inputs(example)]
+
+
 def fresh_inputs(example: Example) -> Iterator[Example]:
     """The example's values in another order, which keeps their range, then signed noise."""
     generator = torch.Generator().manual_seed(1)
@@ -214,13 +229,10 @@ def fresh_inputs(example: Example) -> Iterator[Example]:
         yield example.map(lambda tensor: draw(tensor) if tensor.dim() == rank else tensor)  # noqa: B023
 
 
-def _compare(
-    run: Callable[[], Any], run_original: Callable[[], Any], expected: Any, tolerance: float
-) -> Difference:
+def _before_a_tie(
+    run: Callable[[], Any], run_original: Callable[[], Any], tolerance: float
+) -> Difference | None:
     """Where results differ only after a choice between near-equal values, compare those values."""
-    found = difference(run(), expected)
-    if found.largest <= tolerance:
-        return found
     with _Choices() as ours:
         run()
     with _Choices() as theirs:
@@ -233,8 +245,8 @@ def _compare(
             break
         total |= difference(given, their_given)
         if difference(chosen, their_chosen).largest > 0:
-            return total if total.largest <= tolerance else found
-    return found
+            return total if total.largest <= tolerance else None
+    return None
 
 
 class _Choices(TorchFunctionMode):

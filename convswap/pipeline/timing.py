@@ -12,6 +12,7 @@ from torch import nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
+from convswap.pipeline.shared_runs import SharedRuns
 from convswap.report.data import Timing
 from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
@@ -36,10 +37,20 @@ class _Turns:
     from the faster one's times, though a real loop pays for it.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], example: Example, warm: bool) -> None:
-        inputs, self._device = example.copy(), example.image.device.type
-        self._calls = {n: partial(m, *inputs.args, **inputs.kwargs) for n, m in models.items()}
-        first = time_interleaved(self._calls, max_rounds=1, device=self._device, warm=warm)
+    def __init__(
+        self, models: Mapping[str, nn.Module], example: Example, warm: bool, runs: SharedRuns | None
+    ) -> None:
+        inputs = example.copy()
+        calls = {n: partial(m, *inputs.args, **inputs.kwargs) for n, m in models.items()}
+        if runs is not None:
+            calls = {name: partial(runs.call, model) for name, model in models.items()}
+        self._time = partial(
+            time_interleaved,
+            calls,
+            device=example.image.device.type,
+            before=None if runs is None else lambda name: runs.next_turn(models[name]),
+        )
+        first = self._time(max_rounds=1, warm=warm)
         seconds = {name: spread.median for name, spread in first.items()}
         turn = min(max(seconds.values()), _LONG_TURN)
         self._lead_in = int(turn < _CACHES_MATTER_BELOW)
@@ -54,12 +65,10 @@ class _Turns:
         done, start = len(next(iter(self.times.values())).samples), time.perf_counter()
         most = max(rounds, _ENOUGH_ROUNDS)
         if done < rounds or (self._spent < budget and done < most):
-            more = time_interleaved(
-                self._calls,
+            more = self._time(
                 budget=max(budget - self._spent, 0),
                 min_rounds=max(rounds - done, 1),
                 max_rounds=most - done,
-                device=self._device,
                 lead_in=self._lead_in,
                 repeats=self._repeats,
                 warm=True,
@@ -71,11 +80,13 @@ class _Turns:
 
 
 @contextlib.contextmanager
-def _in_turns(models: Mapping[str, nn.Module], example: Example, warm: bool) -> Iterator[_Turns]:
+def _in_turns(
+    models: Mapping[str, nn.Module], example: Example, warm: bool, runs: SharedRuns | None = None
+) -> Iterator[_Turns]:
     with contextlib.ExitStack() as stack:
         for model in models.values():
             stack.enter_context(trial(model))
-        yield _Turns(models, example, warm)
+        yield _Turns(models, example, warm, runs)
 
 
 def time_models(
@@ -96,6 +107,8 @@ def time_against_baselines(
     example: Example,
     progress: ShareDone | None = None,
     rounds: int | None = None,
+    *,
+    runs: SharedRuns | None = None,
 ) -> Timing:
     """Each model has already run on `example`. Without `rounds`, as many as the result needs."""
     models = {"eager": eager, "fast": fast} | ({} if folded is None else {"folded": folded})
@@ -108,7 +121,7 @@ def time_against_baselines(
         waiting = (seconds_kept_waiting() - waited) / (time.perf_counter() - start)
         return replace(timing, waiting=waiting)
 
-    with _in_turns(models, example, warm=example.image.is_cpu) as turns:
+    with _in_turns(models, example, example.image.is_cpu, runs) as turns:
         if rounds is None:
             timing = timing_after(_FEW_ROUNDS - turns.long, _FEW_SECONDS)
             gains = turns.times["fast"].speedup_over(turns.times["eager"]).samples

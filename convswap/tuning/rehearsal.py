@@ -68,8 +68,12 @@ class Rehearsal:
             number: functools.partial(self._run, executables[id(choices)], schedule)
             for number, (choices, schedule) in enumerate(options)
         }
+        if on_cpu := self._device == "cpu":  # where a plan's schedules all run the same code
+            for executable in executables.values():
+                self._run(executable, Schedule())
         spreads = time_interleaved(
             calls,
+            warm=on_cpu,
             budget=_BUDGET,
             min_rounds=_FEWEST_ROUNDS,
             max_rounds=_MOST_ROUNDS,

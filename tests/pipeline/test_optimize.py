@@ -40,7 +40,7 @@ def model():
 
 def pretend_speedup(monkeypatch, speedup):
     timing = Timing.of(2, Spread((speedup,) * 5), Spread((1.0,) * 5), None)
-    monkeypatch.setattr(acceptance, "time_against_baselines", lambda *args: timing)
+    monkeypatch.setattr(acceptance, "time_against_baselines", lambda *args, runs=None: timing)
 
 
 def break_folding(monkeypatch, only=lambda module: True):
@@ -114,7 +114,7 @@ def test_a_close_verdict_is_measured_for_longer(
 ):
     asked = []
 
-    def measure(fast, eager, folded, example, progress, count=5):
+    def measure(fast, eager, folded, example, progress, count=5, runs=None):
         asked.append(count)
         times = tuple(seconds / (speedup + noise * (0, -1, 1, -1, 1)[i % 5]) for i in range(count))
         return Timing.of(2, Spread((seconds,) * count), Spread(times), None)

@@ -5,8 +5,11 @@ import torch
 from torch import nn
 
 import convswap
+from convswap.frontend.module.forward import RegionNode
 from convswap.kernels import registry
+from convswap.pipeline import parity
 from convswap.runtime import constants
+from convswap.support.errors import ParityError
 from convswap.tuning import verification
 from tests.cases.graphs import assert_agrees, ran, randomised
 
@@ -54,3 +57,31 @@ def test_what_follows_the_last_region_may_refuse_zeros():
 
     x = torch.randn(1, 4, 12, 12)
     assert ran(convswap.optimize(Normalising(4, 4, 3), x, force="shift"), x) == ["shift"]
+
+
+def test_parity_compares_the_calls_that_were_timed(model, monkeypatch):
+    further = noting(monkeypatch, parity, "_run")
+    report = convswap.optimize(model, torch.randn(1, 16, 10, 10), force="shift").report
+    assert (report.parity.inputs, report.parity.note, further) == (3, "", [])
+    assert 0 < report.parity.max_error < 1e-4
+
+
+def test_an_error_on_the_last_input_alone_is_found(model, monkeypatch):
+    run = RegionNode.__call__
+
+    def wrong_if_signed(node, x):
+        return tuple(y * (1.1 if x.min() < 0 else 1) for y in run(node, x))
+
+    monkeypatch.setattr(RegionNode, "__call__", wrong_if_signed)
+    with pytest.raises(ParityError, match="failed parity"):
+        convswap.optimize(model, torch.rand(1, 16, 10, 10), force="shift")
+
+
+def test_a_model_whose_time_may_depend_on_values_is_timed_on_the_example(model, monkeypatch):
+    class Selecting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).flatten(1).topk(3).values
+
+    further = noting(monkeypatch, parity, "_run")
+    convswap.optimize(Selecting(*model), torch.randn(1, 16, 10, 10), force="shift")
+    assert len(further) == 6
