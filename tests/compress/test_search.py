@@ -11,11 +11,15 @@ from torch import nn
 import convswap
 from convswap.compress.analysis import judges
 from convswap.compress.analysis.frontier import Option, fastest_within
+from convswap.compress.analysis.layers import find_layers
+from convswap.compress.analysis.sensitivity import LEVELS
+from convswap.compress.analysis.stopwatch import LayerSeconds
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.compress.job import open_job
 from convswap.compress.options import CompressionOptions
 from convswap.compress.prune import prune_with_summary, pruner
 from convswap.compress.prune.costs import FLOAT_COSTS
+from convswap.compress.prune.menus import sparsity_menus
 from convswap.frontend.capture.inputs import example_for
 from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.planning import Preferences
@@ -181,3 +185,25 @@ def test_optimize_searches_with_real_timings():
     assert relative_error(fast(x), model(x)) <= 0.1 + 1e-4
     assert sum(point.chosen for point in fast.report.pruning.search.points) == 1
     assert "Search" in fast.report.to_text()
+
+
+def savings(dense_when_emptier):
+    """By sparsity, for a layer whose sparse kernel draws level with the dense one at 40% zeros."""
+
+    class Machine:
+        def layers(self, model):
+            density = 1 - zero_share(model)
+            dense = 0.7 if density > 0.4 else dense_when_emptier
+            return {id(model[0].weight): LayerSeconds(0.1 + density, dense)}
+
+    model = nn.Sequential(nn.Conv2d(20, 20, 1)).requires_grad_(False)
+    errors = {"0": LEVELS}
+    (menu,) = sparsity_menus(model, find_layers(model, ()), errors, Machine(), FLOAT_COSTS).values()
+    return {round(option.setting / 400, 2): option.seconds_saved for option in menu[1:]}
+
+
+@pytest.mark.parametrize("dense_when_emptier", [0.7, 1.2, math.inf])
+def test_savings_hold_where_the_dense_kernel_falls_behind_or_is_not_timed(dense_when_emptier):
+    saved = savings(dense_when_emptier)
+    assert min(saved) == 0.45
+    assert [saved[0.5], saved[0.8]] == pytest.approx([0.1, 0.4], abs=0.03)

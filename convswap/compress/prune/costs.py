@@ -26,6 +26,7 @@ class KernelCosts:
     winograd_by_map_side: Mapping[float, float]
     span: int | None = None  # of channels, if the sparse kernel needs its zeros in `Quads`
     row_winograd: float = 1.0  # for a Conv1d
+    least_sparsity: float = 0.1  # at which the built-in rules propose the sparse kernel
 
     def of(self, conv: nn.Conv1d | nn.Conv2d, pixels: float, sparsity: np.ndarray) -> np.ndarray:
         """The time of the fastest implementation at each sparsity, in dense multiply-adds."""
@@ -52,7 +53,7 @@ FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}, row
 
 
 def int8_costs(span: int) -> KernelCosts:
-    return KernelCosts(0.08, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span)
+    return KernelCosts(0.08, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span, least_sparsity=0.36)
 
 
 def interpolate(table: Mapping[float, float], at: float) -> float:

@@ -18,8 +18,9 @@ from convswap.compress.prune.costs import KernelCosts
 from convswap.compress.prune.masks import survivors
 from convswap.frontend.module.wrapper import plain_copy
 
-_TIMED_SPARSITIES = (0.5, 0.8)
+_TIMED_SPARSITIES = (0.5, 0.75)  # the built-in rules time no direct dense kernel beyond 0.8
 _OFFERED_SPARSITIES = np.arange(2, 20) / 20
+_SLOPES = (0.85, 0.3)  # the sparse time goes with a power of the density between these
 _LEAST_GAIN = 0.05  # of a layer's time; less may be the timer's noise
 
 
@@ -41,11 +42,12 @@ def sparsity_menus(
     fuller, emptier = (
         _time(model, offered, each, stopwatch, kernels) for each in _TIMED_SPARSITIES
     )
+    sparsities = _OFFERED_SPARSITIES[kernels.least_sparsity <= _OFFERED_SPARSITIES]
     menus = {layer.name: [Option(layer.zeros)] for layer in layers}
     for layer in offered:
         if layer.name not in fuller or layer.name not in emptier:
             continue
-        zeros = np.ceil(_OFFERED_SPARSITIES * layer.size).astype(int)
+        zeros = np.ceil(sparsities * layer.size).astype(int)
         zeros = np.array([layer.zeros, *zeros[(zeros > layer.zeros) & (zeros < layer.size)]])
         seconds = _seconds(fuller[layer.name], emptier[layer.name], 1 - zeros / layer.size)
         added = np.interp(zeros / layer.size, LEVELS, errors[layer.name])
@@ -85,12 +87,16 @@ def _seconds(fuller: _Timed, emptier: _Timed, densities: np.ndarray) -> np.ndarr
     """The sparse kernel's time is a line in the density. The dense one runs where it is faster."""
     dense = min(fuller.seconds.dense, emptier.seconds.dense)
     # Zeros do not change the dense time, so it shows how the machine drifted between the two.
+    comparable = math.isfinite(fuller.seconds.dense + emptier.seconds.dense)
     high, low = (
-        each.seconds.sparse * (dense / each.seconds.dense if math.isfinite(dense) else 1)
+        each.seconds.sparse * (dense / each.seconds.dense if comparable else 1)
         for each in (fuller, emptier)
     )
-    # Noise only adds time. Zeros never slow the kernel, nor save more than their share of it.
-    high, low = min(high, low * fuller.density / emptier.density), min(low, high)
+    # It also shows that a dense kernel which is far behind gets less tuning, so the fuller timing
+    # sets the level, and the other only a slope within reason. Noise only adds time.
+    steepest, flattest = ((emptier.density / fuller.density) ** power for power in _SLOPES)
+    high = min(high, emptier.seconds.sparse / steepest)
+    low = min(max(low, steepest * high), flattest * high)
     span = fuller.density - emptier.density
     slope = (high - low) / span if span else high / fuller.density
     return np.minimum(high + slope * (densities - fuller.density), dense)
