@@ -13,9 +13,15 @@ from convswap.benchmarks.comparison import Reference
 from convswap.benchmarks.engines import in_torch
 from convswap.benchmarks.engines.base import import_peer
 from convswap.benchmarks.models import peers_named
+from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.options import INT8_PEERS
+from convswap.cli.options import parse_input_size
+from convswap.compress.job import open_job
+from convswap.compress.options import CompressionOptions
 from convswap.compress.prune import prune_with_summary
+from convswap.support.progress import silent
 from tests.benchmarks.test_engines import IMAGE, Scripted, compared
+from tests.benchmarks.test_networks import NETWORKS
 from tests.cases.pruning import Net, images, write_image
 
 needs_peers = pytest.mark.skipif(
@@ -121,3 +127,18 @@ def test_one_lossy_call_serves_every_batch_size(peers, monkeypatch):
     ours = [row for row in rows if not row["peer"]]
     assert [row["implementations"] for row in ours] == [{"shift": 3}] * 2
     assert all("quantize_seconds" in row and "fastest_peer" not in row for row in ours)
+
+
+@pytest.mark.parametrize("name, size", [("audio", "1x400"), ("unet", "3x16x16")])
+def test_random_weights_are_calibrated_whatever_the_model_takes(name, size, tmp_path):
+    factory = tmp_path / "small.py"
+    factory.write_text(
+        f"import runpy\nbuild = lambda: runpy.run_path({str(NETWORKS)!r})[{name!r}](8)"
+    )
+    size, notes = parse_input_size(size), []
+    sweep = ModelSweep([1], [], 0.1, random_weights=True, size=size, precision="int8")
+    subject = sweep._named(f"{factory}:build", notes, silent)
+    options = CompressionOptions(example_inputs=subject.image, precision="int8", **subject.data)
+    with open_job(subject.model, options) as job:
+        assert job.calibration.batches[0]().image.shape[1:] == subject.image.shape[1:]
+    assert any("seeded noise" in note for note in notes) == (name == "audio")
