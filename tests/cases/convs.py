@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from convswap.codegen.target import host_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Native
@@ -120,6 +121,11 @@ def check(implementation, spec, tiling, zeros=0.5, tolerance=None):
         error = scaled_error(actual, exact(spec, weight, bias, arguments))
         assert error <= tolerance, (implementation.name, implementation.method, spec, tiling, error)
     return step
+
+
+def small_target(lanes, registers):
+    """Small caches make even these layers span several blocks and bands."""
+    return replace(host_target(), lanes=lanes, registers=registers, l1_bytes=4096, l2_bytes=32768)
 
 
 def check_every_tiling(implementation, spec, zeros=0.5, tilings=None):

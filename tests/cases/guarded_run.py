@@ -6,7 +6,6 @@ A stray access kills the process, so `test_generated_code.py` runs this as a scr
 import ctypes
 import itertools
 import mmap
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from convswap.kernels.registry import implementations, refusal
 from convswap.ops.registry import operators
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.operations import sample_maps
-from tests.cases.convs import CASES, exact, random_layer
+from tests.cases.convs import CASES, exact, random_layer, small_target
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS, typed_examples
 
@@ -88,7 +87,8 @@ def steps(target):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for target in (host_target(), replace(host_target(), lanes=8, registers=16)):
+    # The conformance tests have compiled most of the kernels for these two.
+    for target in (host_target(), small_target(lanes=8, registers=16)):
         for case, step, inputs, exactly in steps(target):
             print(case, flush=True)
             for at_end in (False, True):

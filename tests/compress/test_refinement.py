@@ -57,6 +57,7 @@ def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch
 
 
 def test_kept_layers_are_not_refined(monkeypatch):
+    reschedule(monkeypatch, steps=100, rate=0.004)
     refined, plain = with_and_without(monkeypatch, Net(blocks=4), keep="blocks.3.second")
     assert changed(refined, plain) == ["blocks.3.first.0.weight"]
 

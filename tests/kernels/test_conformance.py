@@ -8,7 +8,6 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convswap.codegen.target import host_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
@@ -16,7 +15,16 @@ from convswap.kernels.registry import implementations, refusal
 from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from tests.cases.convs import CASES, RELU, check, check_every_tiling, exact, padded, random_layer
+from tests.cases.convs import (
+    CASES,
+    RELU,
+    check,
+    check_every_tiling,
+    exact,
+    padded,
+    random_layer,
+    small_target,
+)
 
 PLAIN = ConvSpec(1, 16, 16, (9, 9), (3, 3), padding=padded(1))
 
@@ -56,9 +64,7 @@ def test_cases(implementation):
 @every_generated
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (8, 16), (4, 32), (4, 16)])
 def test_every_vector_width(implementation, lanes, registers):
-    # Small caches make even these layers span several blocks and bands.
-    target = replace(host_target(), lanes=lanes, registers=registers, l1_bytes=4096, l2_bytes=32768)
-    implementation = type(implementation)(target)
+    implementation = type(implementation)(small_target(lanes, registers))
     for spec in accepted(implementation, CASES.values()):
         check_every_tiling(implementation, spec)
 
