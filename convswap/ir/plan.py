@@ -66,6 +66,10 @@ class RegionPlan:
     in_torch: frozenset[int] = frozenset()
     quantized: Mapping[int, QuantizedLayer] = field(default_factory=dict)
 
+    @property
+    def lossy(self) -> bool:
+        return bool(self.quantized) or any(choice.lossy for choice in self.choices.values())
+
     def exact(self) -> RegionPlan:
         """This plan with every lossy option turned off. torch runs what were int8 layers."""
         floats = [value for value in self.choices if value not in self.quantized]

@@ -56,6 +56,7 @@ class _Layouts:
         self, region: Region, shapes: Sequence[Shape], quantized: Mapping[int, QuantizedLayer]
     ) -> None:
         self.shapes: dict[int, ImageShape] = {v: shape[1:] for v, shape in enumerate(shapes)}
+        self.convs = region.convs
         self.operations: dict[int, Operation] = {}
         self.channels_last: set[int] = set()
         self._converted: dict[int, int] = {}
@@ -150,7 +151,7 @@ def _choose_elements(
             wanted: Sequence[_Need] = [quantized[value].input, torch.bfloat16]
         else:
             wanted = _passed_on(operation, types[value], shapes)
-        if value not in quantized or getattr(operation, "groups", 1) > 1:
+        if value not in quantized or layouts.convs[value].groups > 1:
             read_by_vector.update(operation.inputs)
         for source, need in zip(operation.inputs, wanted, strict=False):
             needs[source].append(need)

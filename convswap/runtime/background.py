@@ -76,9 +76,11 @@ class Job(Generic[Result]):
         arguments = (work, weakref.ref(self))
         self._thread = threading.Thread(None, _run, "convswap builder", arguments, daemon=True)
         if not _closing:
-            with contextlib.suppress(RuntimeError):  # the system has no thread to spare
+            try:
                 self._thread.start()
                 _threads.add(self._thread)
+            except RuntimeError as error:  # the system has no thread to spare
+                self.failure = str(error)
 
     @property
     def running(self) -> bool:

@@ -71,6 +71,11 @@ class Executable:
                 del values[value]
         return [values[value] for value in self.flow.outputs]
 
+    @property
+    def calls_torch(self) -> bool:
+        works: list[object] = [stage.work for stage in self.stages]
+        return not all(isinstance(work, LoadedProgram) for work in works)
+
     def memory(self) -> dict[int, int]:
         """That of its programs. See `LoadedProgram.memory`."""
         works: list[object] = [stage.work for stage in self.stages]

@@ -85,14 +85,19 @@ class RegionRunner:
     """An unplanned size runs on general layers while its own kernels are built."""
 
     def __init__(
-        self, region: Region, plans: Sequence[RegionPlan], notice: SizeNotice | None = None
+        self,
+        region: Region,
+        plans: Sequence[RegionPlan],
+        notice: SizeNotice | None = None,
+        in_lossy_model: bool = False,
     ) -> None:
+        self._in_lossy_model = in_lossy_model or any(plan.lossy for plan in plans)
         self.region, self.plans, self._notice = region, tuple(plans), notice or SizeNotice()
         self._planned = {_sizes(plan.input_shapes) for plan in plans}
         self.reset()
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.region, self.plans, self._notice)
+        return type(self), (self.region, self.plans, self._notice, self._in_lossy_model)
 
     def reset(self) -> None:
         """Forget the packed weights."""
@@ -125,7 +130,7 @@ class RegionRunner:
         for x in inputs:
             if x.dtype is not ready.dtype or x.device != ready.device:
                 return None
-        if is_forked() and not ready.memory:  # its operations run in torch
+        if is_forked() and ready.executable.calls_torch:
             with fork_safe_torch():
                 return _run(ready, inputs, channels_last)
         if is_busy():
@@ -227,8 +232,8 @@ class RegionRunner:
         """A few layers in each call, as all of them take several times as long as the original."""
         if self._general_layers is not None:
             return self._general_layers
-        # The original does not round as int8 layers do, and in a forked child it would hang.
-        if blueprint.quantized or is_forked():
+        # The original would skip every region's lossy layers, and in a forked child it would hang.
+        if self._in_lossy_model or is_forked():
             self._general_layers = finish(blueprint.general_layers(target))
             return self._general_layers
         work, self._packing = self._packing or blueprint.general_layers(target), None

@@ -17,6 +17,7 @@ from torch import nn
 
 import convswap
 from convswap.codegen import compiler
+from convswap.frontend.module.wrapper import graphs_of
 from convswap.ir.plan import Choice
 from convswap.ops.region import Region
 from convswap.runtime import background, building
@@ -25,6 +26,7 @@ from convswap.runtime.constants import ConstantStore
 from convswap.runtime.runner import RegionRunner, building_at_once
 from convswap.support.threads import usable_threads
 from convswap.support.tolerance import scaled_error
+from tests.cases.graphs import Net
 from tests.cases.regions import bottleneck, conv, plan_with, tangle
 
 PLANNED = (1, 32, 14, 14)
@@ -221,6 +223,30 @@ def test_an_int8_model_rounds_alike_before_and_after_its_kernels(launches):
     assert scaled_error(in_general, in_kernels) < 2**-7 < scaled_error(model(x), in_kernels) / 4
 
 
+def test_a_float_region_does_not_send_an_int8_model_to_the_original():
+    def forward(self, x):
+        return self.b(self.a(x).cumsum(3))
+
+    model = Net(forward, a=nn.Conv2d(16, 32, 3), b=nn.Conv2d(32, 16, 1)).eval()
+    images, x = torch.randn(16, 16, 12, 12), 3 * torch.randn(1, 16, 9, 15)
+    options = {"precision": "int8", "calibration": images, "force": "shift", "keep": "b"}
+    fast = convswap.optimize(model, images[:1], **options)
+    assert len(graphs_of(fast)[0].plans) == 2
+    first = fast(x)
+    with building_at_once():
+        assert scaled_error(first, fast(x)) < 2**-7 < scaled_error(first, model(x)) / 4
+
+
+def test_a_builder_that_cannot_start_is_a_failed_build(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    runner, x = runner_for(bottleneck()), image(6)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.warns(UserWarning, match="can't start new thread"):
+        assert settle(runner, x) == {"general"}
+
+
 def test_many_threads_at_many_sizes():
     runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
     settle(runner, image(1))
@@ -241,6 +267,7 @@ def test_a_job_that_nobody_holds_is_abandoned():
 
 _SCRIPT = """
 import os, signal, sys, numpy, torch
+from tests.cases.graphs import Net
 from tests.cases.regions import bottleneck, plan_with
 from convswap.runtime.runner import RegionRunner
 
@@ -255,9 +282,14 @@ def start_building(x):
     while not runner._job:
         runner(x)
 
+plan = plan_with(region, x.shape, "shift")
+del plan.choices[2]  # which torch then runs
+mixed = RegionRunner(region, [plan])
+mixed(x)
 runner(torch.randn(1, 64, 14, 14))
 if not os.fork():  # before anything is packed for other sizes
     signal.alarm(300)
+    mixed(x)
     os._exit(not numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3))
 assert os.wait()[1] == 0
 

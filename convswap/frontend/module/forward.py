@@ -98,6 +98,8 @@ class _Review:
 class Graph(Forward):
     """A rewritten trace in the place of its module's `forward`."""
 
+    in_lossy_model = False
+
     def __init__(self, module: nn.Module, trace: Trace, plans: Plans, notices: Notices) -> None:
         super().__init__(module)
         self.trace, self.plans, self._notices = trace, plans, notices
@@ -214,7 +216,8 @@ class Graph(Forward):
         region, plans = placed.region, self.plans[index]
         if any(not set(plan.choices) <= set(region.convs) for plan in plans):
             raise InputError("the plan names convolutions that its region does not have")
-        return RegionNode(placed, RegionRunner(region, plans, self._notices.sizes))
+        runner = RegionRunner(region, plans, self._notices.sizes, self.in_lossy_model)
+        return RegionNode(placed, runner)
 
     def _warn(self, cause: str) -> None:
         name = self.trace.path or "the model"

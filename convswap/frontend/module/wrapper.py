@@ -187,12 +187,14 @@ def assemble(
     if len(plans) != len(traces) or len({trace.path for trace in traces}) != len(traces):
         raise InputError("each traced module needs one trace and one list of plans")
     notices = Notices()
+    lossy = any(plan.lossy for regions in plans for sizes in regions for plan in sizes)
     try:
         graphs = [
             kind(model.get_submodule(trace.path), trace, list(planned), notices)
             for trace, planned in zip(traces, plans, strict=True)
         ]
         for graph in graphs:
+            graph.in_lossy_model = lossy
             graph.install()
         _mark_covered_convolutions(model, graphs, notices)
         for graph in graphs:
