@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from convswap.compress.analysis import rough
-from convswap.compress.analysis.covariance import cosine_waves
+from convswap.compress.analysis.covariance import Covariance, cosine_waves
 from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.regression import Regression
 from convswap.compress.data.batches import Batch
 from convswap.compress.prune import prune_with_summary, pruner
+from convswap.compress.prune.masks import rough_survivors, survivors
 from tests.cases.pruning import Net, images, relative_error, zero_share
 
 
@@ -67,3 +68,17 @@ def test_a_model_that_bfloat16_would_spoil_stays_in_float32(bfloat16_pays):
     assert suits(Net(), images(4))
     assert not suits(nn.Conv2d(3, 4, 1), images(4) + 1000)
     assert not suits(nn.Sequential(nn.Conv2d(3, 4, 1), nn.PReLU(4)), images(4))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(1, 601), (3, 300), (2, 7)])
+def test_a_covariance_is_inverted_by_halves(groups, width):
+    samples = torch.randn(groups, width, width // 2 + 1)
+    covariance = Covariance(samples @ samples.mT / width).plus(0.05)
+    exact = covariance.blocks.double().inverse()
+    assert (covariance.inverse().blocks - exact).abs().max() < 1e-4 * exact.abs().max()
+
+
+def test_a_rough_mask_is_close_to_the_exact_one():
+    scores, allowed = torch.rand(1, 512, 512), torch.rand(1, 512, 512) > 0.2
+    rough, exact = (each(scores, allowed, 150_000) for each in (rough_survivors, survivors))
+    assert 0 < (rough != exact).float().mean() < 0.02 and not rough[~allowed].any()

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from convswap.compress.analysis.moments import product
 
+_LARGEST_SOLVED = 256
+
 
 @dataclass(frozen=True)
 class Covariance:
@@ -54,7 +56,8 @@ class Covariance:
         return replace(self, blocks=blocks)
 
     def inverse(self) -> Covariance:
-        return replace(self, blocks=torch.cholesky_inverse(torch.linalg.cholesky(self.blocks)).mT)
+        upper = _inverted(torch.linalg.cholesky(self.blocks)).mT.contiguous()
+        return replace(self, blocks=product(upper, upper))
 
     def times(self, rows: Tensor) -> Tensor:
         """`rows @ covariance`, for rows shaped `[group, row, tap]`."""
@@ -62,6 +65,19 @@ class Covariance:
             return product(rows, self.blocks)
         bent = product(by_frequency(rows, self.waves), self.blocks)
         return (self.waves.T @ bent.transpose(0, 1)).view(rows.shape)
+
+
+def _inverted(lower: Tensor) -> Tensor:
+    """By halves, so that most of the work is in products. LAPACK's inverse keeps to one thread."""
+    size, half = lower.shape[1], lower.shape[1] // 2
+    if size <= _LARGEST_SOLVED:
+        identity = torch.eye(size, dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)
+    first, second = _inverted(lower[:, :half, :half]), _inverted(lower[:, half:, half:])
+    inverse = lower.new_zeros(lower.shape)
+    inverse[:, :half, :half], inverse[:, half:, half:] = first, second
+    inverse[:, half:, :half] = -product(second, product(first.mT, lower[:, half:, :half]))
+    return inverse
 
 
 def cosine_waves(height: int, width: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ _MOST_CHANNELS = 1024  # whose correlations are measured
 _LEAST_IMPORTANCE = 0.1
 _LEAST_VARIANCE = 0.25
 _UNPREDICTABLE = 0.1  # the share of an input's variance that its neighbours are never trusted with
+_MOST_WORKERS = 4
 _JITTER = 0.03  # of the weights, to see which outputs move far more than they vary
 
 
@@ -63,7 +65,10 @@ def measure(
     reached = {name: layer for name, layer in layers.items() if layer.usable()}
     gains = [layer.gain() for layer in reached.values() if layer.gain() > 0]
     typical = float(np.median(gains)) if gains else 1.0
-    return {name: layer.sensitivity(typical) for name, layer in reached.items()}
+    # Sorting and eigenvalues use one thread each, so several layers go at once.
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS)) as pool:
+        results = pool.map(lambda layer: layer.sensitivity(typical), reached.values())
+        return dict(zip(reached, results, strict=True))
 
 
 def _output_spread(

@@ -13,6 +13,9 @@ from torch import Tensor
 from convswap.ir.quantization import QUAD
 from convswap.support.errors import InputError
 
+_STRIDE = 13  # which few rows' lengths are a multiple of
+_LEAST_SAMPLE = 16384
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -73,6 +76,15 @@ def survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
         tied = np.flatnonzero(flat == threshold)
         kept[tied[np.arange(surplus) * len(tied) // surplus]] = True
     return torch.from_numpy(kept).view(scores.shape).to(allowed.device) & allowed
+
+
+def rough_survivors(scores: Tensor, allowed: Tensor, quota: Quota) -> Tensor:
+    """Close to `survivors`. Finding the exact threshold among many scores keeps to one thread."""
+    if not isinstance(quota, int) or scores.numel() < _STRIDE * _LEAST_SAMPLE or not quota:
+        return survivors(scores, allowed, quota)
+    sample = (scores.flatten()[::_STRIDE] * allowed.flatten()[::_STRIDE]).cpu().numpy()
+    rank = (quota - 1) // _STRIDE
+    return (scores > float(np.partition(sample, rank)[rank])) & allowed
 
 
 def _in_quads(scores: Tensor, quota: Quads) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from convswap.compress.analysis.covariance import Covariance
 from convswap.compress.analysis.regression import Regression
-from convswap.compress.prune.masks import Quads, Quota, survivors
+from convswap.compress.prune.masks import Quads, Quota, rough_survivors, survivors
 
 # What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out
 # calibration photographs.
@@ -100,7 +100,8 @@ def _alternate(
             now = round(quota * share)
         elif isinstance(quota, Quads):
             now = replace(quota, zeros=round(quota.zeros * share))
-        mask = survivors(wanted.abs().mul_(weighting), allowed, now)
+        choose = survivors if done == effort.iterations else rough_survivors
+        mask = choose(wanted.abs().mul_(weighting), allowed, now)
         sparse = wanted * mask
         dual = wanted.sub_(sparse).mul_(penalty)
     return sparse, mask
