@@ -98,6 +98,7 @@ def test_the_public_names():
         ("optimize resnet50 --prune 0.5 --calibration absent", "'absent' does not exist"),
         ("optimize resnet50 --eval cli_net.py", "is a file, not a folder"),
         ("optimize resnet50 --calibration .", "no effect without --prune"),
+        ("optimize resnet50 --prune-layers linear", "no effect without --prune"),
         ("optimize resnet50 --max-drop 1", "needs --eval"),
         ("optimize resnet50 --max-drop 1 --prune 0.5 --eval .", "leave out --prune"),
         ("optimize resnet50 --prune 0.5 --mean 1,2", "--mean takes one number, or three"),
@@ -185,6 +186,12 @@ def test_pruning_options_reach_the_report():
     assert (pruning["pattern"], pruning["seed"], pruning["calibration"]) == ("2:4", 3, "folder")
     assert [layer["sparsity"] for layer in pruning["layers"]] == [0, 0.5]
     assert pruning["accuracy"]["images"] == 8 and pruning["accuracy"]["top1"]
+
+
+def test_other_kinds_of_layer_are_pruned_on_request():
+    options = "--prune 0.5 --prune-layers Conv2d,linear --calibration none --force torch"
+    pruning = report_of(f"optimize {NET} {options}")["pruning"]
+    assert (pruning["kinds"], len(pruning["layers"])) == ("conv2d and linear", 3)
 
 
 def test_lossy_fft_is_reported_apart_from_parity():
