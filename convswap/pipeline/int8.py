@@ -33,6 +33,7 @@ from convswap.tuning.precision import no_faster_in_int8
 NO_FASTER = "int8 is no faster there"
 _REMEDY = "Calibrate on images like the real ones, or keep the layers that matter in float32."
 _NAMES_SHOWN = 3
+_MUCH = 0.01  # of the arithmetic
 _IN_FLOAT32 = "in float32"
 
 
@@ -73,8 +74,10 @@ def _fastest(
         slow = no_faster_in_int8(_decisions(wide), _decisions(narrow))
         slow -= {d.weight_name for d in _decisions(narrow) if preferences.insist_on(d)}
         if slow:
-            quantized = quantized.without(weights_named(wide.planned.model, slow), NO_FASTER)
-            continue
+            mixed = quantized.without(weights_named(wide.planned.model, slow), NO_FASTER)
+            if not _refuted(slow, narrow, mixed, optimiser):
+                quantized = mixed
+                continue
         if not (reason := narrow.fast.report.kept_original):
             insisted = preferences.force is not None or narrow.planned.plan.pinned
             if insisted or _faster(narrow.fast, wide.fast, optimiser.examples):
@@ -82,6 +85,18 @@ def _fastest(
             reason = "the model as a whole was no faster in int8"
         quantized = quantized.without(quantized.layers, reason)
     return wide.fast, quantized
+
+
+def _refuted(slow: set[str], narrow: Swap, mixed: QuantizedModel, optimiser: Optimiser) -> bool:
+    """A layer's own timing may have been disturbed, so where much is at stake both models run."""
+    decisions = _decisions(narrow)
+    doubted = [each for each in decisions if each.weight_name in slow]
+    if not mixed.layers or any(each.choice.implementation == "torch" for each in doubted):
+        return False
+    at_stake, whole = (sum(d.spec.multiply_adds for d in each) for each in (doubted, decisions))
+    return at_stake >= _MUCH * whole and _faster(
+        narrow.fast, optimiser.swap(mixed.model, mixed.layers).fast, optimiser.examples
+    )
 
 
 def _faster(fast: nn.Module, exact: nn.Module, examples: Sequence[Example]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from convswap.ir.types import ValueType
 from convswap.kernels.base import Step
 from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.runtime.steps import NativeStep
+from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
 from convswap.tuning.verification import Probe
 
@@ -23,6 +25,9 @@ _FIRST_ROUNDS, _FURTHER_ROUNDS, _MOST_ROUNDS = 3, 6, 200
 # Long runs vary less, so rounds stop early once they have taken this many seconds.
 _LONG_ENOUGH = 0.2
 _STILL_IN_THE_RACE = 1.3  # times the leader's first showing
+# Signs of a stall: a share of the time spent waiting for a processor, or uneven runs.
+_MOST_WAITING, _MOST_UNEVEN = 0.2, 2.0
+_SHOWINGS = 3
 
 
 def wants_channels_last(choice: Choice | None) -> bool:
@@ -78,7 +83,7 @@ class Race:
     def run(self, budget: float) -> dict[int, float]:
         if not self._calls:
             return {}
-        first = self._time(list(self._calls), _LONG_ENOUGH, _FIRST_ROUNDS)
+        first = self._first_showing()
         seconds = {number: spread.median for number, spread in first.items()}
         finalists = [
             number
@@ -98,6 +103,19 @@ class Race:
         # The machine's speed drifts, so the others' times are moved along with the finalists'.
         drift = sum(final.values()) / sum(seconds[number] for number in finalists)
         return {number: final.get(number, own * drift) for number, own in seconds.items()}
+
+    def _first_showing(self) -> dict[int, Spread]:
+        """It is so short that one stall can cover it, and then it is repeated."""
+        showings = []
+        for _ in range(_SHOWINGS):
+            start, waited = time.perf_counter(), seconds_kept_waiting()
+            showings.append(self._time(list(self._calls), _LONG_ENOUGH, _FIRST_ROUNDS))
+            waiting = (seconds_kept_waiting() - waited) / (time.perf_counter() - start)
+            even = all(s.median <= _MOST_UNEVEN * min(s.samples) for s in showings[-1].values())
+            brief = time.perf_counter() - start < 2 * _LONG_ENOUGH
+            if not brief or (even and waiting <= _MOST_WAITING):
+                break
+        return min(showings, key=lambda each: sum(spread.median for spread in each.values()))
 
     def _time(self, numbers: list[int], budget: float, most_rounds: int) -> dict[int, Spread]:
         return time_interleaved(

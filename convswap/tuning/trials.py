@@ -26,6 +26,8 @@ from convswap.tuning.race import Race
 from convswap.tuning.verification import Probe
 
 OUT_OF_TIME = "there was no time to try it"
+# A leader that slows down by more than this was stalled, and its rivals may not have been.
+_MOST_DRIFT = 1.5
 
 
 def try_implementations(
@@ -154,7 +156,8 @@ class Contest:
         seconds, scale = race.run(budget), 1.0
         if leader and leader.seconds:
             heat.pop()
-            scale = leader.seconds / (seconds.pop(len(heat), 0) or leader.seconds)
+            again = seconds.pop(len(heat), 0) or leader.seconds
+            scale = max(leader.seconds / again, 1 / _MOST_DRIFT)
         for number, own_seconds in seconds.items():
             heat[number] = replace(heat[number], seconds=own_seconds * scale)
         self.trials += heat

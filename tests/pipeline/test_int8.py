@@ -95,16 +95,19 @@ def test_the_users_measure_sees_rounded_inputs():
     assert "Quantising has damaged the model" in fast.report.quantization.warnings[0]
 
 
-def test_a_layer_that_gains_nothing_keeps_its_own_weights(monkeypatch):
+@pytest.mark.parametrize("refuted", [False, True])
+def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
     def slow(wide, narrow):
         return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.int8}
 
     monkeypatch.setattr(int8, "no_faster_in_int8", slow)
     monkeypatch.setattr(int8.Preferences, "insist_on", lambda *_: False)
+    monkeypatch.setattr(int8, "_faster", lambda *_: refuted)
     model = Net(blocks=1)
     fast = in_int8(model)
-    assert fast.report.quantization.float_layers() == {int8.NO_FASTER: ["stem.0"]}
-    assert torch.equal(fast.stem[0].weight, model.stem[0].weight)
+    expected = {} if refuted else {int8.NO_FASTER: ["stem.0"]}
+    assert fast.report.quantization.float_layers() == expected
+    assert torch.equal(fast.stem[0].weight, model.stem[0].weight) != refuted
 
 
 def test_the_exact_model_is_returned_if_int8_is_no_faster(monkeypatch):

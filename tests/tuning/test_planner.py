@@ -188,8 +188,9 @@ def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
     assert tried == [["channels", "strips"], ["channels", "strips", "strips", "strips"]]
 
 
-def test_a_later_heat_is_put_on_the_first_ones_scale(monkeypatch):
-    showings = iter([{0: 4.0}, {0: 6.0, 1: 12.0}])  # the machine has become three times slower
+@pytest.mark.parametrize(("leader_again", "expected"), [(5.0, 4.8), (2.0, 12.0), (400.0, 4.0)])
+def test_a_later_heat_follows_drift_but_not_a_stall(leader_again, expected, monkeypatch):
+    showings = iter([{0: 4.0}, {0: 6.0, 1: leader_again}])
     monkeypatch.setattr(trials.Race, "run", lambda race, budget: next(showings))
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
@@ -198,7 +199,20 @@ def test_a_later_heat_is_put_on_the_first_ones_scale(monkeypatch):
         for _ in range(2):
             contest.enter(contest.untried[:1], pool)
             contest.judge()
-    assert [trial.seconds for trial in contest.trials] == [4.0, 2.0]
+    assert [trial.seconds for trial in contest.trials] == pytest.approx([4.0, expected])
+
+
+def test_a_stalled_first_showing_is_repeated(monkeypatch):
+    showings = iter([(9.0, 3.0, 8.0), (1.0, 1.1, 1.2)])
+    monkeypatch.setattr(trials.Race, "_time", lambda *_: {0: Spread(next(showings))})
+    monkeypatch.setattr("convswap.tuning.race.seconds_kept_waiting", lambda: 0.0)
+    op = conv((0,), 16, 16)
+    spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
+    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}})
+    with CompilerPool(1) as pool:
+        contest.enter(contest.untried[:1], pool)
+        contest.judge()
+    assert [trial.seconds for trial in contest.trials] == [1.1]
 
 
 def distinct_sources(count):
