@@ -74,7 +74,7 @@ def test_a_model_that_bfloat16_would_spoil_stays_in_float32(bfloat16_pays):
 def test_a_covariance_is_inverted_by_halves(groups, width):
     samples = torch.randn(groups, width, width // 2 + 1)
     covariance = Covariance(samples @ samples.mT / width).plus(0.05)
-    exact = covariance.blocks.double().inverse()
+    exact = torch.linalg.cholesky(covariance.blocks.double()).cholesky_inverse()
     assert (covariance.inverse().blocks - exact).abs().max() < 1e-4 * exact.abs().max()
 
 

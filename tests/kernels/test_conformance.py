@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import Generated
+from convswap.kernels.cpu.pixel_lanes.implementation import Strips
 from convswap.kernels.registry import implementations, refusal
 from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
@@ -187,4 +188,5 @@ def test_transforms_decline_above_the_memory_bound(name):
 
 def test_a_kernel_too_large_for_its_offsets_is_declined():
     wide = ConvSpec(1, 1, 1, (300, 300), (201, 201))
-    assert all("16-bit" in each.decline(wide) for each in GENERATED if each.method == "strips")
+    reasons = [each.decline(wide) for each in GENERATED if isinstance(each, Strips)]
+    assert reasons and all("16-bit" in reason for reason in reasons)
