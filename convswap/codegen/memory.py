@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
-from functools import cache
 
 import numpy as np
 import torch
@@ -34,18 +32,6 @@ def allocate(size: int) -> NDArray[np.uint8]:
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return _aligned(np.frombuffer(pages, np.uint8), HUGE_PAGE, size)
-
-
-def advise_huge_pages(address: int, size: int) -> None:
-    """A large new tensor otherwise spends as long in page faults as a kernel takes to fill it."""
-    first, end = round_up(address, HUGE_PAGE), (address + size) // HUGE_PAGE * HUGE_PAGE
-    if first < end and hasattr(mmap, "MADV_HUGEPAGE"):
-        _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_HUGEPAGE)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def gather(arrays: list[NDArray]) -> list[NDArray]:

@@ -13,19 +13,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.codegen.compiler import compile_source
-from convswap.codegen.memory import CACHE_LINE, advise_huge_pages, allocate, round_up
+from convswap.codegen.memory import CACHE_LINE, allocate, round_up
 from convswap.codegen.sequencer import Call, sequencer_source
 from convswap.ir.types import ValueType
 from convswap.lowering.program import KernelCall, Place, Program
 from convswap.runtime.clock import seconds_per_tick
 from convswap.runtime.constants import ConstantStore, blocks_of
 from convswap.runtime.launch import launch, yield_address
+from convswap.runtime.outputs import new_output, release_outputs
 from convswap.support.errors import InputError
 from convswap.support.threads import usable_threads
 
-_CPU = torch.device("cpu")
-# Allocators keep and reuse smaller blocks.
-_FRESHLY_MAPPED_BYTES = 32 * 2**20
 _KERNEL_BYTES = 2**16  # about what a loaded kernel takes
 # Idle workspaces, shared by all programs. A call takes one, so concurrent calls never share.
 _workspaces: list[tuple[NDArray[np.uint8], int]] = []
@@ -80,14 +78,7 @@ class LoadedProgram:
         )
 
     def new_outputs(self, batch: int) -> list[Tensor]:
-        outputs = [
-            torch.empty(batch, *shape, dtype=element, device=_CPU)
-            for shape, element in self._outputs
-        ]
-        for output in outputs:
-            if output.nbytes >= _FRESHLY_MAPPED_BYTES:
-                advise_huge_pages(output.data_ptr(), output.nbytes)
-        return outputs
+        return [new_output((batch, *shape), element) for shape, element in self._outputs]
 
     def profile(
         self, tensors: Sequence[Tensor], images_per_pass: int = 0, pass_per_thread: bool = False
@@ -160,7 +151,8 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def release_workspaces() -> None:
-    """Give back the arenas that no call is using."""
+    """Give back the arenas that no call is using, and the memory of dropped results."""
+    release_outputs()
     _workspaces.clear()
 
 

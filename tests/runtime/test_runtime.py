@@ -16,7 +16,7 @@ from convswap.ir.plan import Choice
 from convswap.ops.pool import Pool
 from convswap.ops.rearrange import Rearrange
 from convswap.ops.region import Region
-from convswap.runtime import launch
+from convswap.runtime import launch, outputs
 from convswap.runtime import runner as runner_module
 from convswap.runtime.runner import RegionRunner
 from convswap.support.tolerance import scaled_error
@@ -96,6 +96,20 @@ def test_outputs_are_never_reused(block):
     kept = first.clone()
     block(torch.randn(SHAPE))
     assert torch.equal(first, kept)
+
+
+def test_a_large_output_takes_only_memory_that_nothing_holds(block, monkeypatch):
+    monkeypatch.setattr(outputs, "_FRESHLY_MAPPED_BYTES", 1)
+    x = torch.randn(SHAPE)
+    (first,) = block(x)
+    address, view, kept = first.data_ptr(), first[0, 1].numpy(), first[0, 1].clone()
+    assert first._base is None
+    del first
+    (second,) = block(-x)
+    assert second.data_ptr() != address and (view == kept.numpy()).all()
+    del view
+    assert block(x)[0].data_ptr() == address
+    assert_right(block, 2 * x)
 
 
 def test_unaligned_and_channels_last_inputs(block):
