@@ -56,9 +56,10 @@ def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> N
         own = [row for row in rows if row["peer"] == peer]
         points = [(row["kl_divergence"], row["batch"] / row["seconds"]) for row in own]
         plot.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker)
-        names: dict[tuple[float, int], list[str]] = {}  # points that coincide share a label
+        names: dict[tuple[float, float], list[str]] = {}  # points that overlap share a label
         for row, (x, y) in zip(own, points, strict=True):
-            names.setdefault((round(x, 3), round(y)), []).append(row["engine"])
+            near = (at for at in names if abs(at[0] - x) < 1e-3 and abs(at[1] / y - 1) < 0.1)
+            names.setdefault(next(near, (x, y)), []).append(row["engine"])
         for point, engines in names.items():
             offset = (6, -6 if peer else 0)
             plot.annotate(
