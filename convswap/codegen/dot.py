@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convswap.codegen.target import Target
 from convswap.codegen.values import Integers, Pointer
@@ -50,13 +50,13 @@ def load_span(address: Pointer) -> Integers:
 def pick(span: Integers, positions: Integers) -> Integers:
     """For each byte of `positions`, that byte of what `load_span` gave."""
     b, positions = span.builder, positions.regrouped(8)
-    name = b.target.x86_intrinsic("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512")
     if picking_span(b.target) == 64:
-        name = "llvm.x86.avx512.permvar.qi.512"
-    elif not b.target.x86:
-        name = "llvm.aarch64.neon.tbl1.v16i8"
-    if name:
-        return b.call(Integers, span.type, name, span, positions)
+        return b.call(Integers, span.type, "llvm.x86.avx512.permvar.qi.512", span, positions)
+    if not b.target.x86:
+        return b.call(Integers, span.type, "llvm.aarch64.neon.tbl1.v16i8", span, positions)
+    names = ("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512")
+    if (picked := _x86(b.target, names, 8, span, positions)) is not None:
+        return picked
     picked = span
     for lane in range(span.count):
         position = b.assign(f"extractelement {positions}, i32 {lane}")
@@ -88,10 +88,10 @@ def _vnni(name: str, sums: Integers, inputs: Integers, weights: Integers) -> Int
 
 
 def _pair_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
-    b = sums.builder
     names = ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
-    if name := b.target.x86_intrinsic(*names):
-        return sums + b.call(Integers, sums.type, name, inputs.regrouped(8), weights.regrouped(8))
+    pairs = _x86(sums.builder.target, names, 16, inputs.regrouped(8), weights.regrouped(8))
+    if pairs is not None:
+        return sums + pairs
     pairs = _plain(inputs, weights, 8, 2, False)
     return sums + pairs.intrinsic("smin", 2**15 - 1).intrinsic("smax", -(2**15)).resized(16)
 
@@ -101,10 +101,9 @@ def _pair_words(sums: Integers, inputs: Integers, weights: Integers) -> Integers
 
 
 def _word_pairs(inputs: Integers, weights: Integers) -> Integers:
-    b = inputs.builder
-    if name := b.target.x86_intrinsic("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"):
-        return b.call(Integers, b.zeros().type, name, inputs.regrouped(16), weights.regrouped(16))
-    return _plain(inputs, weights, 16, 2, True)
+    names = ("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
+    pairs = _x86(inputs.builder.target, names, 32, inputs.regrouped(16), weights.regrouped(16))
+    return _plain(inputs, weights, 16, 2, True) if pairs is None else pairs
 
 
 def _signed_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
@@ -113,6 +112,23 @@ def _signed_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Intege
         return sums + _plain(inputs, weights, 8, 4, True)
     operands = (weights.regrouped(8), inputs.regrouped(8))
     return b.call(Integers, sums.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *operands)
+
+
+def _x86(
+    target: Target, names: tuple[str, str, str], width: int, *operands: Integers
+) -> Integers | None:
+    """An instruction whose halves are independent, on halves if the processor's is narrower."""
+    if name := target.x86_intrinsic(*names):
+        result = f"<{32 * target.lanes // width} x i{width}>"
+        return operands[0].builder.call(Integers, result, name, *operands)
+    if target.lanes == 4:
+        return None
+    narrower, half = replace(target, lanes=target.lanes // 2), operands[0].count // 2
+    low, high = (
+        _x86(narrower, names, width, *(each.shuffle(lanes) for each in operands))
+        for lanes in (range(half), range(half, 2 * half))
+    )
+    return None if low is None else low.shuffle(range(2 * low.count), high)
 
 
 def _plain(inputs: Integers, weights: Integers, width: int, terms: int, signed: bool) -> Integers:
