@@ -51,7 +51,8 @@ _latest: deque[MachineCode] = deque(maxlen=128)
 
 
 def _key(source: str, target: Target) -> str:
-    machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, target.features)
+    features = _features(target)
+    machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, features)
     return f"{machine_key}\n{source}"
 
 
@@ -101,7 +102,7 @@ def linked_object(
     with _lock:
         _initialise()
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu="x86-64" if target.x86 else "generic", features=target.features, **_LINKED_OPTIONS
+            cpu="x86-64" if target.x86 else "generic", features=_features(target), **_LINKED_OPTIONS
         )
         context = llvm.create_context()
         whole = _optimised("", machine, context)
@@ -123,8 +124,13 @@ def _initialise() -> None:
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, **_CODE_OPTIONS
+        cpu=target.cpu, features=_features(target), **_CODE_OPTIONS
     )
+
+
+def _features(target: Target) -> str:
+    """LLVM would split `vpdpwssd` in two for its latency, which a block's many sums hide."""
+    return target.features + ",+fast-dpwssd" * (target.dot == "vnni")
 
 
 def _optimised(

@@ -50,6 +50,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def issue_bound(self) -> bool:
+        """Whether a loop's other instructions delay its products. Zen has slots to spare."""
+        return self.x86 and not self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 

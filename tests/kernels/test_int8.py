@@ -105,7 +105,19 @@ def test_ellr_ends_each_run_of_16_bit_sums_before_it_overflows(sign, largest):
 def test_small_maps_leave_out_the_padding(stride, dilation):
     geometry = ((3, 3), (stride, stride), padded(dilation), (dilation, dilation))
     spec = ConvSpec(3, 8, 64, (5 * stride, 7 * stride), *geometry)
-    check(Int8Shift(TARGETS["avx512-vnni"]), int8_layer(spec, signed=False))
+    implementation, layer = Int8Shift(TARGETS["avx512-vnni"]), int8_layer(spec, signed=False)
+    whole_rows = [{**each, "pixels": 7} for each in implementation.tilings(spec, 1.0)]
+    implementation.tilings = lambda *_: whole_rows
+    check(implementation, layer)
+
+
+@pytest.mark.parametrize(("cpu", "from_memory"), [("znver4", True), ("icelake-server", False)])
+def test_only_zen_multiplies_weights_straight_from_memory(cpu, from_memory):
+    implementation = Int8Shift(replace(named_target("avx512-vnni"), cpu=cpu))
+    layer = int8_layer(ConvSpec(1, 64, 64, (14, 14), (1, 1)), torch.uint8)
+    tiling = implementation.tilings(layer[0], 1.0)[0]
+    text = assembly(implementation.build(*layer[:3], tiling).kernel.source, implementation.target)
+    assert bool(re.search(r"vpdpbusd\s.*\(", text)) == from_memory
 
 
 @pytest.mark.parametrize("kind", [Int8Shift, Int8Ellr])
@@ -185,4 +197,5 @@ def test_each_target_has_its_own_instructions(kind, name, instruction):
     built = implementation.build(spec, weight, bias, implementation.tilings(spec, 1.0)[0])
     text = assembly(built.kernel.source, implementation.target)
     assert re.search(instruction, text)
+    assert "vnni" not in name or "vpmaddwd" not in text
     assert not re.search(r"^\s+(callq?|bl)\s", text, re.MULTILINE)

@@ -43,13 +43,16 @@ def narrow_sums(sums: Sums) -> Iterator[Sums]:
 
 
 def unrolling(sums: Sums, steps: int) -> int:
-    """A divisor of `steps`. A large block gains nothing from it."""
-    return math.gcd(steps, 4) if len(sums) * len(sums[0]) <= _SMALL_BLOCK else 1
+    """A divisor of `steps`. A large block gains little from it."""
+    if len(sums) * len(sums[0]) <= _SMALL_BLOCK:
+        return math.gcd(steps, 4)
+    return math.gcd(steps, 2) if sums[0][0].value.builder.target.issue_bound else 1
 
 
 def block_length(count: int, vectors: int, most: int, target: Target) -> int:
     """How many of `count` pixels or tiles to take together, so that least is wasted."""
-    held = vectors - (vectors > 2 and target.x86)  # x86 multiplies straight from memory
+    # x86 can multiply straight from memory, though that may be issued as two instructions.
+    held = vectors - (vectors > 2 and target.x86 and not target.issue_bound)
     most = max(min((_free_registers(target) - held) // vectors, most, count), 1)
     return best_length(count, most)
 
