@@ -26,7 +26,8 @@ from convswap.pipeline.swap import PlannedModel
 
 IN_PYTORCH = "it runs in PyTorch, or not at all"
 OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
-_RETREATS = (1.0, 0.6, 0.3)  # of the error that quantising may cause
+# Of the last attempt's error. If it only failed a count, that was probably chance.
+_GENTLE_RETREATS, _STEEP_RETREATS = (0.92,) * 3, (0.55,) * 2
 
 
 class Int8Step:
@@ -45,14 +46,20 @@ class Int8Step:
 
     def fit_unpruned(self, judge: Judge) -> bool:
         """Leaves more and more layers in float32. False if int8 is over the limit even so."""
-        for share in _RETREATS:
-            self._most_error = share * MOST_ERROR
+        gentle, steep = list(_GENTLE_RETREATS), list(_STEEP_RETREATS)
+        while True:
             quantized = self._quantize(self._job.original)
+            if self._most_error < MOST_ERROR and not quantized.layers:
+                break
             verdict = judge.weigh(simulation := self._simulate(quantized))
-            if within(verdict.expected, judge.limit) and not judge.confirm(simulation, verdict)[1]:
+            promising = within(verdict.expected, judge.limit)
+            if promising and not judge.confirm(simulation, verdict)[1]:
                 self._unpruned, self.unpruned = quantized, verdict
                 self._confirmed = quantized, verdict
                 return True
+            if not (retreats := gentle if promising and gentle else steep):
+                break
+            self._most_error = retreats.pop() * min(self._most_error, quantized.error)
         self._exemptions = {name: why or OVER_THE_LIMIT for name, why in self._exemptions.items()}
         return False
 

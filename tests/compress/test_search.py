@@ -106,18 +106,19 @@ def test_the_search_confirms_on_held_back_images(labelled):
     assert summary.accuracy.agreement == pytest.approx(agreement) and agreement >= 0.85
 
 
-def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch):
+@pytest.mark.parametrize(("refusals", "least_share"), [(1, 0.92), (3, 0.8), (4, 0)])
+def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch, refusals, least_share):
     confirm, amounts = judges.DataJudge.confirm, []
 
     def refuse_the_first(self, model, verdict):
         amounts.append(zero_share(model))
-        accuracy, objection = confirm(self, model, verdict)
-        return accuracy, objection if amounts[1:] else "lost too much"
+        accuracy, _ = confirm(self, model, verdict)
+        return accuracy, "" if amounts[refusals:] else "lost too much"
 
     monkeypatch.setattr(judges.DataJudge, "confirm", refuse_the_first)
     model, x, labels = centred_net()
     _, summary = search(model, 15, eval_data=[(x, labels)])
-    assert 0 < summary.amount < amounts[0]
+    assert least_share * amounts[0] < summary.amount < amounts[0]
     assert any("lost too much, so it was rejected" in each for each in summary.warnings)
 
 
@@ -137,6 +138,15 @@ def test_few_labels_cannot_hide_a_large_divergence():
         model[0].weight *= 0.1
         verdict = judge.weigh(model)
     assert verdict.measured == 0 and verdict.expected > 1
+
+
+def test_a_large_divergence_on_the_held_back_images_is_an_objection():
+    scores = torch.tensor(([[0.01, 0]] * 4 + [[4.0, 0]] * 4) * 8)  # the search sees the ties
+    with judging(scores, torch.zeros(64), 1) as (judge, model):
+        model[0].weight *= 0.1
+        verdict = judge.weigh(model)
+        assert verdict.expected < 0.1
+        assert "was expected to lose" in judge.confirm(model, verdict)[1]
 
 
 @pytest.mark.parametrize(("count", "passes"), [(64, True), (1600, False)])

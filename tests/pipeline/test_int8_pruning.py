@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from convswap.compress.analysis.covariance import cosine_waves
+from convswap.compress.analysis.judges import MeasureJudge
 from convswap.compress.analysis.regression import Regression
 from convswap.compress.analysis.stopwatch import LayerSeconds
 from convswap.compress.job import open_job
@@ -91,6 +92,20 @@ def test_a_limit_too_tight_for_int8_leaves_float32(zeros_pay):
     assert not int8_names(fast)
     assert int8_step.OVER_THE_LIMIT in fast.report.quantization.float_layers()
     assert -measure(fast) <= 1e-5
+
+
+def test_a_count_that_fails_by_chance_costs_int8_little_of_its_error(monkeypatch, zeros_pay):
+    results, quantize = [], Quantizer.quantize
+    objections = iter(["lost too much"])
+    monkeypatch.setattr(MeasureJudge, "confirm", lambda *_: (None, next(objections, "")))
+    monkeypatch.setattr(
+        Quantizer, "quantize", lambda *a: results.append(quantize(*a)) or results[-1]
+    )
+    model = Net(width=16, blocks=3)
+    in_int8(model, max_drop=1, evaluate=closeness(model))
+    refused, accepted = results[:2]
+    assert 0.6 * refused.error < accepted.error < refused.error
+    assert len(accepted.layers) >= len(refused.layers) - 2
 
 
 def test_after_pruning_the_data_is_not_passed_over_again(monkeypatch):

@@ -99,6 +99,9 @@ class DataJudge:
         for images, comparison in (("the held-back", held_back), ("all", verdict.comparison)):
             if not within(drop := self._drop(comparison), self.limit):
                 return accuracy, f"lost {drop:.2f} points on {images} images"
+        # Among many candidates, one would pass the counts by luck.
+        if not within(expected := self._expected(verdict.comparison), self.limit):
+            return accuracy, f"was expected to lose {expected:.2f} points on more images"
         return accuracy, ""
 
     def _drop(self, comparison: Comparison) -> float:

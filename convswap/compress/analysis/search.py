@@ -25,7 +25,8 @@ _MOST_SPENT = 0.7  # of the limit, that counts as gone before any layer is chang
 _LONGEST_STEP = 8.0
 _CAUTION = 0.85  # the power of each step, as losses grow a little faster than the error
 _TRIES, _TRIES_WHILE_NONE_PASSES = 4, 8
-_RETREATS = (0.7, 0.7, 0.5, 0.25)  # of the error, after each failed confirmation
+# Of the error, after each failed confirmation. Near the limit a count often fails by chance.
+_RETREATS = (0.88, 0.88, 0.88, 0.7, 0.5, 0.25)
 # Statistics make up for the errors that they were gathered with. This factor away, they are stale.
 _FAR = 1.5
 _MOST_GATHERINGS = 2  # unless the search has yet to find a model that passes
@@ -154,7 +155,7 @@ class Searcher(Generic[Setting]):
                 fallback = self._best()
                 if fallback and fallback.selection.error >= retreat * error:
                     break
-                if (latest := self._try(error)) is None or latest.model is not None:
+                if (latest := self._try(error)) and latest.model is not None:
                     break
         return None, None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -39,6 +39,7 @@ class QuantizedModel:
     layers: dict[str, QuantizedLayer]  # by the name of the weight
     exemptions: dict[str, str]  # why each other weight is as it was
     source: nn.Module
+    error: float = 0.0  # from `quantize`, which would choose otherwise if allowed any less
 
     def without(self, names: Iterable[str], reason: str) -> QuantizedModel:
         """With these layers back in float32, and their weights as they were."""
@@ -116,11 +117,11 @@ class Quantizer:
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
             result = _assemble(self._source, self._round(forms), self._exemptions | sensitive)
             error = self._error(result.simulation())
+            predicted = sum(harms[name][run] for name, run in forms.items())
             if error is None or error <= most_error:
                 break
-            predicted = sum(harms[name][run] for name, run in forms.items())
             most_harm = 0.8 * predicted * (most_error / error) ** 2
-        return result
+        return replace(result, error=max(error or 0, math.sqrt(predicted)))
 
     def quantize_all(self) -> QuantizedModel:
         """Every layer in its fastest form, for timing weights whose accuracy means nothing."""
