@@ -17,7 +17,6 @@ import typer
 from torch import nn
 
 import convswap
-from convswap.benchmarks.peak import peak_probe
 from convswap.benchmarks.weights import enliven, prune_uniformly
 from convswap.cli import options
 from convswap.cli.bench.output import Row, print_notes, print_table, shown
@@ -29,6 +28,7 @@ from convswap.lowering.layers import density_of
 from convswap.models import load_model
 from convswap.ops.conv import Conv
 from convswap.support.timer import time_interleaved
+from convswap.tuning.peak import peak_probe
 
 
 def main(

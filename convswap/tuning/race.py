@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from convswap.codegen.memory import gather
+from convswap.codegen.target import Target, host_target
 from convswap.ir.plan import Choice
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
@@ -19,6 +20,7 @@ from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.runtime.steps import NativeStep
 from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
+from convswap.tuning.peak import peak_probe
 from convswap.tuning.verification import Probe
 
 _FIRST_ROUNDS, _FURTHER_ROUNDS, _MOST_ROUNDS = 3, 6, 200
@@ -28,6 +30,7 @@ _STILL_IN_THE_RACE = 1.3  # times the leader's first showing
 # Signs of a stall: a share of the time spent waiting for a processor, or uneven runs.
 _MOST_WAITING, _MOST_UNEVEN = 0.2, 2.0
 _SHOWINGS = 3
+_WARM_UP_REPEATS = 50_000  # about 0.1 ms
 
 
 def wants_channels_last(choice: Choice | None) -> bool:
@@ -137,6 +140,13 @@ class Race:
         self._since_eviction.add(number)
         for activations in self._tensors[number]:  # the layer before has only just written these
             activations.max() if activations.dtype == torch.uint8 else activations.sum()
+        _warm_up(host_target())()
+
+
+@functools.cache
+def _warm_up(target: Target) -> Callable[[], object]:
+    """After a pause, Intel's cores run wide products at a fraction of their speed for a while."""
+    return peak_probe(_WARM_UP_REPEATS, target)[0]
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,6 +1,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from convswap.support import cache
 from convswap.support.errors import InputError, ParityError
 from convswap.support.timer import Spread, time_interleaved
 from convswap.support.tolerance import scaled_error
-from convswap.tuning import layer, search, trials
+from convswap.tuning import layer, race, search, trials
 from convswap.tuning.layouts import Kind, cheapest_path
 from convswap.tuning.planner import RegionCall, plan_regions
 from convswap.tuning.rules.ruleset import load_rules
@@ -245,3 +246,18 @@ def test_workers_that_cannot_work_cost_only_time(python, monkeypatch):
             pool.submit(source, host_target())
         pool.finish()
     assert all(compiler.is_compiled(source, host_target()) for source in sources)
+
+
+def test_no_run_meets_vector_units_that_an_eviction_has_let_go_cold(monkeypatch):
+    events, ballast = [], torch.ones(1)
+    monkeypatch.setattr(race, "ballast", lambda _: events.append("evict") or ballast)
+    monkeypatch.setattr(race, "_warm_up", lambda _: lambda: events.append("warm up"))
+    monkeypatch.setattr(race, "native_seconds", lambda *_: events.append("run") or 1.0)
+    op = conv((0,), 16, 16)
+    spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
+    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}}, evict_bytes=4)
+    with CompilerPool(1) as pool:
+        contest.enter(contest.untried[:2], pool)
+        contest.judge()
+    assert {before for before, event in pairwise(events) if event == "run"} == {"warm up"}
+    assert "evict" in events

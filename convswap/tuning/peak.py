@@ -7,16 +7,18 @@ from collections.abc import Callable
 import torch
 
 from convswap.codegen.kernel import KernelBuilder
-from convswap.codegen.target import host_target
+from convswap.codegen.target import Target, host_target
 from convswap.ir.types import ValueType
 from convswap.runtime.steps import NativeStep
 
 _CHAINS = 12  # independent sums, enough to hide the instruction's latency
 
 
-def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
-    """A call to time, and the multiply-adds that it does on the current number of threads."""
-    target, threads = host_target(), host_target().threads
+def peak_probe(
+    repeats: int = 1_000_000, target: Target | None = None
+) -> tuple[Callable[[], object], int]:
+    """A call to time, and the multiply-adds that it does on the target's threads."""
+    target = target or host_target()
     shape = (_CHAINS, 1, target.lanes)
     b = KernelBuilder(target, [ValueType(shape)], ValueType(shape))
     for image in b.share(b.batch):
@@ -27,5 +29,6 @@ def peak_probe(repeats: int = 1_000_000) -> tuple[Callable[[], object], int]:
                 total.value = b.multiply_add(total.value, factor, factor)
         for i, total in enumerate(sums):
             (b.output(image) + i * b.lanes).store(total.value)
-    step, x = NativeStep(b.packed()), torch.full((threads, *shape), 0.5)
+    step = NativeStep(b.packed())
+    x = torch.full((target.threads, *shape), 0.5, dtype=torch.float32, device="cpu")
     return lambda: step(x), x.numel() * repeats
