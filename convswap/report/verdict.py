@@ -41,8 +41,7 @@ def verdict(report: ReportData) -> list[Fact]:
         forced = f" and {report.force} forced" if report.force else ""
         facts.append(Fact("Exact", f"{report.exact_speedup:.2f}x with no lossy step{forced}"))
     for step in report.steps:
-        gain = "gain not measured" if step.gain is None else f"adds {step.gain:.2f}x"
-        facts.append(Fact(step_label(step), f"{gain}, with {step.description}"))
+        facts.append(Fact(step_label(step), f"{_gain(step, report)}, with {step.description}"))
         facts += _cost(step, report)
     if accuracy := _accuracy_without_a_step(report):
         facts.append(Fact("Accuracy", f"with no pruning, {accuracy_text(accuracy)}"))
@@ -50,6 +49,22 @@ def verdict(report: ReportData) -> list[Fact]:
     if report.native_share is not None:
         facts.append(Fact("Native", f"{report.native_share:.0%} of the time is in generated code"))
     return facts
+
+
+def _gain(step: LossyStep, report: ReportData) -> str:
+    if step.gain is None:
+        return "gain not measured"
+    if not (precision := _precision(step, report)):
+        return f"adds {step.gain:.2f}x"
+    points = report.pruning.search.points if report.pruning and report.pruning.search else ()
+    in_int8 = next((f"{point.speedup:.2f}x" for point in points if point.chosen), "not measured")
+    return f"adds {step.gain:.2f}x{precision} (in int8: {in_int8})"
+
+
+def _precision(step: LossyStep, report: ReportData) -> str:
+    """Pruning is timed before quantising, and its zeros may be worth much less afterwards."""
+    quantised = any(each.kind == QUANTISATION for each in report.steps)
+    return " in float32" if step.kind == PRUNING and quantised else ""
 
 
 def other_sizes(report: ReportData) -> list[Fact]:
@@ -90,7 +105,7 @@ def figures(report: ReportData) -> list[Figure]:
     if report.steps and report.exact_speedup is not None:
         found.append(Figure(f"{report.exact_speedup:.2f}x", "with no lossy step"))
     found += [
-        Figure(f"{step.gain:.2f}x", f"added by {step_noun(step)}")
+        Figure(f"{step.gain:.2f}x", f"added by {step_noun(step)}{_precision(step, report)}")
         for step in report.steps
         if step.gain is not None
     ]

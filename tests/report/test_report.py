@@ -280,6 +280,15 @@ def test_the_cost_of_quantising_includes_that_of_pruning():
     assert "zero cost top-1" in in_words(assessed, False)
 
 
+def test_what_zeros_add_in_float32_does_not_pass_for_what_they_add_in_int8():
+    steps = (LossyStep("pruning", "zeros", 1.25), LossyStep("quantisation", "int8", 3.0))
+    report = replace(PLAIN, steps=steps)
+    assert "adds 1.25x in float32 (in int8: not measured)" in in_words(report, False)
+    assert "added by pruning in float32" in Page(report.to_html()).text
+    searched = replace(FULL, steps=steps)
+    assert "adds 1.25x in float32 (in int8: 1.30x)" in in_words(searched, False)
+
+
 def test_a_noisy_machine_is_called_so():
     noisy = Timing.of(2, Spread((0.02, 0.025, 0.03)), spread(0.01), None)
     assert "times varied by 20%" in in_words(replace(PLAIN, timing=noisy), False)
