@@ -18,7 +18,7 @@ from convswap.compress.prune.costs import int8_costs
 from convswap.compress.quantize.observation import Observation
 from convswap.compress.quantize.quantizer import MOST_ERROR, QuantizedModel, Quantizer, candidates
 from convswap.ir.filters import to_filters
-from convswap.kernels.cpu.int8.ellr import sparse_span
+from convswap.kernels.cpu.int8.ellr import sparse_span, sparse_step_cost
 from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.stopwatch import PipelineStopwatch
@@ -35,7 +35,7 @@ class Int8Step:
         self._job, self._optimiser = job, optimiser
         self._exemptions = _exemptions(job, original)
         self._stopwatch = PipelineStopwatch(optimiser)
-        self.kernels, self.unpruned = int8_costs(sparse_span()), UNCHANGED
+        self.kernels, self.unpruned = int8_costs(sparse_span(), sparse_step_cost()), UNCHANGED
         self.seconds = 0.0  # that the latest model took to quantise
         self._most_error = MOST_ERROR
         self._seen: Observation | None = None  # by the latest walk, until it is used

@@ -52,8 +52,9 @@ class KernelCosts:
 FLOAT_COSTS = KernelCosts(0.12, 1.15, {4: 1.0, 7: 0.65, 14: 0.42, 28: 0.37}, row_winograd=0.52)
 
 
-def int8_costs(span: int) -> KernelCosts:
-    return KernelCosts(0.08, 1.4, {7: 1.0, 14: 0.75, 28: 0.62}, span, least_sparsity=0.36)
+def int8_costs(span: int, step_cost: float) -> KernelCosts:
+    """`step_cost` is a sparse step's time over a dense one's."""
+    return KernelCosts(0.08, step_cost, {7: 1.0, 14: 0.75, 28: 0.62}, span, least_sparsity=0.36)
 
 
 def interpolate(table: Mapping[float, float], at: float) -> float:

@@ -33,6 +33,12 @@ def sparse_span() -> int:
     return picking_span(host_target())
 
 
+def sparse_step_cost() -> float:
+    """In dense steps. Intel's cores pick 64 bytes on one of the two ports that multiply them."""
+    target = host_target()
+    return 2.0 if target.issue_bound and target.lanes == 16 else 1.4
+
+
 class Int8Ellr(Direct):
     name, method, rank = "ellr", "picks", 2
 
