@@ -48,3 +48,11 @@ def test_lopsided_weights_are_paired_anew_to_make_long_runs():
     weights = np.tile([15, 15, 1, 1], (16, ROWS, 1))
     steps = picking(weights, np.zeros(16, np.int64), np.random.default_rng(0))
     assert set(in_safe_runs(steps)[1]) == {8}
+
+
+@pytest.mark.parametrize(("large", "added"), [([100, 100, 1, 1], 0), ([100, 100, 100, 1], 1)])
+def test_large_weights_cost_only_their_own_step(large, added):
+    weights = np.ones((16, ROWS, 4))
+    weights[5, 2] = large
+    steps = picking(weights, np.zeros(16, np.int64), np.random.default_rng(0))
+    assert len(in_safe_runs(steps)[1]) == 16 + added

@@ -38,7 +38,7 @@ class PickingSteps:
 
 def in_safe_runs(steps: PickingSteps) -> tuple[PickingSteps, NDArray[np.int64]]:
     """The steps, with each chunk's longest runs first, and the length of each step's run."""
-    steps = _halved(steps) if _loads(steps.weights).max(initial=0) > SUM_BOUND else steps
+    steps = _with_safe_pairs(steps)
     lengths = np.zeros_like(steps.chunks)
     for length in _LENGTHS:
         left = np.flatnonzero(lengths == 0)
@@ -52,12 +52,15 @@ def in_safe_runs(steps: PickingSteps) -> tuple[PickingSteps, NDArray[np.int64]]:
     return steps[order], lengths[order]
 
 
-def _halved(steps: PickingSteps) -> PickingSteps:
-    """Twice as many steps: half of a pair cannot saturate."""
-    twice = steps[np.arange(len(steps.chunks)).repeat(2)]
-    twice.weights[0::2] //= 2
-    twice.weights[1::2] -= twice.weights[0::2]
-    return twice
+def _with_safe_pairs(steps: PickingSteps) -> PickingSteps:
+    """A step that could saturate however it is paired becomes two, since half of a pair cannot."""
+    copies = np.full_like(steps.chunks, 2)
+    copies[_made_safe(steps, np.arange(len(copies))[:, None])] = 1
+    split = steps[np.arange(len(copies)).repeat(copies)]
+    second = (copies.cumsum() - 1)[copies == 2]
+    split.weights[second - 1] //= 2
+    split.weights[second] -= split.weights[second - 1]
+    return split
 
 
 def _in_whole_runs(chunks: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
