@@ -28,9 +28,8 @@ def new_output(shape: tuple[int, ...], element: torch.dtype) -> Tensor:
     block = _take(size)
     held = block.view()  # by the storage alone, which outlives every view of the tensor
     weakref.finalize(held, _dropped.append, block).atexit = False
-    return torch.empty(0, dtype=element, device=_CPU).set_(
-        torch.from_numpy(held).untyped_storage(), 0, shape
-    )
+    storage = torch.from_numpy(held).untyped_storage()
+    return torch.empty(0, dtype=element, device=_CPU).set_(storage).resize_(shape)
 
 
 def release_outputs() -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import convswap
 from convswap.compress.analysis import judges
 from convswap.compress.analysis.frontier import Option, fastest_within
 from convswap.compress.analysis.layers import find_layers
+from convswap.compress.analysis.search import Searcher
 from convswap.compress.analysis.sensitivity import LEVELS
 from convswap.compress.analysis.stopwatch import LayerSeconds
 from convswap.compress.analysis.summary import PruningSummary
@@ -39,13 +41,13 @@ def closeness(model, x):
 
 def test_the_choice_of_options_comes_close_to_an_exhaustive_search():
     menus = {
-        name: [Option(level, harm * level**2, gain * level) for level in range(5)]
+        name: [Option(level, harm * level**2, 10 - gain * level) for level in range(5)]
         for name, harm, gain in (("robust", 1, 2), ("fragile", 9, 2), ("small", 1, 0.25))
     }
     for error in (0, 9, 25, 26, 1000):
         every = itertools.product(*menus.values())
         allowed = (each for each in every if sum(option.error for option in each) <= error)
-        most = max(sum(option.seconds_saved for option in each) for each in allowed)
+        most = 30 - min(sum(option.seconds for option in each) for each in allowed)
         selection = fastest_within(menus, error)
         assert selection.error <= error and selection.seconds_saved >= 0.85 * most
 
@@ -64,6 +66,30 @@ def test_the_search_comes_close_to_the_limit_of_the_users_measure(limit, calibra
     assert all(point.within_limit == (point.drop <= limit) for point in summary.search.points)
     assert (summary.search.metric, summary.search.confirmed) == ("score", None)
     assert PruningSummary.from_dict(summary.to_dict()) == summary
+
+
+@pytest.mark.parametrize(("other_seconds", "settings"), [(0, [2, 3]), (100, [2])])
+def test_a_candidate_is_built_only_if_it_promises_a_gain_on_the_whole(other_seconds, settings):
+    errors, built = [0, 0.1, 0.2, 0.3], []
+    menus = {
+        "prunable": [Option(level, error, 4 - level) for level, error in enumerate(errors)],
+        "other": [Option(0, seconds=other_seconds)],
+    }
+    judge = SimpleNamespace(
+        limit=1,
+        metric="score",
+        limit_in_points=lambda: 1,
+        weigh=lambda level: judges.Verdict(0, 2.6 * errors[level]),
+        confirm=lambda *_: (None, ""),
+    )
+    stopwatch = SimpleNamespace(models=lambda levels: [4 - level for level in levels])
+
+    def build(chosen, afresh):
+        built.append(chosen["prunable"])
+        return built[-1]
+
+    Searcher(0, menus, build, float, judge, stopwatch, judges.UNCHANGED).run()
+    assert built == settings
 
 
 def test_a_layer_takes_enough_zeros_to_gain_from_them_or_none():
@@ -209,7 +235,7 @@ def savings(dense_when_emptier):
     model = nn.Sequential(nn.Conv2d(20, 20, 1)).requires_grad_(False)
     errors = {"0": LEVELS}
     (menu,) = sparsity_menus(model, find_layers(model, ()), errors, Machine(), FLOAT_COSTS).values()
-    return {round(option.setting / 400, 2): option.seconds_saved for option in menu[1:]}
+    return {round(option.setting / 400, 2): menu[0].seconds - option.seconds for option in menu[1:]}
 
 
 @pytest.mark.parametrize("dense_when_emptier", [0.7, 1.2, math.inf])

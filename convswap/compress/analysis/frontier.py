@@ -14,17 +14,18 @@ Setting = TypeVar("Setting")
 
 @dataclass(frozen=True)
 class Option(Generic[Setting]):
-    """Against the layer as it is. Errors are squared, over the outputs' variance, and add up."""
+    """Errors are squared, over the outputs' variance, and add up. An untimed layer takes 0 s."""
 
     setting: Setting
     error: float = 0.0
-    seconds_saved: float = 0.0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Selection(Generic[Setting]):
     settings: dict[str, Setting]
     error: float
+    seconds: float
     seconds_saved: float
 
 
@@ -40,14 +41,15 @@ def fastest_within(menus: Menus[Setting], error: float) -> Selection[Setting]:
             (added / saved, name, option)
             for name, menu in menus.items()
             for option in menu
-            if (saved := option.seconds_saved - chosen[name].seconds_saved) > 0
+            if (saved := chosen[name].seconds - option.seconds) > 0
             and (added := option.error - chosen[name].error) <= room
         ]
         if not changes:
             return Selection(
                 {name: option.setting for name, option in chosen.items()},
                 sum(option.error for option in chosen.values()),
-                sum(option.seconds_saved for option in chosen.values()),
+                sum(option.seconds for option in chosen.values()),
+                sum(menus[name][0].seconds - option.seconds for name, option in chosen.items()),
             )
         _, name, option = min(changes, key=lambda change: change[0])
         chosen[name] = option

@@ -21,6 +21,7 @@ from convswap.compress.analysis.summary import Accuracy, Search, SearchPoint
 _ERROR_PER_POINT = 0.2  # a first guess, from ImageNet classifiers
 _LEAST_GUESS = 0.002
 _AIM, _CLOSE_ENOUGH = 0.9, 0.75  # of the limit; time is so flat in the error that more gains little
+_LEAST_GAIN = 0.03  # of the time, for which a model that passes is worth improving on
 _MOST_SPENT = 0.7  # of the limit, that counts as gone before any layer is changed
 _LONGEST_STEP = 8.0
 _CAUTION = 0.85  # the power of each step, as losses grow a little faster than the error
@@ -97,6 +98,10 @@ class Searcher(Generic[Setting]):
             if close or len(self._tried) >= enough:
                 return
             error = self._next_error(latest, error)
+            if best := self._best():
+                promised = fastest_within(self._menus, error).seconds
+                if promised > (1 - _LEAST_GAIN) * best.selection.seconds:
+                    return
 
     def _next_error(self, latest: Candidate[Setting], allowed: float) -> float:
         """Between a pass and a failure by a power law through both, and else in proportion."""

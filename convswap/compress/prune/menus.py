@@ -51,8 +51,8 @@ def sparsity_menus(
         zeros = np.array([layer.zeros, *zeros[(zeros > layer.zeros) & (zeros < layer.size)]])
         seconds = _seconds(fuller[layer.name], emptier[layer.name], 1 - zeros / layer.size)
         added = np.interp(zeros / layer.size, LEVELS, errors[layer.name])
-        menus[layer.name] += [
-            Option(int(count), float(error), float(seconds[0] - own))
+        menus[layer.name] = [Option(layer.zeros, seconds=float(seconds[0]))] + [
+            Option(int(count), float(error), float(own))
             for count, error, own in zip(zeros, added, seconds, strict=True)
             if own < (1 - _LEAST_GAIN) * seconds[0]
         ]

@@ -123,5 +123,5 @@ def _needed_steps(layer: IntegerLayer, chunks: Chunks, source: Source, span: int
         for each in (np.take_along_axis(spans, positions, -1), positions)
     )
     needed = weights.any((3, 4))
-    chunk, number, _ = needed.nonzero()
+    chunk, number, _ = np.nonzero(needed)
     return PickingSteps(chunk, offsets[number], weights[needed], positions[needed])
