@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,11 @@ def test_every_variant_of_a_lossy_peer_competes():
 
 @needs_peers
 @pytest.mark.parametrize("name", INT8_PEERS)
-def test_an_int8_peer_is_quantised_and_kept(name, tmp_path):
+def test_an_int8_peer_is_quantised_and_kept(name, tmp_path, monkeypatch):
+    # Without VNNI, NNCF's default weights saturate, and the error would depend on the processor.
+    nncf = import_peer("nncf")
+    safe = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    monkeypatch.setattr(nncf, "quantize", partial(nncf.quantize, advanced_parameters=safe))
     model, photographs = Net(blocks=1), images(8)
     x = photographs[:3].clone()
 
