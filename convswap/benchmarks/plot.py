@@ -60,8 +60,8 @@ def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> N
         for row, (x, y) in zip(own, points, strict=True):
             near = (at for at in names if abs(at[0] - x) < 1e-3 and abs(at[1] / y - 1) < 0.1)
             names.setdefault(next(near, (x, y)), []).append(row["engine"])
-        for point, engines in names.items():
-            offset = (6, -6 if peer else 0)
+        for number, (point, engines) in enumerate(sorted(names.items())):
+            offset = (-4, 6 if (number + peer) % 2 == 0 else -13)  # neighbours take opposite sides
             plot.annotate(
                 ", ".join(engines), point, offset, textcoords="offset points", size="small"
             )
