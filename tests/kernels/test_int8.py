@@ -111,6 +111,25 @@ def test_small_maps_leave_out_the_padding(stride, dilation):
     check(implementation, layer)
 
 
+@pytest.mark.parametrize("target", ["avx512-vnni", "avx-vnni", "neon"])
+@pytest.mark.parametrize(
+    ("spec", "steps"),
+    [
+        (ConvSpec(2, 3, 64, (20, 37), (7, 7), (2, 2), padded(3)), 42),
+        (ConvSpec(2, 3, 64, (8, 36), (4, 4), (4, 4)), 12),
+        (ConvSpec(3, 1, 64, (5, 6), (3, 3), padding=padded(1)), 3),
+        (ConvSpec(2, 2, 64, (9, 18), (3, 5), (1, 3), (2, 0, 1, 4), (2, 1)), 9),
+        (ConvSpec(2, 1, 64, (1, 700), (1, 79), (1, 4), (0, 0, 40, 40)), 20),
+        (ConvSpec(2, 1, 64, (9, 18), (3, 3), dilation=(1, 2)), 9),
+    ],
+)
+def test_a_stems_quads_run_across_taps(target, spec, steps):
+    implementation, layer = Int8Shift(TARGETS[target]), int8_layer(spec, run=0, signed=False)
+    check(implementation, layer)
+    built = implementation.build(*layer[:3], implementation.tilings(layer[0], 1.0)[0])
+    assert steps * 4 * 64 in [each.nbytes for each in built.constants]
+
+
 @pytest.mark.parametrize(("cpu", "from_memory"), [("znver4", True), ("icelake-server", False)])
 def test_only_zen_multiplies_weights_straight_from_memory(cpu, from_memory):
     implementation = Int8Shift(replace(named_target("avx512-vnni"), cpu=cpu))

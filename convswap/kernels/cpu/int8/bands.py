@@ -104,11 +104,22 @@ class Band:
 
 
 class Window:
-    """Distances are in bytes. Beyond its last pixel, a register's worth may be read."""
+    """Distances are in bytes. Beyond its last pixel, a register's worth may be read.
 
-    def __init__(self, b: KernelBuilder, bands: Bands, rounding: Quantization, flip: int) -> None:
+    A `gapless` window drops the channels that pad each pixel of a stem's bytes.
+    """
+
+    def __init__(
+        self,
+        b: KernelBuilder,
+        bands: Bands,
+        rounding: Quantization,
+        flip: int,
+        gapless: bool = False,
+    ) -> None:
         self._b, self._bands, self._source, self._flip = b, bands, b.input_types[0], flip
-        self.pixel_step = self._source.padded_channels
+        self._gapless = gapless
+        self.pixel_step = bands.spec.in_channels if gapless else self._source.padded_channels
         self.row_step = bands.window[1] * self.pixel_step
         self.image_step = bands.window[0] * self.row_step
         self.start = b.scratch(bands.images * self.image_step + b.target.vector_bytes, "i8")
@@ -143,9 +154,19 @@ class Window:
         if element == torch.uint8 and step == self.pixel_step:
             self._copy(source, line, count * step)
             return
-        for x in self._b.range(count):
+        done = self._close_gaps(source, line, count, step) if self._gapless else 0
+        for x in self._b.range(done, count):
             stage = self._copy if element == torch.uint8 else self._quantize
             stage(source + x * step, line + x * self.pixel_step, self.pixel_step)
+
+    def _close_gaps(self, source: Pointer, line: Pointer, count: int, step: int) -> int:
+        """Stages whole vectors of pixels, and says how many pixels that was."""
+        lanes = self._b.lanes
+        kept = [x * step + channel for x in range(lanes) for channel in range(self.pixel_step)]
+        for x in self._b.range(0, whole := count - count % lanes, lanes):
+            pixels = (source + x * step).load_integers(lanes * step, 8)
+            (line + x * self.pixel_step).store_integers(pixels.shuffle(kept) ^ self._flip)
+        return whole
 
     def _copy(self, source: Pointer, copy: Pointer, size: int) -> None:
         def piece(at: Index, count: int) -> None:

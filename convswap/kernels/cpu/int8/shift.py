@@ -3,7 +3,7 @@
     sums[pixel][vector] += dot(four channels of x[pixel + tap], w[tap, quad][vector])
 
 A step is one quad of channels at one tap. A chunk of a grouped layer reads every group that it
-spans, with zeros for the weights between groups.
+spans, with zeros for the weights between groups. In a stem, a quad may run across taps.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.codegen.dot import dot_for
@@ -56,6 +57,8 @@ class _DenseSteps:
         quads, first_channels = _ungrouped(layer, chunks)
         self._per_tap = quads.shape[1] // math.prod(layer.spec.kernel)
         offsets = source.offsets(layer.spec, self._per_tap, QUAD)
+        if source.abutting_taps > 1:
+            quads, offsets = _across_taps(layer, offsets, source.abutting_taps)
         self._run = len(offsets) if self._dot.sum_width == 32 else longest_run(quads)
         if not self._run:  # even one pair could saturate, but half of one cannot
             quads = torch.cat([quads // 2, quads - quads // 2], 1)
@@ -67,7 +70,11 @@ class _DenseSteps:
         self._weights = b.carry(chunks.interleave(quads.numpy())).of("i8")
         self._step_bytes = chunks.width * QUAD
         self.chunk_bytes = self._count * self._step_bytes
-        self._padding_is_zero = not (layer.rounding.input.zero - self._dot.flip).any()
+        self._can_skip_padding = (
+            not (layer.rounding.input.zero - self._dot.flip).any()
+            and layer.spec.kernel[1] <= _WIDEST_TRIMMED_KERNEL
+            and source.abutting_taps == 1
+        )
 
     def weights(self, chunk: Index) -> Pointer:
         return self._weights + chunk * self.chunk_bytes
@@ -80,7 +87,7 @@ class _DenseSteps:
         one_row = len(block.corners) == spec.out_size[1] and any(spec.padding)
         if self._dot.sum_width == 16:
             self._add_in_runs(block)
-        elif one_row and self._padding_is_zero and spec.kernel[1] <= _WIDEST_TRIMMED_KERNEL:
+        elif one_row and self._can_skip_padding:
             self._add_inside_map(block)
         else:
             self._add_steps(block, 0, self._count)
@@ -132,6 +139,15 @@ class _DenseSteps:
                 quads = [corner + offset + i * QUAD for corner in block.corners]
                 row = weights + (start + i) * self._step_bytes
                 add_products(block.sums, quads, row, self._dot.of_bytes)
+
+
+def _across_taps(
+    layer: IntegerLayer, tap_offsets: NDArray[np.int64], taps: int
+) -> tuple[Tensor, NDArray[np.int64]]:
+    """Weights and offsets, when each run of `taps` is read as one tap with all their channels."""
+    length = taps * layer.spec.in_channels
+    runs = layer.weights.flatten(2).mT.reshape(len(layer.weights), -1, length)
+    return in_quads(runs.mT), (tap_offsets[::taps, None] + np.arange(0, length, QUAD)).ravel()
 
 
 def _ungrouped(layer: IntegerLayer, chunks: Chunks) -> tuple[Tensor, list[int]]:

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from convswap.codegen.dot import dot_for
 from convswap.codegen.kernel import KernelBuilder
+from convswap.codegen.memory import ceil_div
 from convswap.codegen.values import Index, Pointer
+from convswap.ir.quantization import QUAD
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.int8.bands import Band, Bands, Window
 from convswap.kernels.cpu.int8.base import IntegerLayer
@@ -28,13 +31,16 @@ class Source:
         image_step = stored.image_bytes
         # In bytes fetched, for sharing out: each thread that has part of a band stages all of it.
         self.cost = bands.images * math.prod(bands.window) * spec.in_channels
+        self.abutting_taps = _abutting_taps(b, spec) if span == QUAD else 1
+        gapless = self.abutting_taps > 1
         if (
-            stored.element != torch.uint8
+            gapless
+            or stored.element != torch.uint8
             or any(spec.padding)
             or flip
             or stored.padded_channels % span
         ):
-            window = self._window = Window(b, bands, layer.rounding.input, flip)
+            window = self._window = Window(b, bands, layer.rounding.input, flip, gapless)
             self.pixel_step, self.row_step = window.pixel_step, window.row_step
             image_step, stride = window.image_step, bands.stride
             self.cost *= stored.element.itemsize**2
@@ -62,3 +68,15 @@ class Source:
     def corner(self, pixel: Index) -> Index:
         """Where the first tap of one of the band's pixels is."""
         return pixel * self.pixel_step if self._corners is None else self._corners[pixel]
+
+
+def _abutting_taps(b: KernelBuilder, spec: ConvSpec) -> int:
+    """The taps that lie side by side in a gapless window, or 1 if that would save no step."""
+    stored, axis = b.input_types[0], int(spec.padded_size[1] > 1)
+    if stored.element != torch.uint8 or stored.pitch != QUAD or spec.groups > 1:
+        return 1
+    # 16-bit sums are long only for the pairs of channels that the weights were rounded in.
+    if dot_for(b.target).sum_width == 16 or spec.dilation[axis] > 1:
+        return 1
+    taps = spec.kernel[axis]
+    return taps if ceil_div(taps * spec.in_channels, QUAD) < taps else 1
