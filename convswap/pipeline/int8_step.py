@@ -16,7 +16,13 @@ from convswap.compress.analysis.summary import Accuracy, OutputChange
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune.costs import int8_costs
 from convswap.compress.quantize.observation import Observation
-from convswap.compress.quantize.quantizer import MOST_ERROR, QuantizedModel, Quantizer, candidates
+from convswap.compress.quantize.quantizer import (
+    MOST_ERROR,
+    SENSITIVE,
+    QuantizedModel,
+    Quantizer,
+    candidates,
+)
 from convswap.ir.filters import to_filters
 from convswap.kernels.cpu.int8.ellr import sparse_span, sparse_step_cost
 from convswap.pipeline.optimiser import Optimiser
@@ -28,6 +34,7 @@ IN_PYTORCH = "it runs in PyTorch, or not at all"
 OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
 # Of the last attempt's error. If it only failed a count, that was probably chance.
 _GENTLE_RETREATS, _STEEP_RETREATS = (0.92,) * 3, (0.55,) * 2
+_BOLDER_ERRORS = (0.3, 0.45, 0.7)  # that the user's own limit may turn out to allow
 
 
 class Int8Step:
@@ -45,23 +52,43 @@ class Int8Step:
         self._confirmed: tuple[QuantizedModel, Verdict] | None = None
 
     def fit_unpruned(self, judge: Judge) -> bool:
-        """Leaves more and more layers in float32. False if int8 is over the limit even so."""
+        """Leaves in float32 what the limit demands. False if int8 is over the limit even so."""
         gentle, steep = list(_GENTLE_RETREATS), list(_STEEP_RETREATS)
         while True:
             quantized = self._quantize(self._job.original)
             if self._most_error < MOST_ERROR and not quantized.layers:
                 break
-            verdict = judge.weigh(simulation := self._simulate(quantized))
-            promising = within(verdict.expected, judge.limit)
-            if promising and not judge.confirm(simulation, verdict)[1]:
-                self._unpruned, self.unpruned = quantized, verdict
-                self._confirmed = quantized, verdict
+            promising = self._offer(quantized, judge)
+            if self._unpruned:
+                if self._most_error == MOST_ERROR:
+                    self._advance(self._unpruned, judge)
                 return True
             if not (retreats := gentle if promising and gentle else steep):
                 break
             self._most_error = retreats.pop() * min(self._most_error, quantized.error)
         self._exemptions = {name: why or OVER_THE_LIMIT for name, why in self._exemptions.items()}
         return False
+
+    def _advance(self, passed: QuantizedModel, judge: Judge) -> None:
+        """Takes sensitive layers to int8 as well, for as long as the limit holds."""
+        for most_error in _BOLDER_ERRORS:
+            if SENSITIVE not in passed.exemptions.values():
+                return
+            bolder = self._quantize(self._job.original, most_error)
+            if len(bolder.layers) > len(passed.layers):
+                self._offer(bolder, judge)
+                if self._unpruned is not bolder:
+                    return
+                passed, self._most_error = bolder, most_error
+
+    def _offer(self, quantized: QuantizedModel, judge: Judge) -> bool:
+        """Makes it the unpruned model if it is confirmed. Says whether it was expected to be."""
+        verdict = judge.weigh(simulation := self._simulate(quantized))
+        promising = within(verdict.expected, judge.limit)
+        if promising and not judge.confirm(simulation, verdict)[1]:
+            self._unpruned, self.unpruned = quantized, verdict
+            self._confirmed = quantized, verdict
+        return promising
 
     def new_onlooker(self, model: nn.Module) -> Observation:
         self._seen = Observation(self._job, model, candidates(self._exemptions))
@@ -109,7 +136,7 @@ class Int8Step:
         self._simulated[simulation := quantized.simulation()] = quantized
         return simulation
 
-    def _quantize(self, model: nn.Module) -> QuantizedModel:
+    def _quantize(self, model: nn.Module, most_error: float | None = None) -> QuantizedModel:
         start = time.perf_counter()
         if all(self._exemptions.values()):
             return QuantizedModel(model, {}, self._exemptions, model)
@@ -121,7 +148,7 @@ class Int8Step:
         if UNTRAINED.get():
             quantized = self._quantizer.quantize_all()
         else:
-            quantized = self._quantizer.quantize(self._most_error)
+            quantized = self._quantizer.quantize(most_error or self._most_error)
         self.seconds = time.perf_counter() - start
         return quantized
 

@@ -179,6 +179,14 @@ def test_a_sensitive_layer_stays_in_float32():
     assert relative_error(result.simulation()(x), model(x)) < 0.1
 
 
+def test_a_steep_model_is_judged_by_its_error_and_not_by_its_gradients():
+    model, x = Net(width=16, blocks=1), images(16)
+    model.register_forward_hook(lambda _, __, y: y + 1e-4 * (1e7 * y).sin())
+    result = quantize(model)
+    assert not result.exemptions
+    assert relative_error(result.simulation()(x), model(x)) < 0.1
+
+
 def test_short_runs_are_bought_freely_and_float32_only_at_need():
     harms = {
         "steady": {16: 1e-5, 8: 5e-6, FLOAT32: 0},

@@ -94,6 +94,21 @@ def test_a_limit_too_tight_for_int8_leaves_float32(zeros_pay):
     assert -measure(fast) <= 1e-5
 
 
+class Offset(nn.Module):
+    def forward(self, x):
+        return x + 100
+
+
+@pytest.mark.parametrize(("max_drop", "in_bytes"), [(0.1, {"0"}), (0.8, {"0", "2"})])
+def test_a_loose_limit_takes_sensitive_layers_to_int8_too(zeros_pay, max_drop, in_bytes):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), Offset(), nn.Conv2d(8, 8, 1)).eval()
+    measure = closeness(model)
+    assert int8_names(in_int8(model)) == {"0"}
+    fast = in_int8(model, max_drop=max_drop, evaluate=measure)
+    assert int8_names(fast) == in_bytes
+    assert -measure(fast) <= max_drop
+
+
 def test_a_count_that_fails_by_chance_costs_int8_little_of_its_error(monkeypatch, zeros_pay):
     results, quantize = [], Quantizer.quantize
     objections = iter(["lost too much"])

@@ -28,7 +28,7 @@ from convswap.ir.quantization import QuantizedLayer
 SENSITIVE = "int8 would change the outputs too much"
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
 _PROBE_IMAGES = 8
-_ATTEMPTS = 4
+_ATTEMPTS, _HOPEFUL_ATTEMPTS = 7, 3
 
 
 @dataclass(frozen=True)
@@ -109,19 +109,25 @@ class Quantizer:
         self._expected = [self._outputs(self._model, batch) for batch in self._probes]
 
     def quantize(self, most_error: float = MOST_ERROR) -> QuantizedModel:
-        """`most_error` may be infinite. Further calls reuse the statistics."""
-        harms = self._harms
-        most_harm = most_error**2
-        for _ in range(_ATTEMPTS):
+        """`most_error` may be infinite. Further calls reuse the statistics.
+
+        The harms say which layers to give up, and the measured error says how many: where a model
+        is steep, as attention is, gradients foretell many times the error that there is.
+        """
+        harms, most_harm = self._harms, math.inf
+        for attempt in range(_ATTEMPTS):
+            if attempt >= _HOPEFUL_ATTEMPTS:
+                most_harm = min(most_harm, most_error**2)
             forms = choose_forms(harms, self._work, most_harm)
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
             result = _assemble(self._source, self._round(forms), self._exemptions | sensitive)
-            error = self._error(result.simulation())
             predicted = sum(harms[name][run] for name, run in forms.items())
-            if error is None or error <= most_error:
+            measured = self._error(result.simulation())
+            error = math.sqrt(predicted) if measured is None else measured
+            if error <= most_error:
                 break
             most_harm = 0.8 * predicted * (most_error / error) ** 2
-        return replace(result, error=max(error or 0, math.sqrt(predicted)))
+        return replace(result, error=error)
 
     def quantize_all(self) -> QuantizedModel:
         """Every layer in its fastest form, for timing weights whose accuracy means nothing."""
