@@ -186,15 +186,16 @@ def test_only_many_labels_overrule_a_small_divergence(count, passes):
         assert judge.confirm(model, verdict)[1] == "lost 3.12 points on all images"
 
 
-@pytest.mark.parametrize("gains_alone", [False, True])
-def test_the_search_keeps_the_weights_if_zeros_buy_nothing(gains_alone):
+@pytest.mark.parametrize(("gains_alone", "pruned_seconds"), [(False, 1), (True, 1), (True, 0.99)])
+def test_the_search_keeps_the_weights_if_zeros_buy_next_to_nothing(gains_alone, pruned_seconds):
     stopwatch, model = Stopwatch(), Net()
-    stopwatch.models = lambda models: [1.0] * len(models)
+    stopwatch.models = lambda models: [1.0, pruned_seconds][: len(models)]
     if not gains_alone:
         stopwatch.layers = lambda _: {}
     pruned, summary = search(model, 1, evaluate=lambda _: 1, stopwatch=stopwatch)
     torch.testing.assert_close(pruned.state_dict(), model.state_dict(), atol=0, rtol=0)
-    assert "nothing was pruned" in summary.warnings[-1] and summary.search.points[0].chosen
+    assert "nothing was pruned" in summary.warnings[-1]
+    assert [point for point in summary.search.points if point.chosen] == [summary.search.points[0]]
 
 
 @pytest.mark.parametrize("force", [None, "ellr", "shift"])

@@ -21,7 +21,7 @@ from convswap.compress.analysis.summary import Accuracy, Search, SearchPoint
 _ERROR_PER_POINT = 0.2  # a first guess, from ImageNet classifiers
 _LEAST_GUESS = 0.002
 _AIM, _CLOSE_ENOUGH = 0.9, 0.75  # of the limit; time is so flat in the error that more gains little
-_LEAST_GAIN = 0.03  # of the time, for which a model that passes is worth improving on
+_LEAST_GAIN = 0.03  # of the time; less is within the timing's noise, and not worth any accuracy
 _MOST_SPENT = 0.7  # of the limit, that counts as gone before any layer is changed
 _LONGEST_STEP = 8.0
 _CAUTION = 0.85  # the power of each step, as losses grow a little faster than the error
@@ -68,17 +68,18 @@ class Searcher(Generic[Setting]):
         self.warnings: list[str] = []
 
     def run(self) -> tuple[Candidate[Setting] | None, Search]:
-        """There is no candidate if none was both faster and within the limit."""
+        """There is no candidate if none was both clearly faster and within the limit."""
         self._explore()
         chosen, confirmation = self._confirm()
         models = [self._original, chosen.model if chosen else None]
         seconds = self._stopwatch.models([each for each in models if each is not None])
-        points = self._points(seconds, chosen)
-        if seconds[-1] >= seconds[0]:
+        pays = seconds[-1] < (1 - _LEAST_GAIN) * seconds[0]
+        points = self._points(seconds, chosen, pays)
+        if not pays:
             chosen, confirmation = None, None
             self.warnings.append(
-                f"No pruned model was both faster and within a drop of {self._judge.limit:g}, "
-                "so nothing was pruned."
+                f"No pruned model was both {_LEAST_GAIN:.0%} faster and within a drop of "
+                f"{self._judge.limit:g}, so nothing was pruned."
             )
         confirmed = None if confirmation is None else True
         return chosen, Search(
@@ -165,16 +166,14 @@ class Searcher(Generic[Setting]):
         return None, None
 
     def _points(
-        self, seconds: list[float], best: Candidate[Setting] | None
+        self, seconds: list[float], best: Candidate[Setting] | None, pays: bool
     ) -> tuple[SearchPoint, ...]:
         """The unchanged model and the best are timed. The layers' times place the others."""
         whole, saved = seconds[0], seconds[0] - seconds[-1]
         scale = saved / best.selection.seconds_saved if best else 1.0
         start = self._amount_of(self._original)
         points = [
-            SearchPoint(
-                start, self._start.measured, whole, 1.0, within_limit=True, chosen=saved <= 0
-            )
+            SearchPoint(start, self._start.measured, whole, 1.0, within_limit=True, chosen=not pays)
         ]
         for one in sorted(self._tried, key=lambda one: one.amount):
             # Layers timed alone may add up to more than the whole.
@@ -187,7 +186,7 @@ class Searcher(Generic[Setting]):
                     own,
                     whole / own,
                     within_limit=one.model is not None,
-                    chosen=one is best and saved > 0,
+                    chosen=one is best and pays,
                     expected_drop=None if one.verdict.score or math.isinf(expected) else expected,
                     timed=one is best,
                 )
