@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -34,12 +34,26 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class Processor(NamedTuple):
+    """All that LLVM is told of a target, and so all that a worker process needs."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @classmethod
+    def of(cls, target: Target) -> Processor:
+        # LLVM would split `vpdpwssd` in two for its latency, which a block's many sums hide.
+        whole_products = ",+fast-dpwssd" * (target.dot == "vnni")
+        return cls(target.triple, target.cpu, target.features + whole_products)
+
+
 class MachineCode:
     """One loaded function. Its `address` is valid for as long as this object lives."""
 
-    def __init__(self, object_file: bytes, target: Target) -> None:
+    def __init__(self, object_file: bytes, processor: Processor) -> None:
         # An engine takes ownership of its target machine, so each needs a new one.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY_POINT)
@@ -50,36 +64,43 @@ _loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictio
 _latest: deque[MachineCode] = deque(maxlen=128)
 
 
-def _key(source: str, target: Target) -> str:
-    features = _features(target)
-    machine_key = (llvmlite.__version__, _CODE_OPTIONS, target.triple, target.cpu, features)
+def _key(source: str, processor: Processor) -> str:
+    machine_key = (llvmlite.__version__, _CODE_OPTIONS, *processor)
     return f"{machine_key}\n{source}"
 
 
 def is_compiled(source: str, target: Target) -> bool:
-    key = _key(source, target)
+    key = _key(source, Processor.of(target))
     return key in _loaded or disk.read("kernels", key) is not None
 
 
 def compile_source(source: str, target: Target) -> MachineCode:
-    key = _key(source, target)
+    processor = Processor.of(target)
+    key = _key(source, processor)
     with _lock:
         if code := _loaded.get(key):
             return code
-        object_file = disk.read("kernels", key)
-        if object_file is None:
-            machine = _machine(target)
-            object_file = machine.emit_object(_optimised(source, machine))
-            disk.write("kernels", key, object_file)
-        code = _loaded[key] = MachineCode(object_file, target)
+        code = _loaded[key] = MachineCode(cached_object(source, processor), processor)
         _latest.append(code)
         return code
+
+
+def cached_object(source: str, processor: Processor) -> bytes:
+    """The object file of `source`, which is compiled into the cache if it is not there."""
+    key = _key(source, processor)
+    with _lock:
+        object_file = disk.read("kernels", key)
+        if object_file is None:
+            machine = _machine(processor)
+            object_file = machine.emit_object(_optimised(source, machine))
+            disk.write("kernels", key, object_file)
+        return object_file
 
 
 def assembly(source: str, target: Target) -> str:
     """What `source` compiles to on any target, for inspection."""
     with _lock:
-        machine = _machine(target)
+        machine = _machine(Processor.of(target))
         return machine.emit_assembly(_optimised(source, machine))
 
 
@@ -102,7 +123,9 @@ def linked_object(
     with _lock:
         _initialise()
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            cpu="x86-64" if target.x86 else "generic", features=_features(target), **_LINKED_OPTIONS
+            cpu="x86-64" if target.x86 else "generic",
+            features=Processor.of(target).features,
+            **_LINKED_OPTIONS,
         )
         context = llvm.create_context()
         whole = _optimised("", machine, context)
@@ -121,16 +144,11 @@ def _initialise() -> None:
     llvm.initialize_native_asmparser()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(processor: Processor) -> llvm.TargetMachine:
     _initialise()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=_features(target), **_CODE_OPTIONS
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.cpu, features=processor.features, **_CODE_OPTIONS
     )
-
-
-def _features(target: Target) -> str:
-    """LLVM would split `vpdpwssd` in two for its latency, which a block's many sums hide."""
-    return target.features + ",+fast-dpwssd" * (target.dot == "vnni")
 
 
 def _optimised(

@@ -13,10 +13,9 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from convswap.codegen.compiler import compile_source, is_compiled
+from convswap.codegen.compiler import Processor, cached_object, compile_source, is_compiled
 
 if TYPE_CHECKING:
     from convswap.codegen.target import Target
@@ -82,9 +81,8 @@ class CompilerPool:
         assert process.stdin and process.stdout
         while process.stdout.readline() and (job := self._waiting.get()):
             source, target = job
-            machine = {"triple": target.triple, "cpu": target.cpu, "features": target.features}
             try:
-                print(json.dumps([source, machine]), file=process.stdin, flush=True)
+                print(json.dumps([source, Processor.of(target)]), file=process.stdin, flush=True)
                 process.stdout.readline()
             except OSError:
                 return
@@ -105,8 +103,8 @@ def _search_path() -> list[str]:
 def _work() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
-        source, machine = json.loads(line)
-        compile_source(source, cast("Target", SimpleNamespace(**machine)))
+        source, processor = json.loads(line)
+        cached_object(source, Processor(*processor))
         print("done\nready", flush=True)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from convswap.codegen import compiler, workers
 from convswap.codegen.builder import Builder
-from convswap.codegen.target import host_target
+from convswap.codegen.target import host_target, named_target
 from convswap.codegen.workers import CompilerPool
 from convswap.ir.plan import Choice
 from convswap.kernels.registry import find
@@ -223,14 +223,17 @@ def distinct_sources(count):
         yield b.source()
 
 
-def test_a_worker_process_fills_the_cache():
+@pytest.mark.parametrize("name", [None, "avx512-vnni"])
+def test_a_worker_process_fills_the_cache(name):
+    target = named_target(name) if name else host_target()
     sources = list(distinct_sources(6))
     with CompilerPool(2) as pool:
         for source in sources:
-            pool.submit(source, host_target())
-        pool._waiting.join()  # without the caller's help
-        ((process, _),) = pool._workers
-    assert all(compiler.is_compiled(source, host_target()) for source in sources)
+            pool.submit(source, target)
+        ((process, feeder),) = pool._workers
+        pool._waiting.put(None)
+        feeder.join()  # which ends after the last job, or with a worker that has failed
+    assert all(compiler.is_compiled(source, target) for source in sources)
     assert process.returncode is not None
 
 
