@@ -122,8 +122,8 @@ def sequencer_source(target: Target) -> str:
 
 
 def read_ticks(b: Builder) -> Int:
-    # Arm's cycle counter traps outside the kernel, and its steady counter does not.
-    return b.call(Int, "i64", f"llvm.read{'cycle' if b.target.x86 else 'steady'}counter")
+    # On Arm this reads CNTVCT_EL0. `llvm.readsteadycounter` compiles to a constant 0 there.
+    return b.call(Int, "i64", "llvm.readcyclecounter")
 
 
 def _arrive_and_wait(b: Builder, call: Pointer, due: Int) -> None:

@@ -28,6 +28,8 @@ INTERPOLATE_ARGUMENTS = {
     "recompute_scale_factor": None,
     "antialias": False,
 }
+# `_taps` relies on how far each of these reaches. Lanczos, for one, reaches further.
+_MODES = ("nearest", "nearest-exact", "bilinear", "bicubic", "area")
 _MOST_SHRINKAGE = 32  # taps are unrolled
 _MOST_CHANNELS_LAST_SHRINKAGE = 2
 
@@ -80,6 +82,8 @@ class Resize(Operation):
         return [math.ceil(size / self._extent(size, axis)) for axis, size in enumerate(image[1:])]
 
     def decline(self, shapes: Sequence[ImageShape]) -> str | None:
+        if self.mode not in _MODES:
+            return f"there is no kernel for the mode {self.mode!r}"
         if max(self._shrinkage(shapes[0])) > _MOST_SHRINKAGE:
             return f"it shrinks more than {_MOST_SHRINKAGE} times"
         for axis, (size, scale) in enumerate(zip(shapes[0][1:], self.scale or (1, 1), strict=True)):
@@ -95,9 +99,17 @@ class Resize(Operation):
         self, inputs: Sequence[ValueType], output: ValueType, target: Target
     ) -> PackedKernel:
         b = KernelBuilder(target, inputs, output)
-        taps = (self._taps(inputs[0].shape, axis) for axis in (0, 1))
+        read_off = self._picks if self.mode.startswith("nearest") else self._taps
+        taps = (read_off(inputs[0].shape, axis) for axis in (0, 1))
         (resampling.channels_last if output.channels_last else resampling.planar)(b, *taps)
         return b.packed()
+
+    def _picks(self, image: ImageShape, axis: int) -> resampling.Taps:
+        """Read off a whole map, as its size decides which of torch's kernels rounds positions."""
+        positions = torch.arange(image[axis + 1], dtype=torch.float32, device="cpu")
+        numbered = (positions if axis else positions[:, None]).expand(1, 1, *image[1:])
+        picks = self(numbered.contiguous())[0, 0].select(1 - axis, 0)[None]
+        return resampling.Taps(picks.int().numpy(), np.ones(picks.shape, np.float32))
 
     def _taps(self, image: ImageShape, axis: int) -> resampling.Taps:
         """Read off what torch does to combs, so that every mode rounds positions as it does there.
@@ -124,7 +136,11 @@ class Resize(Operation):
         used, comb = used[:count], comb[:count]
         weights = weights.gather(0, comb)
         sources = (numbered.gather(0, comb) / weights).nan_to_num(0).round().int() * period + comb
+        # A weight of 0 would turn infinity into NaN, so spare taps share the first one's weight.
         sources = sources.where(used, sources[:1]).clamp(0, size - 1)
+        for tap in range(1, count):
+            weights[0] = weights[0].where(used[tap], weights[0] / 2)
+            weights[tap] = weights[tap].where(used[tap], weights[0])
         return resampling.Taps(sources.int().contiguous().numpy(), weights.contiguous().numpy())
 
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:

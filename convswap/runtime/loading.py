@@ -89,7 +89,8 @@ class LoadedProgram:
             raise InputError("generated kernels need contiguous buffers")
         ticks = np.zeros(len(self._table), np.int64)
         self._launch(tensors, batch, images_per_pass, pass_per_thread, ticks.ctypes.data)
-        return (ticks * seconds_per_tick()).tolist()
+        # Arm's counter may run at only 24 MHz, and a small kernel can end within one tick.
+        return (ticks.clip(min=1) * seconds_per_tick()).tolist()
 
     def _launch(
         self,

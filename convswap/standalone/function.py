@@ -18,6 +18,7 @@ class Callee(NamedTuple):
 # Text stands for the address of a C string.
 Argument = int | str | Int | Pointer
 
+_READ_WRITE, _PRIVATE_ANONYMOUS = 0x3, 0x22
 # On 64-bit Linux. Each is its result's type and then its parameters'.
 _C_LIBRARY = {
     "clock_gettime": "i32 i32 ptr",
@@ -95,6 +96,10 @@ class Function(Builder):
     def buffer(self, size: int) -> Int:
         """The address of `size` bytes of stack, which hold anything."""
         return self._widened(self.stack("i64", -(-size // 8)))
+
+    def map_memory(self, size: Index) -> Int:
+        """The address of `size` bytes of zeros, or -1. `munmap` gives them back."""
+        return self.run("mmap", 0, size, _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0)
 
     def leave_if(self, condition: Flag | bool, result: Argument = 0) -> None:
         """Reaching the end of the function returns 0."""

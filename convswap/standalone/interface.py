@@ -21,7 +21,7 @@ from convswap.standalone.tables import calls_symbol
 MOST_THREADS = 1024
 # A large head reads its weights once for this many images, or for the planned batch if larger.
 _LEAST_ROUND = 16
-_READ_WRITE, _PRIVATE_ANONYMOUS, _MADV_HUGEPAGE = 0x3, 0x22, 14
+_MADV_HUGEPAGE = 14
 
 
 def public_functions(bundle: Bundle) -> dict[str, str]:
@@ -67,7 +67,7 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     inner = {buffer: _take(size, images * each) for buffer, each in bundle.inner_bytes.items()}
     with f.when(size.value >= HUGE_PAGE):  # Linux aligns a mapping of whole huge pages
         size.value = _round_up(size.value, HUGE_PAGE)
-    start = f.run("mmap", 0, size.value, _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0)
+    start = f.map_memory(size.value)
     f.leave_if(start.equals(-1), "out of memory")
     f.run("madvise", start, size.value, _MADV_HUGEPAGE)
     handle = start.pointer("i64")
@@ -97,7 +97,10 @@ def _run(bundle: Bundle) -> Function:
     ]
     _refuse_overlap(f, starts, [batch * each for each in image_bytes], len(bundle.inputs))
     handle = address.pointer("i64")
-    f.leave_if(f.atomic("xchg", handle + Handle.BUSY, 1) > 0, "another call is using the handle")
+    # A forked child may find its parent's mark here, from a call that does not run in the child.
+    process = f.run("getpid")
+    in_use = f.atomic("xchg", handle + Handle.BUSY, process).equals(process)
+    f.leave_if(in_use, "another call is using the handle")
     team = pool.live_threads(f, handle)
     for first in f.range(0, batch, handle[Handle.ROUND]):
         images = f.integer(f.min(handle[Handle.ROUND], batch - first))

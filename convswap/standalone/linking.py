@@ -21,9 +21,10 @@ def link(object_file: Path, library: Path, target: Target) -> str:
     names = ["cc", "gcc", "clang", "ld"] if is_native(target) else cross
     failures = []
     for name in filter(shutil.which, names):
-        # A bare linker may have no libraries to look in. Whoever loads this has them loaded.
-        libraries = [] if name.endswith("ld") else ["-lpthread", "-lm"]
-        command = [name, "-shared", object_file.name, "-o", library.name, *libraries]
+        # Linking against this machine's C library would demand its version wherever this runs.
+        soname = ["-soname", library.name]
+        options = soname if name.endswith("ld") else ["-nostdlib", ",".join(["-Wl", *soname])]
+        command = [name, "-shared", object_file.name, "-o", library.name, *options]
         done = subprocess.run(
             command, cwd=library.parent, capture_output=True, text=True, errors="replace"
         )

@@ -82,6 +82,8 @@ def checkable(target: Target, *, int8: bool) -> Target:
     Its `cpu` then only says what to tune for.
     """
     known = [name for name in (_X86 if target.x86 else _ARM) if int8 or name not in _FOR_BYTES]
+    if target.lanes == 16 and "avxvnni" in known:  # it is for vectors of 256 bits
+        known.remove("avxvnni")
     features = ",".join(f"+{name}" for name in known if target.has(name))
     bare = Target.of(target.triple, target.cpu, features)
     return replace(target, features=bare.features, dot=bare.dot)

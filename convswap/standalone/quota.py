@@ -12,16 +12,32 @@ USABLE_THREADS = Callee("convswap.usable_threads", "i64")
 _MASK_WORDS = 128  # a bit for each of the most processors that Linux supports
 _PATH = 4096
 _LINE = 2 * _PATH
+_BUFFER_BYTES = 32 * _PATH
+
+
+class _WithMappedBuffers(Function):
+    """Paths and lines are too large for the stack of a small thread."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, USABLE_THREADS)
+        self.mapping, self._used = self.map_memory(_BUFFER_BYTES), 0
+
+    def buffer(self, size: int) -> Int:
+        self._used += size
+        assert self._used <= _BUFFER_BYTES
+        return self.mapping + (self._used - size)
 
 
 def usable_threads_source(target: Target) -> str:
-    f = Function(target, USABLE_THREADS)
+    f = _WithMappedBuffers(target)
+    f.leave_if(f.mapping.equals(-1), 1)
     threads = f.variable(_allowed_processors(f))
     for unified in (True, False):
         for group in _control_groups(f, unified):
             quota, period = _quota(f, group, unified)
             with f.when((quota > 0) & (period > 0)):
                 threads.value = f.integer(f.min(threads.value, (quota + period - 1) // period))
+    f.run("munmap", f.mapping, _BUFFER_BYTES)
     f.leave_if(True, f.max(threads.value, 1))
     return f.source()
 

@@ -21,7 +21,7 @@ from convswap.tuning import timing_cache
 from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.rules.ruleset import RuleSet
 from convswap.tuning.trials import Contest, best_per_implementation, verify
-from convswap.tuning.verification import Probe
+from convswap.runtime.verification import Probe
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
 _TIE = 0.01

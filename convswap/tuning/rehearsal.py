@@ -19,7 +19,7 @@ from convswap.support import gpu
 from convswap.support.timer import time_interleaved
 from convswap.tuning.layer import Layer, handicap
 from convswap.tuning.layouts import Kind, kind_of
-from convswap.tuning.verification import random_tensor
+from convswap.runtime.verification import random_tensor
 
 _CLOSE = 1.25
 _CHALLENGERS = 2

@@ -16,7 +16,7 @@ from convswap.runtime.steps import build_step
 from convswap.support import gpu
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.trials import try_implementations
-from convswap.tuning.verification import Probe
+from convswap.runtime.verification import Probe
 from tests.cases.convs import CASES, RELU, exact, random_layer
 
 CUDNN = registry.find("torch", "cudnn")

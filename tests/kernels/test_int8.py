@@ -20,7 +20,7 @@ from convswap.kernels.cpu.int8.winograd import Int8Winograd
 from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from convswap.tuning.verification import Probe
+from convswap.runtime.verification import Probe
 from tests.cases.convs import CASES, exact, padded
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS
