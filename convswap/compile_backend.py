@@ -7,9 +7,7 @@ set of weights is bound into a module of its own, which goes through `optimize`'
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,17 +17,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import CONVOLUTIONS
 from convswap.frontend.capture.state import Randomness, named_tensors
+from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
 from convswap.frontend.module.wrapper import model_of
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import swap_convolutions
+from convswap.support.checksum import Fingerprint
 from convswap.support.errors import InputError
 from convswap.support.progress import silent
 from convswap.support.suggest import unknown
 from convswap.support.torch_internals import (
     any_autocast_enabled,
     is_static_input,
-    storage_id,
-    write_count,
 )
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
@@ -130,24 +128,31 @@ class _Instance:
         arguments: Sequence[Any],
     ) -> None:
         self.roles, self.numbers = roles, _numbers(roles, arguments)
-        self.state = self._state(arguments)
-        self.trains = False
+        self._graph, self.trains = graph, False
+        self._note(arguments)
         bound = _Bound(graph, roles, arguments)
         with torch.inference_mode(False):
             _bind(bound, roles, arguments)
             example = Example(tuple(arguments[place] for place in roles.inputs)).copy()
             self.fast = swap_convolutions(bound, [example], preferences, silent)
 
-    def _state(self, arguments: Sequence[Any]) -> list[tuple[int, int]]:
-        weights = (arguments[place] for place in self.roles.weights)
-        return [(w.data_ptr(), 0 if w.is_inference() else write_count(w)) for w in weights]
+    def _note(self, arguments: Sequence[Any]) -> None:
+        """Through aliases, since holding the weights themselves would keep their model alive."""
+        weights = [arguments[place] for place in self.roles.weights]
+        self._addresses = list(map(Tensor.data_ptr, weights))
+        self._fingerprint = Fingerprint(list(map(Tensor.detach, weights)))
 
     def __call__(self, *arguments: Any) -> Any:
-        if (state := self._state(arguments)) != self.state:
+        addresses = [arguments[place].data_ptr() for place in self.roles.weights]
+        if addresses != self._addresses or self._fingerprint.changed():
             with torch.inference_mode(False):
                 _bind(model_of(self.fast), self.roles, arguments)  # packed again on the same plan
-            self.state = state
+            self._note(arguments)
         return self.fast(*(arguments[place] for place in self.roles.inputs))
+
+    def recompute(self, *arguments: Any) -> Any:
+        self.trains = True  # from now on, running the graph once is cheaper
+        return self._graph.forward(*arguments)
 
 
 class _Compiled:
@@ -170,7 +175,8 @@ class _Compiled:
             return _editable(outputs) if torch.is_grad_enabled() else outputs
         if instance.trains:
             return self._graph.forward(*arguments)
-        return _Recomputed.apply(instance, self._graph, self._differentiable, *arguments)
+        assert self._differentiable is not None
+        return with_gradients(instance, instance.recompute, self._differentiable, *arguments)
 
     def _instance(self, arguments: Sequence[Any]) -> _Instance | None:
         with self._lock:
@@ -212,56 +218,9 @@ class _Compiled:
         after = (copy for copy in copies if isinstance(copy, Tensor))
         if acts or not all(map(torch.equal, tensors, after)):
             return None
-        differentiable = [isinstance(y, Tensor) and y.requires_grad for y in outputs]
-        # Autograd could not follow a write into one of two tensors that share their memory.
-        holders = Counter(map(storage_id, _dense([*copies, *outputs])))
-        if any(holders[storage_id(y)] > 1 for y in _dense(compress(outputs, differentiable))):
-            return None
-        return differentiable
-
-
-def _dense(values: Iterable[Any]) -> list[Tensor]:
-    return [each for each in values if isinstance(each, Tensor) and each.layout is torch.strided]
+        return differentiable_outputs(copies, outputs)
 
 
 def _editable(outputs: Sequence[Any]) -> tuple[Any, ...]:
     """Autograd forbids writing into a view that was made while it was not looking."""
     return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)
-
-
-class _Recomputed(torch.autograd.Function):
-    """A fast forward pass for callers who left gradients on, and true gradients if they ask."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, instance: _Instance, graph: Any, differentiable: list[bool], *arguments: Any
-    ) -> Any:
-        ctx.instance, ctx.graph, ctx.differentiable = instance, graph, differentiable
-        ctx.others = [None if isinstance(a, Tensor) else a for a in arguments]
-        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
-        outputs = _editable(instance(*arguments))
-        pairs = zip(outputs, differentiable, strict=True)
-        ctx.mark_non_differentiable(*(y for y, has in pairs if isinstance(y, Tensor) and not has))
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> Any:
-        ctx.instance.trains = True  # from now on, running the graph once is cheaper
-        needs = ctx.needs_input_grad[3:]
-        with torch.enable_grad():
-            # A view for each place, so that a tensor passed twice is not counted twice.
-            saved = zip(ctx.saved_tensors, ctx.others, strict=True)
-            arguments = [
-                other if tensor is None else tensor.view_as(tensor) for tensor, other in saved
-            ]
-            outputs = ctx.graph.forward(*arguments)
-        found = iter(
-            torch.autograd.grad(
-                list(compress(outputs, ctx.differentiable)),
-                list(compress(arguments, needs)),
-                list(compress(upstream, ctx.differentiable)),
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
-        )
-        return None, None, None, *(next(found) if needed else None for needed in needs)

@@ -214,14 +214,18 @@ class Builder:
         self._body += [f"br label %{start}", f"{after}:"]
 
     @contextlib.contextmanager
-    def when(self, condition: Flag | bool) -> Iterator[None]:
-        """Run the block only if `condition`, which may be known to hold."""
+    def when(self, condition: Flag | bool, *, rarely: bool = False) -> Iterator[None]:
+        """Run the block only if `condition`, which may be known to hold.
+
+        One that runs `rarely` is laid out of the way, and takes no registers from the rest.
+        """
         if condition is True:
             yield
             return
         inside, after = f"b{next(self._numbers)}", f"b{next(self._numbers)}"
         test = "i1 false" if condition is False else condition
-        self._body += [f"br {test}, label %{inside}, label %{after}", f"{inside}:"]
+        odds = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rarely
+        self._body += [f"br {test}, label %{inside}, label %{after}{odds}", f"{inside}:"]
         yield
         self._body += [f"br label %{after}", f"{after}:"]
 

@@ -3,8 +3,9 @@
     void kernel(i64 *tensors, i64 *constants, i64 batch, i64 thread, i64 threads, void *scratch)
 
 `tensors` holds (address, bytes between images) for each input and then the output. Each image is
-stored as its `ValueType` says, aligned to its element. `constants` holds addresses of packed
-weights. `scratch` is this thread's own, cache-line aligned, and holds anything on entry.
+stored as its `ValueType` says, aligned to its element. At `CLIPPING_WORD` it has the address of a
+counter for each image, or 0. `constants` holds addresses of packed weights. `scratch` is this
+thread's own, cache-line aligned, and holds anything on entry.
 A kernel does its thread's share and returns: it never allocates, launches or waits.
 """
 
@@ -30,6 +31,8 @@ from convswap.codegen.values import Index, Int, Pointer
 from convswap.ir.types import ValueType
 
 MAX_TENSORS = 3
+CLIPPING_WORD = 2 * MAX_TENSORS
+CLIPPING_LIMIT = 2**30  # what a counter holds for a clipping of 1
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.uint8: "i8"}
 _ELEMENT_BYTES = {"float": 4, "i64": 8, "i32": 4, "i16": 2, "i8": 1}
 
@@ -93,6 +96,7 @@ class KernelBuilder(Builder):
             (tensors[2 * i].pointer("i8"), tensors[2 * i + 1], _ELEMENTS[type_.element])
             for i, type_ in enumerate([*inputs, output])
         ]
+        self.clipping_counters = tensors[CLIPPING_WORD]
         self.batch, self._thread, self._threads = (self.int_parameter(i) for i in (2, 3, 4))
         self._scratch_bytes = 0
         self._carried: list[NDArray] = []
@@ -111,6 +115,11 @@ class KernelBuilder(Builder):
 
     def output(self, image: Index) -> Pointer:
         return self.input(-1, image)
+
+    def image_at(self, address: Pointer) -> Int:
+        """The image of the output in which `address` lies."""
+        start, stride, _ = self._tensors[-1]
+        return (address.as_integer() - start.as_integer()) // stride
 
     def constant(self, position: int, element: str = "float") -> Pointer:
         return self.pointer_parameter(1, "i64")[position].pointer(element)

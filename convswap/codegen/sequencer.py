@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from convswap.codegen.builder import Builder
-from convswap.codegen.kernel import MAX_TENSORS
+from convswap.codegen.kernel import CLIPPING_WORD, MAX_TENSORS
 from convswap.codegen.target import Target
 from convswap.codegen.values import Index, Int, Pointer, Value
 
@@ -38,6 +38,7 @@ class Call(enum.IntEnum):
     TICKS = 10  # 0, or where the first thread adds up each kernel call's clock ticks
     OPENING_CALLS = 11
     OPENING_BYTES = 12  # at the start of a one-image arena, for values that only those calls use
+    CLIPPING = 13  # 0, or where kernels add up each image's clipping: see `ir/quantization.py`
     ARRIVALS = 16  # the barrier's counter, on a cache line of its own
     TENSORS = 24  # the addresses of the caller's tensors
 
@@ -57,7 +58,7 @@ def sequencer_source(target: Target) -> str:
     call, thread, threads = b.pointer_parameter(0, "i64"), b.int_parameter(1), b.int_parameter(2)
     batch, pass_size = call[Call.BATCH], call[Call.IMAGES_PER_PASS]
     scratch = (call[Call.SCRATCH] + thread * call[Call.SCRATCH_SIZE]).pointer()
-    tensors = b.stack("i64", 2 * MAX_TENSORS)
+    tensors = b.stack("i64", CLIPPING_WORD + 1)
     arrivals_due = b.variable(b.integer(0))
 
     def barrier() -> None:
@@ -92,6 +93,8 @@ def sequencer_source(target: Target) -> str:
                 inside = b.select(shared, block, inside + member * stride)
             start = b.select(tensor.equals(IN_ARENA), arena + inside, outside)
             tensors[2 * i], tensors[2 * i + 1] = start + offset, stride
+        counters, image = call[Call.CLIPPING], first if member is None else first + member
+        tensors[CLIPPING_WORD] = b.select(counters > 0, counters + 8 * image, counters)
         team = ("i64 0", "i64 1") if alone else (thread, threads)
         kernel, constants = row[0].pointer(), row[1].pointer()
         b.call(Value, "void", kernel, tensors, constants, b.integer(images), *team, scratch)

@@ -41,6 +41,11 @@ class Flag(Value):
     def __or__(self, other: Flag) -> Flag:
         return self.builder.emit(Flag, self.type, f"or {self}, {other.name}")
 
+    def any(self) -> Flag:
+        """Whether it holds in some lane."""
+        lanes = self.type[1:].partition(" ")[0]
+        return self.builder.call(Flag, "i1", f"llvm.vector.reduce.or.v{lanes}i1", self)
+
 
 class Int(Value):
     """A 64-bit integer. Division and remainder are for operands that are not negative."""
@@ -142,6 +147,10 @@ class Vector(Value):
     def at_least(self, low: Vector | float) -> Vector:
         """The maximum, keeping a NaN in `self` as torch does."""
         return self.builder.select(self.compare("olt", low), self.builder.splat(low), self)
+
+    def at_least_number(self, low: float) -> Vector:
+        """The maximum, with `low` in place of NaN."""
+        return self.builder.select(self.compare("ogt", low), self, self.builder.splat(low))
 
     def at_most(self, high: Vector | float) -> Vector:
         return self.builder.select(self.compare("ogt", high), self.builder.splat(high), self)
@@ -265,6 +274,9 @@ class Integers(Value):
         """Keeps the sign."""
         return self._apply("ashr", bits)
 
+    def nonzero(self) -> Flag:
+        return self.builder.emit(Flag, f"<{self.count} x i1>", f"icmp ne {self}, zeroinitializer")
+
     def intrinsic(self, name: str, other: Integers | int) -> Integers:
         """One of LLVM's on two vectors, such as `umax` or `sadd.sat`."""
         name = f"llvm.{name}.v{self.count}i{self.width}"
@@ -323,6 +335,9 @@ class Pointer(Value):
 
     def of(self, element: str) -> Pointer:
         return Pointer(self.builder, self.name, element)
+
+    def as_integer(self) -> Int:
+        return self.builder.emit(Int, "i64", f"ptrtoint {self} to i64")
 
     def equals(self, other: Pointer) -> Flag:
         return self.builder.emit(Flag, "i1", f"icmp eq {self}, {other.name}")

@@ -9,21 +9,25 @@ with open_job(model, options) as job:
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
-from convswap.compress.analysis.evaluation import EvaluationData, UserMeasure
+from convswap.compress.analysis.evaluation import REPORT_PART, EvaluationData, UserMeasure
 from convswap.compress.analysis.examiner import Examiner, Runner, in_torch
 from convswap.compress.analysis.judges import DataJudge, Judge, MeasureJudge, Verdict
-from convswap.compress.analysis.layers import NamedConv, find_layers, find_weights, ordinary_copy
+from convswap.compress.analysis.layers import (
+    REWRITTEN,
+    NamedConv,
+    find_layers,
+    find_weights,
+    ordinary_copy,
+    rewritten_weights,
+)
 from convswap.compress.analysis.recorded import RecordedModel
 from convswap.compress.analysis.summary import Accuracy, OutputChange
 from convswap.compress.data.batches import Batch, Signature
@@ -31,7 +35,9 @@ from convswap.compress.data.calibration import Calibration, no_calibration, open
 from convswap.compress.data.preprocessing import find_preprocessing
 from convswap.compress.options import CompressionOptions
 from convswap.frontend.capture.inputs import example_for
+from convswap.support.errors import InputError
 from convswap.support.progress import silent
+from convswap.support.suggest import some_of
 
 
 @contextmanager
@@ -57,15 +63,18 @@ class CompressionJob:
         self.chosen_kinds = options.chosen_kinds()
         int8 = options.precision is not None
         self.original = original = ordinary_copy(model, int8, self.chosen_kinds)
+        self._rewritten: set[str] = set()
         # These refuse unusable weights before the model is run.
         (self.weights if int8 else self.layers)(original)
         example = example_for(original, options.example_inputs)
         self.signature = Signature(Batch(**vars(example)), original)
+        self._rewritten = rewritten_weights(original, self.signature.example)
         self._preprocessing = find_preprocessing(
             original, example.image.shape, options.mean, options.std
         )
         self.runner: Runner = in_torch  # for the evaluation data; replace it before any is used
         self.evaluation: EvaluationData | None = None
+        self._searched = False  # whether the evaluation data has steered a search
         if options.eval_data is not None:
             self.evaluation = EvaluationData(
                 options.eval_data,
@@ -79,17 +88,29 @@ class CompressionJob:
     def layers(self, model: nn.Module) -> list[NamedConv]:
         """The convolutions of the original or of a step's result, with those to `keep` exempt."""
         int8 = self._options.precision is not None
-        return find_layers(model, self._keep, int8, self.chosen_kinds)
+        layers = find_layers(model, self._keep, int8, self.chosen_kinds)
+        for layer in layers:
+            if f"{layer.name}.weight".lstrip(".") in self._rewritten:
+                layer.exemption = REWRITTEN
+        return layers
 
     def weights(self, model: nn.Module) -> dict[str, str]:
         """The weights to quantise by name, each with the reason to leave it alone, if any."""
-        return find_weights(model, self._keep)
+        found = find_weights(model, self._keep)
+        return found | {name: REWRITTEN for name in self._rewritten if name in found}
 
     @cached_property
     def calibration(self) -> Calibration:
-        return open_calibration(
-            self._options.calibration, self.signature, self._preprocessing, self.seed, self._cleanup
+        """No input is both in it and in the evaluation data."""
+        source, data = self._options.calibration, self.evaluation
+        own = source is not None and not (isinstance(source, str) and source in ("builtin", "none"))
+        evaluated = data.preview() if data and own else ()
+        opened = open_calibration(
+            source, self.signature, self._preprocessing, self.seed, self._cleanup, evaluated
         )
+        if data:
+            data.excluded = opened.fingerprints
+        return opened
 
     def skip_default_calibration(self) -> None:
         """For a job that changes no weight, and so need not suit the built-in photographs."""
@@ -112,11 +133,13 @@ class CompressionJob:
         self.make_evaluation_repeatable()
         if self.user_measure:
             return MeasureJudge(self.user_measure, max_drop)
+        self._searched = True
         return DataJudge(self._examiner, max_drop)
 
     @cached_property
     def _examiner(self) -> Examiner:
         assert self.evaluation is not None
+        _ = self.calibration  # which decides what is left to evaluate on
         return Examiner(self.original, self.evaluation, self.runner)
 
     def record(self, model: nn.Module) -> RecordedModel:
@@ -125,16 +148,20 @@ class CompressionJob:
         return RecordedModel(model, example, linear="linear" in self.chosen_kinds)
 
     def assess(
-        self, changed: nn.Module, verdict: Verdict | None = None
+        self, changed: nn.Module, verdict: Verdict | None = None, native: nn.Module | None = None
     ) -> tuple[OutputChange, Accuracy | None]:
         """Against the original, on the evaluation data or else the held-out calibration data.
 
-        A confirmed `verdict` on this model saves measuring it again.
+        After a search, only on data that it has not seen. A confirmed `verdict` saves scoring the
+        model again. `native` is a spare copy of it on its kernels, if those compute otherwise.
         """
-        comparison, accuracy = Comparison(self.original, changed), None
+        comparison, accuracy = Comparison(self.original, native or changed), None
         if data := self.evaluation:
-            comparison = (verdict and verdict.comparison) or self._examiner.compare(changed)
-            accuracy = comparison.accuracy(data.description)
+            comparison = self._examiner.compare(changed, REPORT_PART if self._searched else None)
+            if not comparison.images:
+                raise InputError("every evaluation input is a calibration input too: give others")
+            unseen = "the third that the search did not use of " * self._searched
+            accuracy = comparison.accuracy(unseen + data.description)
             change = comparison.change("evaluation inputs")
         else:
             comparison.add(load() for load in self.calibration.checks)
@@ -142,23 +169,17 @@ class CompressionJob:
             change = comparison.change(self.calibration.checks_description)
         if measure := self.user_measure:
             accuracy = accuracy or Accuracy("the caller's evaluate function", 0)
-            score = (verdict and verdict.score) or measure.score(changed)
-            accuracy = dataclasses.replace(accuracy, score=score)
+            score = measure.score(native, copied=True) if native else verdict and verdict.score
+            accuracy = dataclasses.replace(accuracy, score=score or measure.score(changed))
         return change, accuracy
 
     def data_warnings(self, calibrated: bool = True) -> list[str]:
         """Complete only after `assess`, which finds the unreadable evaluation images."""
         found = list(self.calibration.warnings) if calibrated else []
-        if self.evaluation:
-            found += self.evaluation.warnings()
-            if calibrated and _same_data(self._options.calibration, self._options.eval_data):
-                found.append(
-                    "The evaluation data is the calibration data, which flatters the result."
-                )
-        return found
-
-
-def _same_data(first: Any, second: Any) -> bool:
-    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
-        return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
-    return first is second
+        if borrowed := list(self.signature.borrowed):
+            found.append(
+                f"The data has no values for {some_of(borrowed)}, so the example's were used "
+                "throughout, and the measured cost holds only for those. Give each batch as a "
+                "tuple or dict of all the model's inputs."
+            )
+        return found + (self.evaluation.warnings() if self.evaluation else [])

@@ -15,6 +15,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import OptimizedModel, example_of, graphs_of, plain_copy
+from convswap.runtime.runner import clamping
 from convswap.support.errors import ParityError
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 
@@ -22,11 +23,14 @@ _LEAST_IMAGES = 2
 _RUN = """
 import runpy, sys, numpy
 try:
-    model = runpy.run_path(sys.argv[1])["Model"](int(sys.argv[2]))
+    model = (binding := runpy.run_path(sys.argv[1]))["Model"](int(sys.argv[2]))
 except RuntimeError as refusal:
     print(str(refusal).partition(":")[0])
 else:
-    outputs = model(*numpy.load("inputs.npz").values())
+    try:
+        outputs = model(*numpy.load("inputs.npz").values())
+    except binding["OutOfRange"] as error:  # noise may well be
+        outputs = error.outputs
     numpy.savez("outputs.npz", *(outputs if isinstance(outputs, tuple) else [outputs]))
 """
 
@@ -69,7 +73,7 @@ def _noise(example: Example) -> list[Example]:
 
 def _outputs(model: nn.Module, calls: Sequence[Example]) -> list[Tensor]:
     """Flat, since at a batch of 1 a model may squeeze its outputs."""
-    with trial(model):
+    with trial(model), clamping():
         results = [flatten(call.run(model))[0] for call in calls]
     return [torch.cat([each.flatten() for each in parts]) for parts in zip(*results, strict=True)]
 

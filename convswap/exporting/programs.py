@@ -30,13 +30,13 @@ from convswap.lowering.lower import has_kernel, lower
 from convswap.lowering.program import Program
 from convswap.ops.conv import Conv
 from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import operation_error, sample_maps
 from convswap.standalone.bundle import Bundle, Launch
 from convswap.standalone.processor import checkable
 from convswap.standalone.rearranging import rearranging
 from convswap.support.errors import InputError
 from convswap.support.tolerance import LAYER_TOLERANCE
 from convswap.tuning import timing_cache
-from convswap.tuning.operations import operation_error, sample_maps
 from convswap.tuning.rules.ruleset import load_rules
 from convswap.tuning.trials import run_trials
 

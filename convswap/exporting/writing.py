@@ -20,7 +20,13 @@ from convswap.exporting.wiring import REMEDY, wire
 from convswap.frontend.capture.state import has_hooks
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.forward import Graph
-from convswap.frontend.module.wrapper import OptimizedModel, example_of, graphs_of, plain_copy
+from convswap.frontend.module.wrapper import (
+    OptimizedModel,
+    check_weights,
+    example_of,
+    graphs_of,
+    plain_copy,
+)
 from convswap.pipeline.swap import plain_torch
 from convswap.saving.reading import as_path
 from convswap.standalone import sources
@@ -120,6 +126,7 @@ def _whole_graph(fast: OptimizedModel) -> Graph:
         refusals = capture(plain_copy(fast, share_parameters=True), zeros).refusals
         name, reason = next(iter(refusals.items()), ("", "it cannot be traced"))
         raise InputError(f"{name or 'its forward'} stays Python, since {reason}. {REMEDY}")
+    check_weights(fast)
     review = graph.review()
     if review.watch.training:
         raise InputError("it is in training mode. Call eval() first")
@@ -127,6 +134,12 @@ def _whole_graph(fast: OptimizedModel) -> Graph:
         raise InputError("it has hooks, which are Python. Remove them first")
     if review.outdated:
         raise InputError("its modules have changed since it was optimised. Optimise it again")
+    if graph.trace.outside.changed():
+        raise InputError(
+            "a global that it reads has changed since it was optimised. Optimise it again"
+        )
+    if review.uncalibrated:
+        raise InputError("its weights have changed since it was quantised. Optimise it again")
     return graph
 
 

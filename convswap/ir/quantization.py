@@ -5,11 +5,14 @@
 
 The model holds ordinary float32 weights `q * step[o] * gain[c]`, so it also runs without kernels.
 The integers `q` are read back from those, even after a norm has been folded into them.
+
+What the clamp cuts off is counted for each image, as its *clipping*: the squared error that it is
+expected to cause in the model's outputs, as a share of what is allowed. At 1 the result is unfit.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +27,10 @@ QUAD = 4  # neighbouring channels, which one instruction multiplies and adds
 SUM_BOUND = 128
 RUNS = (16, 8, 4, 2, 1)
 _OFF_GRID = 1e-3  # of a step; folding a norm in float32 moves a weight by about 1e-5
+# So that a value which no 32-bit integer holds is unfit in any channel.
+_LEAST_SENSITIVITY = 2.0**-60
+# Where no sensitivity was measured, a map may exceed its ranges by this root mean square, in steps.
+_UNMEASURED_EXCESS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +39,10 @@ class Quantization:
 
     gain: Tensor
     zero: Tensor
+    # For each channel, the clipping of a value that lies one step outside the range.
+    sensitivity: Tensor | None = None
+    # One value with this much clipping is unfit by itself, as its error falls on few outputs.
+    most_clipping: float = 1.0
 
     def __post_init__(self) -> None:
         gain, zero = self.gain, self.zero
@@ -40,6 +51,9 @@ class Quantization:
         whole = zero.round().clamp(0, LARGEST_BYTE)
         if not (gain.isfinite().all() and (gain > 0).all() and torch.equal(zero, whole)):
             raise InputError("a quantisation's gains must be positive, and its zeros bytes")
+        measured = torch.zeros_like(gain) if self.sensitivity is None else self.sensitivity
+        if measured.shape != gain.shape or not (measured >= 0).all() or not self.most_clipping > 0:
+            raise InputError("a quantisation needs a sensitivity from 0 up for each channel")
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Quantization):
@@ -50,7 +64,30 @@ class Quantization:
         return len(self.gain)
 
     def __getitem__(self, channels: slice | Tensor) -> Quantization:
-        return Quantization(self.gain[channels], self.zero[channels])
+        measured = None if self.sensitivity is None else self.sensitivity[channels]
+        return Quantization(self.gain[channels], self.zero[channels], measured, self.most_clipping)
+
+    def shared_with(self, other: Quantization) -> Quantization:
+        """For bytes that two layers read, so that clipping them harms both."""
+        if self.sensitivity is None or other.sensitivity is None:
+            return self
+        return replace(self, sensitivity=self.sensitivity + other.sensitivity)
+
+    def sensitivity_on(self, pixels: int) -> Tensor:
+        """Measured, or else assumed for a map of this size. One pixel is too few to judge by."""
+        measured = self.sensitivity
+        if measured is None:
+            share = (pixels > 1) / (_UNMEASURED_EXCESS**2 * pixels * len(self.gain))
+            measured = torch.full_like(self.gain, share)
+        return measured.clamp(_LEAST_SENSITIVITY, 1 / _LEAST_SENSITIVITY)
+
+    def clipping(self, x: Tensor) -> Tensor:
+        """For each image of a batch of maps."""
+        gain, zero = self._along(x, 1)
+        steps = torch.addcmul(zero, x, gain)
+        excess = steps - steps.clamp(0, LARGEST_BYTE)
+        each = excess.square_() * self.sensitivity_on(x[0, 0].numel())[:, None, None]
+        return each.where(each < self.most_clipping, 1).sum((1, 2, 3))
 
     def encode(self, x: Tensor, axis: int = 1) -> Tensor:
         """The bytes, in the dtype of `x`. NaN becomes 0, as the lowest values do."""
@@ -65,6 +102,11 @@ class Quantization:
         """`x` as an int8 layer sees it."""
         return self.decode(self.encode(x, axis), axis)
 
+    def round_unclipped(self, x: Tensor, axis: int = 1) -> Tensor:
+        """For float32 arithmetic, which has no need to clamp."""
+        gain, zero = self._along(x, axis)
+        return self.decode(torch.addcmul(zero, x, gain).round_(), axis)
+
     def _along(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         shape = (-1, *[1] * (x.dim() - 1 - axis % x.dim()))
         return self.gain.to(x).view(shape), self.zero.to(x).view(shape)
@@ -77,6 +119,8 @@ class QuantizedLayer:
     input: Quantization
     peaks: Tensor  # for each output channel, the largest magnitude among its integers
     phases: Phases | None = None
+    # Whether the maps from here to the next int8 layers stay float32, as bfloat16 would harm them.
+    wide_maps: bool = False
 
     def weight_gains(self, shape: tuple[int, ...]) -> Tensor:
         """The gain of the input that each weight meets, as (outputs, inputs of a group, 1)."""

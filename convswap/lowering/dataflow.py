@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
+from torch import Tensor
 
+from convswap.ir.activations import IDENTITY
 from convswap.ir.quantization import QUAD, Quantization, QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.ir.types import ImageShape, ValueType
 from convswap.ops.base import Operation
 from convswap.ops.convert import Convert
 from convswap.ops.gather import Gather
+from convswap.ops.pool import Pool
 from convswap.ops.region import Region
 
 # What a reader needs of a channels-last value: these bytes, or at least this element.
@@ -44,6 +48,29 @@ class Dataflow:
         layouts = _Layouts(region, shapes, quantized)
         types = _choose_elements(layouts, quantized)
         return cls(region, shapes[0][0], layouts.operations, layouts.outputs, types, quantized)
+
+    def simulate(
+        self,
+        inputs: Sequence[Tensor],
+        operand: Callable[[int, Tensor], Tensor] = lambda value, x: x,
+        stored: Callable[[int, Tensor], Tensor] = lambda value, y: y,
+    ) -> list[Tensor]:
+        """The outputs in torch. The functions see each int8 layer's input, and each result."""
+        values = dict(enumerate(inputs))
+        last_reader = {i: value for value, each in self.operations.items() for i in each.inputs}
+        for value, operation in self.operations.items():
+            arguments = [values[i] for i in operation.inputs]
+            if value in self.quantized:
+                arguments[0] = operand(value, arguments[0])
+            values[value] = stored(value, operation(*arguments))
+            for i in set(operation.inputs) - set(self.outputs):
+                if last_reader[i] == value:
+                    del values[i]
+        return [values[i] for i in self.outputs]
+
+    def in_bfloat16(self, value: int, y: Tensor) -> Tensor:
+        """`y`, rounded if that is how the value is stored."""
+        return y.bfloat16().to(y.dtype) if self.types[value].element == torch.bfloat16 else y
 
     def input_types(self, value: int) -> list[ValueType]:
         return [self.types[source] for source in self.operations[value].inputs]
@@ -132,14 +159,18 @@ def _choose_elements(
     needs: dict[int, list[_Need]] = defaultdict(list)
     slots: dict[int, ValueType] = {}  # the place that a part could take in its concatenation
     read_by_vector: set[int] = set()
+    wide = {value for value, layer in quantized.items() if layer.wide_maps}
+    for value, operation in layouts.operations.items():
+        if value not in quantized and not wide.isdisjoint(operation.inputs):
+            wide.add(value)
     for value, operation in reversed(layouts.operations.items()):
         shapes = [layouts.shapes[i] for i in operation.inputs]
         if value in layouts.channels_last:
             converts = isinstance(operation, Convert)
-            own = _narrowest(layouts.shapes[value], needs[value], converts)
+            own = _narrowest(layouts.shapes[value], needs[value], converts or value in wide)
             few_bytes = own.quantization is not None and own.shape[0] <= QUAD
             if (slot := slots.get(value)) and replace(own, pitch=slot.pitch) == slot:
-                own = slot
+                own = replace(own, pitch=slot.pitch)
             elif converts and few_bytes and value not in read_by_vector:
                 # An image's three colours: int8 layers take them a quad at a time.
                 own = replace(own, pitch=QUAD)
@@ -149,6 +180,8 @@ def _choose_elements(
                 slots[part] = types[value].channels(start, shape[0])[0]
         if value in quantized:
             wanted: Sequence[_Need] = [quantized[value].input, torch.bfloat16]
+        elif _drops_low_values(operation, layouts) and types[value].quantization:
+            wanted = [torch.bfloat16]
         else:
             wanted = _passed_on(operation, types[value], shapes)
         if value not in quantized or layouts.convs[value].groups > 1:
@@ -156,6 +189,14 @@ def _choose_elements(
         for source, need in zip(operation.inputs, wanted, strict=False):
             needs[source].append(need)
     return types
+
+
+def _drops_low_values(operation: Operation, layouts: _Layouts) -> bool:
+    """A max-pool's input may lie below its result's range, which would count as clipping."""
+    if not isinstance(operation, Pool):
+        return False
+    activation = getattr(layouts.operations.get(operation.inputs[0]), "activation", IDENTITY)
+    return activation.limits is None or activation.limits[0] < 0
 
 
 def _passed_on(
@@ -169,9 +210,10 @@ def _passed_on(
     return [torch.float32 if wide else torch.bfloat16] * len(shapes)
 
 
-def _narrowest(shape: ImageShape, needs: Sequence[_Need], converted: bool) -> ValueType:
-    """bfloat16 rounds far less than the layer that gave the value, and has no range to exceed."""
-    if needs and isinstance(needs[0], Quantization) and all(need == needs[0] for need in needs):
-        return ValueType.by_pixel(shape, torch.uint8, needs[0])
-    exact = converted or torch.float32 in needs or shape[1:] == (1, 1)
+def _narrowest(shape: ImageShape, needs: Sequence[_Need], wide: bool) -> ValueType:
+    """Bytes if all readers round alike. Otherwise bfloat16, which has no range to exceed."""
+    alike = [need for need in needs if isinstance(need, Quantization) and need == needs[0]]
+    if needs and len(alike) == len(needs):
+        return ValueType.by_pixel(shape, torch.uint8, reduce(Quantization.shared_with, alike))
+    exact = wide or torch.float32 in needs or shape[1:] == (1, 1)
     return ValueType.by_pixel(shape, torch.float32 if exact else torch.bfloat16)

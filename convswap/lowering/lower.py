@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
-from convswap.codegen.kernel import PackedKernel
+from convswap.codegen.kernel import CLIPPING_LIMIT, PackedKernel
 from convswap.codegen.target import Target
+from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.types import ValueType
 from convswap.kernels.base import Built, Step
 from convswap.lowering.dataflow import Dataflow
@@ -71,7 +72,8 @@ def lower(
             operation = flow.operations[value]
             step: Step = convs.get(value, operation)  # type: ignore[assignment]
             if typed:
-                step = partial(_on_types, step, flow.input_types(value), flow.types[value])
+                layer = flow.quantized.get(value)
+                step = TypedStep(step, flow.input_types(value), flow.types[value], layer)
             frees = [v for v in {*operation.inputs, value} if last[v] == position[value]]
             stages.append(Stage(step, operation.inputs, [value], [value], frees))
     return stages
@@ -84,5 +86,24 @@ def has_kernel(flow: Dataflow, value: int) -> bool:
     return largest < _MOST_ELEMENTS and flow.operations[value].decline(shapes) is None
 
 
-def _on_types(step: Step, types: Sequence[ValueType], result: ValueType, *stored: Tensor) -> Tensor:
-    return result.encode(step(*map(ValueType.decode, types, stored)))
+@dataclass(frozen=True)
+class TypedStep:
+    """A step in torch, among kernels that store their values in other types."""
+
+    step: Step
+    inputs: Sequence[ValueType]
+    output: ValueType
+    layer: QuantizedLayer | None
+
+    def __call__(self, *stored: Tensor, counters: array | None = None) -> Tensor:
+        arguments = [*map(ValueType.decode, self.inputs, stored)]
+        result = self.step(*arguments)
+        rounded = (
+            (self.layer and self.layer.input, arguments[0]),
+            (self.output.quantization, result),
+        )
+        for rounding, x in rounded:
+            if rounding and counters is not None:
+                for image, clipping in enumerate(rounding.clipping(x).tolist()):
+                    counters[image] += int(clipping * CLIPPING_LIMIT)
+        return self.output.encode(result)

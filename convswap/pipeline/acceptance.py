@@ -17,6 +17,7 @@ from convswap.pipeline.baseline import fold
 from convswap.pipeline.int8_parity import check_int8
 from convswap.pipeline.parity import check_parity, distance, parity_inputs
 from convswap.pipeline.planning import ModelPlan
+from convswap.pipeline.precision import fake_quantizer_advice
 from convswap.pipeline.shared_runs import SharedRuns, only_regions
 from convswap.pipeline.significance import measurably_faster, settled
 from convswap.pipeline.timing import time_against_baselines
@@ -45,6 +46,9 @@ def rewrite_and_check(
     forced: bool,
     progress: Progress,
 ) -> CheckedModel:
+    """`model` itself is never called, so that a call cannot spoil it as parity's reference."""
+    eager = plain_copy(model, share_parameters=True)
+
     def build(plans: Sequence[Plans]) -> OptimizedModel:
         return assemble(plain_copy(model, share_parameters=True), traces, plans, examples[0])
 
@@ -55,14 +59,15 @@ def rewrite_and_check(
 
     def time(fast: OptimizedModel, shared: Sequence[SharedRuns | None]) -> list[Timing]:
         return _time(
-            fast, model, fold(model, traces, examples), examples, shared, decided, progress
+            fast, eager, fold(eager, traces, examples), examples, shared, decided, progress
         )
 
     def original(
         reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
     ) -> CheckedModel:
-        kept = build([[] for _ in traces])
-        parities = [check_parity(kept, model, example) for example in examples]
+        unplanned: list[Plans] = [[] for _ in traces]
+        parities = [check_parity(build(unplanned), model, example) for example in examples]
+        kept = build(unplanned)
         return CheckedModel(
             kept, parities, timings or [None] * len(examples), None, reason, warnings
         )
@@ -79,7 +84,9 @@ def rewrite_and_check(
     parities: list[Parity] = []
     for example, runs in zip(examples, shared, strict=True):
         progress("Checking parity", len(parities), len(examples))
-        parities.append(check_parity(fast, model, example, runs))
+        parities.append(
+            check_parity(fast, model, example, runs and runs.standing_for(eager, model))
+        )
     if planned.quantized and all(parity.passed for parity in parities):
         fast = as_planned()
         parities = [check_int8(fast, *each) for each in zip(examples, parities, strict=True)]
@@ -91,13 +98,15 @@ def rewrite_and_check(
             if failed.max_error > failed.tolerance
             else f"parity cannot be shown: {failed.note}"
         )
+        if advice := fake_quantizer_advice(model):
+            failure = f"{failure}. {advice}"
         if forced:
             raise ParityError(failure)
         return original(failure, warnings=(failure,))
     lossy = None
     if planned.lossy:
         fast = _warmed(as_planned(), examples[1:])
-        change = distance(fast, model, examples[0])
+        change = distance(fast, eager, examples[0])
         lossy = LossyError(change.largest, change.mean)
     timings = timings or time(fast, shared)
     if decided or measurably_faster(timings):

@@ -11,15 +11,23 @@ from typing import Any
 from torch import nn
 
 from convswap.frontend.capture.inputs import example_for
-from convswap.frontend.module.wrapper import OptimizedModel, plain_copy, report_of
+from convswap.frontend.capture.tracer import with_lazy_setup
+from convswap.frontend.module.wrapper import OptimizedModel, int8_layers, plain_copy, report_of
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.inventory import conv_calls
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.precision import check_precision
+from convswap.pipeline.replanning import replanned
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.report.public import Report
+from convswap.report.steps import FFT
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress, silent
+
+_EARLIER_STEPS = (
+    "The model had been pruned or quantised before. Every figure here is against its weights as "
+    "they are now, in float32, and no earlier int8 layer was kept: give precision for that."
+)
 
 
 def optimize(
@@ -71,11 +79,13 @@ def optimize(
         raise InputError("prune_layers applies to pruning: give prune, pattern or max_drop")
     if precision is not None and (compress_rate, preserve_energy) != (None, None):
         raise InputError("int8 has no FFT: give precision or the lossy FFT options, not both")
+    given = model
     with plain_torch(), _reporter(progress) as reporter:
-        model = plain_copy(model)
+        model = plain_copy(given)
         if precision is not None:
             check_precision(precision, model, calibration)
         example = example_for(model, example_inputs).copy()
+        model = with_lazy_setup(model, example)
         examples = [example, *map(example.resized, () if shapes is None else shapes)]
         calls = [conv_calls(model, each) for each in examples]  # a refusal comes before slow work
         options: dict[str, Any] = {
@@ -86,19 +96,34 @@ def optimize(
         if prunes:
             options |= {"amount": prune, "pattern": pattern, "max_drop": max_drop}
             options["prune_layers"] = prune_layers
+        earlier = [each for each in given.modules() if _has_lossy_weights(each)]
         if precision is not None:
             from convswap.pipeline.int8 import optimize_int8
 
-            return optimize_int8(model, examples, preferences, options | {"precision": precision})
-        if prunes or eval_data is not None or evaluate is not None:
+            fast = optimize_int8(model, examples, preferences, options | {"precision": precision})
+        elif prunes or eval_data is not None or evaluate is not None:
             from convswap.pipeline.pruning import optimize_pruned
 
-            return optimize_pruned(model, examples, preferences, options)
-        fast = swap_convolutions(model, examples, preferences, reporter, calls=calls)
-        starts = [(step, model) for step in report_of(fast).fft_steps()]
-        steps = measure_gains(fast, starts, example, preferences, reporter)
-    fast.report = replace(report_of(fast), steps=steps)
+            fast = optimize_pruned(model, examples, preferences, options)
+        elif earlier and isinstance(given, OptimizedModel) and not given.report.weights_changed:
+            return replanned(
+                model, examples, preferences, reporter, int8_layers(given), given.report
+            )
+        else:
+            fast = swap_convolutions(model, examples, preferences, reporter, calls=calls)
+            starts = [(step, model) for step in report_of(fast).fft_steps()]
+            steps = measure_gains(fast, starts, example, preferences, reporter)
+            fast.report = replace(report_of(fast), steps=steps)
+    if earlier:
+        fast.report = replace(report_of(fast), warnings=(*report_of(fast).warnings, _EARLIER_STEPS))
     return fast
+
+
+def _has_lossy_weights(module: nn.Module) -> bool:
+    if not isinstance(module, OptimizedModel):
+        return False
+    report = module.report
+    return report is not None and any(step.kind != FFT for step in report.steps)
 
 
 def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextManager[Progress]:

@@ -27,10 +27,10 @@ from convswap.ops.conv import CONV_ARGUMENTS, Conv
 class _FoldedGraph(Graph):
     """The traced graph with folded constants. It does not watch for changes to the model."""
 
-    def review(self) -> Any:
+    def review(self, *, thoroughly: bool = False) -> Any:
         return self._review or super().review()
 
-    def _build(self) -> fx.GraphModule:
+    def _build(self, uncalibrated: frozenset[str]) -> fx.GraphModule:
         fusion = Fusion(self.trace, self.module, epilogues=False)
         graph = fusion.graph
         held: dict[str, Tensor] = {}

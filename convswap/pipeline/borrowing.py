@@ -1,51 +1,54 @@
-"""Evaluates a model on the kernels that were planned and checked for one of the same structure."""
+"""Runs a model on the kernels that were planned and checked for one of the same structure."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from convswap.compress.analysis.examiner import Run, in_torch
+from convswap.compress.analysis.examiner import Run
 from convswap.compress.data.batches import Batch
-from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.forward import Plans
-from convswap.frontend.module.wrapper import assemble, noting_runs, plain_copy
+from convswap.frontend.module.wrapper import assemble, plain_copy
 from convswap.ir.plan import RegionPlan
 from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.swap import PlannedModel, by_every_name
-from convswap.runtime.runner import building_at_once
+from convswap.runtime.notices import Notices
+from convswap.runtime.runner import building_at_once, clamping
+
+_MOST_SIZES_BUILT = 4  # further ones run as unplanned sizes do
 
 
 def on_borrowed_plan(
-    model: nn.Module,
-    quantized: Mapping[str, QuantizedLayer],
-    simulation: nn.Module,
-    lender: PlannedModel,
-) -> Run:
-    """`simulation` computes the same in torch, for batches that the plan does not cover."""
-    example, plans = lender.examples[0], _plans(lender, by_every_name(model, quantized))
+    model: nn.Module, quantized: Mapping[str, QuantizedLayer], lender: PlannedModel
+) -> nn.Module:
+    """A copy of `model`, of its own class, that shares its weights and gives no warnings."""
     twin = plain_copy(model, share_parameters=True)
-    native, slowly = assemble(twin, lender.captured.traces, plans, example), in_torch(simulation)
+    plans = _plans(lender, by_every_name(model, quantized))
+    assemble(twin, lender.captured.traces, plans, lender.examples[0], notices=_Silence())
+    return twin
+
+
+def as_served(native: nn.Module) -> Run:
+    """Runs batches as the returned model would, once it has built kernels for their size."""
+    sizes: dict[Any, bool] = {}
 
     def run(batch: Batch) -> Any:
-        if _sizes(batch) == _sizes(example):
-            # The model that is returned gives its own warnings.
-            with (
-                warnings.catch_warnings(action="ignore"),
-                building_at_once(),
-                noting_runs() as runs,
-            ):
-                output = batch.matching(model).call(native)
-            # A region that falls back to torch does not round as int8 does.
-            if len(runs) >= len(lender.inventory.visits[0]):
-                return output
-        return slowly(batch)
+        size = tuple(shape[int(batch.batched) :] for shape in batch.shapes)
+        with (
+            building_at_once(sizes.setdefault(size, len(sizes) < _MOST_SIZES_BUILT)),
+            clamping(False),
+        ):
+            return batch.matching(native).call(native)
 
     return run
+
+
+class _Silence(Notices):
+    def give(self, kind: str, message: str, category: type[Warning] = RuntimeWarning) -> None:
+        """The model that is returned gives its own."""
 
 
 def _plans(lender: PlannedModel, quantized: Mapping[str, QuantizedLayer]) -> list[Plans]:
@@ -57,7 +60,3 @@ def _plans(lender: PlannedModel, quantized: Mapping[str, QuantizedLayer]) -> lis
         [[own(plan, trace, index) for plan in sizes] for index, sizes in enumerate(regions)]
         for trace, regions in enumerate(lender.plan.plans)
     ]
-
-
-def _sizes(example: Example) -> list[tuple[int, ...]]:
-    return [shape[int(example.batched) :] for shape in example.shapes]

@@ -19,12 +19,15 @@ from convswap.compress.quantize.summary import LayerPrecision, QuantizationSumma
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.plan import LayerDecision
+from convswap.pipeline.borrowing import on_borrowed_plan
+from convswap.pipeline.example_cost import example_cost
 from convswap.pipeline.gains import measure_gains
-from convswap.pipeline.int8_step import Int8Step, weights_named
+from convswap.pipeline.int8_step import Int8Step
 from convswap.pipeline.optimiser import Optimiser, Swap
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.significance import measurably_faster, settled
 from convswap.pipeline.stopwatch import PipelineStopwatch
+from convswap.pipeline.storage import weights_named
 from convswap.pipeline.timing import time_against_baselines
 from convswap.report.steps import QUANTISATION, LossyStep, pruning_steps
 from convswap.support.suggest import some_of
@@ -56,7 +59,7 @@ def optimize_int8(
             model, pruning = prune_original(job, request, step if fits else None)
         wide = optimiser.swap(model, label=_IN_FLOAT32)
         fast, quantized = _fastest(step.result(model), wide, optimiser)
-        summary, steps = _describe(job, step, quantized)
+        summary, steps = _describe(job, step, quantized, optimiser)
     starts = [(each, optimiser.baseline(job.original)) for each in pruning_steps(pruning)]
     starts += [(each, wide.fast) for each in steps]
     measured = measure_gains(fast, starts, examples[0], preferences, job.progress)
@@ -109,7 +112,7 @@ def _decisions(swap: Swap) -> list[LayerDecision]:
 
 
 def _describe(
-    job: CompressionJob, step: Int8Step, quantized: QuantizedModel
+    job: CompressionJob, step: Int8Step, quantized: QuantizedModel, optimiser: Optimiser
 ) -> tuple[QuantizationSummary, list[LossyStep]]:
     """With one step, which is assessed here, or none if every layer is in float32."""
     calibration = job.calibration
@@ -121,9 +124,12 @@ def _describe(
         )
         for name in job.weights(quantized.source)
     )
-    steps, warnings = [], []
+    steps, warnings, example_error, mismatch = [], [], None, ""
     if quantized.layers:
-        change, accuracy = step.assess(quantized)
+        returned = optimiser.swap(quantized.model, quantized.layers).planned
+        native = on_borrowed_plan(quantized.model, quantized.layers, returned)
+        example_error, mismatch = example_cost(job, native)
+        change, accuracy = step.assess(quantized, native)
         description = f"{len(quantized.layers)} of {len(layers)} layers in int8"
         steps = [LossyStep.assessed(QUANTISATION, description, calibration.kind, change, accuracy)]
         warnings += damage_warnings(change, accuracy, "Quantising", _REMEDY)
@@ -142,5 +148,7 @@ def _describe(
         step.seconds,
         layers,
         (*warnings, *job.data_warnings()),
+        example_error,
+        mismatch,
     )
     return summary, steps

@@ -1,8 +1,8 @@
 """Compares each region that has int8 layers with its simulation in torch.
 
-The two cannot agree closely. Sums in another order, or a value kept in bfloat16, flip a few
-roundings, and each flip makes more in the next layer. So the bound is what flipped roundings do to
-the simulation itself. Each kernel alone has been checked against its exact integers.
+The two cannot agree closely. Sums in another order flip a few roundings, and each flip makes more
+in the next layer. So the bound is what flipped roundings do to the simulation itself. Each kernel
+alone has been checked against its exact integers.
 """
 
 from __future__ import annotations
@@ -19,10 +19,11 @@ from convswap.frontend.capture.state import trial
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import shape_of
+from convswap.lowering.dataflow import Dataflow
 from convswap.ops.region import Region
 from convswap.pipeline.parity import Difference, difference, fresh_inputs
 from convswap.report.data import Parity
-from convswap.runtime.runner import RegionRunner
+from convswap.runtime.runner import RegionRunner, clamping
 from convswap.support.tolerance import scaled_error
 
 _LEAST_BOUND = 2**-7  # two roundings to bfloat16
@@ -56,7 +57,7 @@ def compare_regions(
             node.runner = _Checked(runner, found)
         for inputs in (example, *others):
             try:
-                with trial(fast):
+                with trial(fast), clamping():
                     inputs.run(fast)
             except Exception:
                 if inputs is example:
@@ -110,18 +111,13 @@ def _simulate(
     flips: torch.Generator | None = None,
 ) -> list[Tensor]:
     """With `flips`, each layer's input first moves by up to half a byte, at random."""
-    values = dict(enumerate(inputs))
-    last_reader = {i: value for value, each in region.numbered.items() for i in each.inputs}
-    for value, operation in region.at(region.shapes([*map(shape_of, inputs)])).items():
-        arguments = [values[i] for i in operation.inputs]
-        if layer := layers.get(value):
-            x = arguments[0]
-            if flips is not None:
-                noise = torch.rand(x.shape, generator=flips).sub_(0.5)
-                x = x.addcdiv(noise, layer.input.gain[:, None, None])
-            arguments[0] = layer.input.round(x)
-        values[value] = operation(*arguments)
-        for i in set(operation.inputs) - set(region.outputs):
-            if last_reader[i] == value:
-                del values[i]
-    return [values[i] for i in region.outputs]
+    flow = Dataflow.of(region, region.shapes([*map(shape_of, inputs)]), layers)
+
+    def operand(value: int, x: Tensor) -> Tensor:
+        rounding = layers[value].input
+        if flips is not None:
+            noise = torch.rand(x.shape, generator=flips, dtype=x.dtype).sub_(0.5)
+            x = x.addcdiv(noise, rounding.gain[:, None, None])
+        return rounding.round(x)
+
+    return flow.simulate(inputs, operand, flow.in_bfloat16)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -28,7 +28,9 @@ from convswap.kernels.cpu.int8.ellr import sparse_span, sparse_step_cost
 from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.stopwatch import PipelineStopwatch
+from convswap.pipeline.storage import needing_wide_maps, weights_named
 from convswap.pipeline.swap import PlannedModel
+from convswap.runtime.runner import building_at_once, clamping
 
 IN_PYTORCH = "it runs in PyTorch, or not at all"
 OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
@@ -40,7 +42,8 @@ _BOLDER_ERRORS = (0.3, 0.45, 0.7)  # that the user's own limit may turn out to a
 class Int8Step:
     def __init__(self, job: CompressionJob, optimiser: Optimiser, original: PlannedModel) -> None:
         self._job, self._optimiser = job, optimiser
-        self._exemptions = _exemptions(job, original)
+        self._original, self._exemptions = original, _exemptions(job, original)
+        self._wide_maps: dict[str, bool] = {}  # for each layer that has been in int8
         self._stopwatch = PipelineStopwatch(optimiser)
         self.kernels, self.unpruned = int8_costs(sparse_span(), sparse_step_cost()), UNCHANGED
         self.seconds = 0.0  # that the latest model took to quantise
@@ -98,9 +101,12 @@ class Int8Step:
         """After a search, the very model that it confirmed."""
         return self._confirmed[0] if self._confirmed else self._quantize(pruned)
 
-    def assess(self, quantized: QuantizedModel) -> tuple[OutputChange, Accuracy | None]:
-        known = self._confirmed[1] if self._confirmed and self._confirmed[0] is quantized else None
-        return self._job.assess(self._simulate(quantized), known)
+    def assess(
+        self, quantized: QuantizedModel, native: nn.Module
+    ) -> tuple[OutputChange, Accuracy | None]:
+        """`native` is a copy of it on the kernels that are returned."""
+        with building_at_once(), clamping(False):
+            return self._job.assess(self._simulate(quantized), native=native)
 
     def run(self, model: nn.Module) -> Run:
         """In generated code, whether `model` is one of this step's simulations or a float one."""
@@ -149,6 +155,10 @@ class Int8Step:
             quantized = self._quantizer.quantize_all()
         else:
             quantized = self._quantizer.quantize(most_error or self._most_error)
+            if not quantized.layers.keys() <= self._wide_maps.keys():
+                wide = needing_wide_maps(self._original, quantized.layers, self._quantizer.probes)
+                self._wide_maps = {name: name in wide for name in quantized.layers}
+            quantized = quantized.with_wide_maps({n for n, wide in self._wide_maps.items() if wide})
         self.seconds = time.perf_counter() - start
         return quantized
 
@@ -162,10 +172,3 @@ def _exemptions(job: CompressionJob, original: PlannedModel) -> dict[str, str]:
         name: reason or ("" if name in swapped else IN_PYTORCH)
         for name, reason in job.weights(model).items()
     }
-
-
-def weights_named(model: nn.Module, names: Iterable[str]) -> set[str]:
-    """A tied weight has several names, and is quantised under its first."""
-    by_any_name = dict(model.named_parameters(remove_duplicate=False))
-    meant = {id(by_any_name[name]) for name in names if name in by_any_name}
-    return {name for name, weight in model.named_parameters() if id(weight) in meant}

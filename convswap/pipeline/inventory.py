@@ -130,6 +130,7 @@ def _two_sides(setting: Any, dimensions: int) -> Pair:
 
 
 def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:
+    model = plain_copy(model, share_parameters=True)
     with trial(model), _ConvSpy(model) as spy:
         run_or_explain(model, example)
     return spy.calls
@@ -157,7 +158,7 @@ class _Reference:
 
 
 class _ReferenceGraph(Graph):
-    def _region_node(self, index: int, placed: PlacedRegion) -> nn.Module:
+    def _region_node(self, lost: frozenset[str], index: int, placed: PlacedRegion) -> nn.Module:
         return RegionNode(placed, _Reference(placed.region, index))
 
     def _warn(self, cause: str) -> None:

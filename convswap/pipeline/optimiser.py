@@ -13,7 +13,7 @@ from convswap.compress.analysis.examiner import Run, in_torch
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.quantization import QuantizedLayer
-from convswap.pipeline.borrowing import on_borrowed_plan
+from convswap.pipeline.borrowing import as_served, on_borrowed_plan
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import PlannedModel, finish, prepare
 from convswap.support.errors import ParityError
@@ -82,7 +82,7 @@ class Optimiser:
                     model, quantized, label="to evaluate it", every_size=False
                 )
                 if not lender.fast.report.kept_original:
-                    return on_borrowed_plan(model, quantized, simulation, lender.planned)
+                    return as_served(on_borrowed_plan(model, quantized, lender.planned))
         return in_torch(simulation)
 
     def labelled(self, label: str) -> Progress:

@@ -91,9 +91,11 @@ def _compare_on_inputs(
     precise = plain_copy(original).double() if coarse else None
     total, seen = Difference(), []
     runs = runs or SharedRuns(parity_inputs(example))
+    untouched = original
     for number, inputs in enumerate(runs.inputs):
+        original = plain_copy(untouched, share_parameters=True)
         try:
-            if (expected := runs.result(original, number)) is None:
+            if (expected := runs.result(untouched, number)) is None:
                 expected = _run(original, inputs)
         except Exception:
             if number == 0:

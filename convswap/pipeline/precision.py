@@ -11,7 +11,7 @@ from torch import nn
 
 from convswap.compress.analysis.layers import CONVS
 from convswap.support.errors import InputError
-from convswap.support.suggest import unknown
+from convswap.support.suggest import some_of, unknown
 
 UNTRAINED: ContextVar[bool] = ContextVar("untrained", default=False)
 
@@ -27,6 +27,23 @@ def untrained_weights(untrained: bool) -> Iterator[None]:
         yield
     finally:
         UNTRAINED.reset(token)
+
+
+def fake_quantizer_advice(model: nn.Module) -> str:
+    """Empty unless the model rounds values for quantisation-aware training."""
+    names = [
+        name
+        for name, module in model.named_modules()
+        if any("FakeQuantize" in kind.__name__ for kind in type(module).__mro__)
+        and bool(getattr(module, "fake_quant_enabled", getattr(module, "enabled", True)))
+    ]
+    if not names:
+        return ""
+    return (
+        f"The model has fake quantisers ({some_of(names)}), which run in PyTorch and turn any "
+        "rounding difference into a whole step. Load its weights into the model as it was before "
+        'prepare_qat, with strict=False, and optimise that with precision="int8"'
+    )
 
 
 def check_precision(precision: object, model: nn.Module, calibration: object) -> None:

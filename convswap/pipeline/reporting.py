@@ -19,6 +19,7 @@ from convswap.ir.plan import LayerDecision
 from convswap.pipeline.acceptance import CheckedModel
 from convswap.pipeline.inventory import ConvCall, ConvCalls, RegionInventory
 from convswap.pipeline.planning import ModelPlan, Preferences
+from convswap.pipeline.precision import fake_quantizer_advice
 from convswap.pipeline.profile import profile
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped
 from convswap.report.public import Report
@@ -61,6 +62,8 @@ def write_report(
         warnings.append("the FFT options had no effect, as no layer runs as fft: force or pin it")
     if examples[0].image.is_cpu and (throttled := quota_warning()):
         warnings.append(throttled)
+    if (advice := fake_quantizer_advice(model)) and not checked.warnings:
+        warnings.append(advice)
     native_share, torch_costs = profile(checked.model, examples[0])
     return Report(
         model=name,

@@ -51,6 +51,11 @@ class SharedRuns:
         inputs = self.inputs[number]
         self._results[model, number] = model(*inputs.args, **inputs.kwargs)
 
+    def standing_for(self, twin: nn.Module, model: nn.Module) -> SharedRuns:
+        """`twin` was a fresh copy of `model`, and a model that is only regions has no state."""
+        self._results |= {(model, n): y for (each, n), y in self._results.items() if each is twin}
+        return self
+
     def result(self, model: nn.Module, number: int) -> Any:
         """None if `model` has had no turn on that input."""
         return self._results.get((model, number))

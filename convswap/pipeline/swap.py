@@ -12,12 +12,13 @@ from torch import nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import Capture, capture
-from convswap.frontend.module.wrapper import OptimizedModel
+from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
 from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.acceptance import rewrite_and_check
 from convswap.pipeline.inventory import ConvCalls, RegionInventory, conv_calls
 from convswap.pipeline.planning import ModelPlan, Preferences, plan
 from convswap.pipeline.reporting import write_report
+from convswap.runtime.runner import clamping
 from convswap.support.gpu import on_device
 from convswap.support.progress import Progress
 from convswap.support.threads import warn_of_quota
@@ -64,7 +65,7 @@ def prepare(
     if examples[0].image.is_cpu:
         warn_of_quota()
     with on_device(examples[0].image.device):
-        captured = capture(model, examples[0])
+        captured = capture(plain_copy(model, share_parameters=True), examples[0])
         inventory = RegionInventory(model, captured.traces, examples)
         planned = plan(inventory, preferences, progress, by_every_name(model, quantized or {}))
     seconds = time.perf_counter() - start
@@ -98,6 +99,9 @@ def by_every_name(
 
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """The caller's inference mode or autocast must not leak into the weights and the plan."""
-    with torch.inference_mode(False), autocast_disabled():
+    """The caller's inference mode or autocast must not leak into the weights and the plan.
+
+    Nor may int8 turn to float32 on the noise that it is checked and timed with.
+    """
+    with torch.inference_mode(False), autocast_disabled(), clamping():
         yield

@@ -36,7 +36,8 @@ class Figure(NamedTuple):
 
 
 def verdict(report: ReportData) -> list[Fact]:
-    facts = _speed(report)
+    mismatch = report.quantization and report.quantization.mismatch
+    facts = [*([Fact("Mismatch", mismatch, alarming=True)] if mismatch else []), *_speed(report)]
     if report.steps and report.exact_speedup is not None:
         forced = f" and {report.force} forced" if report.force else ""
         facts.append(Fact("Exact", f"{report.exact_speedup:.2f}x with no lossy step{forced}"))
@@ -130,7 +131,11 @@ def _cost(step: LossyStep, report: ReportData) -> list[Fact]:
     if step is not steps[-1] and not is_assessed(step):
         return []
     earlier = " and ".join(map(step_noun, steps[: steps.index(step)]))
-    return [Fact("  cost", f"together with {earlier}, " * bool(earlier) + step_cost(step))]
+    facts = [Fact("  cost", f"together with {earlier}, " * bool(earlier) + step_cost(step))]
+    error = report.quantization and report.quantization.example_error
+    if step.kind == QUANTISATION and error is not None:
+        facts.append(Fact("  example", f"its outputs move by {error:.1%} of their own spread"))
+    return facts
 
 
 def _cost_figure(step: LossyStep) -> Figure:

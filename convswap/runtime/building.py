@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -18,13 +18,15 @@ from convswap.ir.quantization import Quantization, QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.kernels.base import Built, Step
 from convswap.kernels.cpu import any_size
+from convswap.kernels.torch.library import Eager
 from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.layers import Prebuilt, build_planned, layer_specs
+from convswap.lowering.layers import PLAIN_TORCH, Prebuilt, build_choice, build_planned, layer_specs
 from convswap.ops.region import Region
 from convswap.runtime.background import Work
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Executable, Schedule
 from convswap.runtime.general import GeneralLayer, general_layer
+from convswap.runtime.verification import layer_is_right, operation_is_right
 
 GeneralLayers = Mapping[int, GeneralLayer]
 # In place of an implementation's name.
@@ -63,7 +65,10 @@ class Blueprint:
         hurry: bool,
         prebuilt: Prebuilt | None = None,
     ) -> Work[Ready]:
-        """In a `hurry`, kernels compile on another thread while the next weights are packed."""
+        """In a `hurry`, kernels compile on another thread while the next weights are packed.
+
+        What the planner has not verified is verified here, and runs in torch if it is wrong.
+        """
         flow, plan = Dataflow.of(self.region, shapes, self.quantized), self.plan
         convs: dict[int, Built] = {}
         names, loaded, memory = {}, [], {}
@@ -77,12 +82,26 @@ class Blueprint:
                 else:
                     loaded.append(built.kernel.compile())
                 yield
+            specs = layer_specs(flow, self.dtype, self.device.type, target)
+            for value, spec in specs.items():
+                conv, wanted = self.region.convs[value], plan.choices.get(value, PLAIN_TORCH)
+                trusted = (
+                    names[value] == "torch" or wanted.lossy or (value, spec) in (prebuilt or ())
+                )
+                if not trusted and not layer_is_right(conv, spec, convs[value]):
+                    convs[value] = build_choice(PLAIN_TORCH, spec, *conv.weights(), target)
+                    names[value] = PLAIN_TORCH.implementation
+                yield
+            in_torch = set(plan.in_torch)
+            for value in flow.operations if self.device.type == "cpu" and prebuilt is None else ():
+                if value not in in_torch and not operation_is_right(flow, value, target):
+                    in_torch.add(value)
+                yield
             if compile_soon:  # so that a call at a new size never has to
-                specs = layer_specs(flow, self.dtype, self.device.type, target).values()
-                general = (any_size.kernel(s, target) for s in specs if any_size.takes(s))
+                general = (any_size.kernel(s, target) for s in specs.values() if any_size.takes(s))
                 for kernel in {kernel.source: kernel for kernel in general}.values():
                     compile_soon(kernel)
-            executable = Executable(flow, convs, target, plan.in_torch, store)
+            executable = Executable(flow, convs, target, in_torch, store)
         schedule = Schedule(plan.images_per_pass, plan.pass_per_thread, plan.cuda_graph)
         memory |= executable.memory()
         return Ready(shapes, executable, schedule, names, self.dtype, self.device, memory)
@@ -95,6 +114,9 @@ class Blueprint:
             weight, bias = convs[value].weights()
             yield
             layers[value] = general_layer(spec, weight, bias, target)
+            yield
+            if not layer_is_right(convs[value], one := replace(spec, batch=1), layers[value](one)):
+                layers[value] = partial(Eager(target).build, weight=weight, bias=bias, tiling={})
             yield
         return layers
 
@@ -124,4 +146,4 @@ class Blueprint:
 
 
 def _on_rounded(step: Step, rounding: Quantization, x: Tensor, *residual: Tensor) -> Tensor:
-    return step(rounding.round(x), *residual)
+    return step(rounding.round_unclipped(x), *residual)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from convswap.codegen.target import Target
 from convswap.kernels.base import Built
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
-from convswap.lowering.lower import Stage, lower
+from convswap.lowering.lower import Stage, TypedStep, lower
 from convswap.lowering.program import Program
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.cuda_graph import Replay
@@ -45,9 +47,13 @@ class Executable:
         self.stages = [_loaded(stage, store) for stage in lower(flow, convs, target, in_torch)]
 
     def __call__(
-        self, inputs: Sequence[Tensor], schedule: Schedule, seconds: dict[int, float] | None = None
+        self,
+        inputs: Sequence[Tensor],
+        schedule: Schedule,
+        seconds: dict[int, float] | None = None,
+        counters: array | None = None,
     ) -> list[Tensor]:
-        """The region's outputs. Each operation's time is added to `seconds`, if given."""
+        """The outputs. Operations' times add to `seconds`, and images' clipping to `counters`."""
         if schedule.cuda_graph and seconds is None:
             return self._replay(lambda tensors: self(tensors, Schedule()), inputs)
         values = dict(enumerate(inputs))
@@ -57,9 +63,10 @@ class Executable:
             passes = (0, False) if stage.whole_batch else scheduled
             if not isinstance(work, LoadedProgram):
                 start = time.perf_counter()
-                results, spent = [work(*arguments)], [time.perf_counter() - start]  # type: ignore[operator]
+                step = partial(work, counters=counters) if isinstance(work, TypedStep) else work
+                results, spent = [step(*arguments)], [time.perf_counter() - start]  # type: ignore[operator]
             elif seconds is None:
-                results = work(arguments, *passes)
+                results = work(arguments, *passes, counters)
             else:
                 results = work.new_outputs(len(arguments[0]))
                 spent = work.profile([x.contiguous() for x in arguments] + results, *passes)

@@ -63,12 +63,20 @@ class LoadedProgram:
         self._table_address = self._table.ctypes.data
 
     def __call__(
-        self, inputs: Sequence[Tensor], images_per_pass: int = 0, pass_per_thread: bool = False
+        self,
+        inputs: Sequence[Tensor],
+        images_per_pass: int = 0,
+        pass_per_thread: bool = False,
+        counters: array.array | None = None,
     ) -> list[Tensor]:
+        """Each image's clipping is added to its place in `counters`."""
         batch = self._check(inputs, self._inputs)
+        if counters is not None and (counters.typecode, len(counters)) != ("q", batch):
+            raise InputError(f"expected {batch} counters of 64 bits")
         outputs = self.new_outputs(batch)
         tensors = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs] + outputs
-        self._launch(tensors, batch, images_per_pass, pass_per_thread)
+        address = 0 if counters is None else counters.buffer_info()[0]
+        self._launch(tensors, batch, images_per_pass, pass_per_thread, counters=address)
         return outputs
 
     def memory(self) -> dict[int, int]:
@@ -99,6 +107,7 @@ class LoadedProgram:
         images_per_pass: int,
         pass_per_thread: bool,
         ticks: int = 0,
+        counters: int = 0,
     ) -> None:
         if batch == 0:
             return
@@ -121,7 +130,7 @@ class LoadedProgram:
         call[Call.SCRATCH_SIZE] = self._scratch_bytes
         call[Call.OPENING_CALLS] = self._arena.opening_calls
         call[Call.OPENING_BYTES] = self._arena.opening_size
-        call[Call.TICKS] = ticks
+        call[Call.TICKS], call[Call.CLIPPING] = ticks, counters
         call.extend([tensor.data_ptr() for tensor in tensors])
         launch(self._sequencer, call.buffer_info()[0], threads)
         _workspaces.append(workspace)

@@ -8,13 +8,14 @@ import math
 import os
 import threading
 import time
-import warnings
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
+from convswap.codegen.kernel import CLIPPING_LIMIT
 from convswap.codegen.target import Target, host_target
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
@@ -24,6 +25,7 @@ from convswap.runtime.background import Job, Work, advance, finish, is_busy, lea
 from convswap.runtime.building import Blueprint, GeneralLayers, Ready
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.launch import fork_safe_torch, is_forked
+from convswap.runtime.notices import Notices
 from convswap.support.errors import InputError
 
 # Unplanned sizes get kernels while they hold less than this many times the region's weights,
@@ -43,42 +45,26 @@ _Sizes = tuple[tuple[int, ...], ...]
 _Key = tuple[_Sizes, int]  # with the number of the nearest plan
 
 _AT_ONCE = ContextVar("building_at_once", default=False)
+_CLAMPING = ContextVar("clamping", default=False)
 
 
 @contextlib.contextmanager
-def building_at_once() -> Iterator[None]:
-    """A call at a new size waits for its kernels, for callers that measure or check those."""
-    token = _AT_ONCE.set(True)
+def _switched(switch: ContextVar[bool], on: bool) -> Iterator[None]:
+    token = switch.set(on)
     try:
         yield
     finally:
-        _AT_ONCE.reset(token)
+        switch.reset(token)
 
 
-class SizeNotice:
-    """Warns once, for all the runners that share it, of each way to be off the fast path."""
+def building_at_once(on: bool = True) -> contextlib.AbstractContextManager[None]:
+    """A call at a new size waits for its kernels, for callers that measure or check those."""
+    return _switched(_AT_ONCE, on)
 
-    def __init__(self) -> None:
-        self._given = self._given_float32 = False
 
-    def give(self, cause: str) -> None:
-        if not self._given:
-            self._given = True
-            warnings.warn(
-                f"convswap is slower than planned at this input size: {cause}. "
-                "To plan a size, pass it to optimize() in shapes=[...].",
-                stacklevel=2,
-            )
-
-    def give_float32(self, layers: Sequence[str]) -> None:
-        if not self._given_float32:
-            self._given_float32 = True
-            warnings.warn(
-                f"convswap runs {len(layers)} int8 layers in float32, such as {layers[0]}, because "
-                "their weights have changed since they were quantised. Optimise the model again.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+def clamping(on: bool = True) -> contextlib.AbstractContextManager[None]:
+    """int8's result stands however much was clipped, for callers that time or check its kernels."""
+    return _switched(_CLAMPING, on)
 
 
 class RegionRunner:
@@ -88,16 +74,20 @@ class RegionRunner:
         self,
         region: Region,
         plans: Sequence[RegionPlan],
-        notice: SizeNotice | None = None,
+        notices: Notices | None = None,
         in_lossy_model: bool = False,
+        uncalibrated: Collection[int] = (),
     ) -> None:
+        """The int8 layers that give the `uncalibrated` values run in float32."""
+        self._uncalibrated = uncalibrated
         self._in_lossy_model = in_lossy_model or any(plan.lossy for plan in plans)
-        self.region, self.plans, self._notice = region, tuple(plans), notice or SizeNotice()
+        self.region, self.plans, self._notices = region, tuple(plans), notices or Notices()
         self._planned = {_sizes(plan.input_shapes) for plan in plans}
         self.reset()
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return type(self), (self.region, self.plans, self._notice, self._in_lossy_model)
+        settings = (self._notices, self._in_lossy_model, self._uncalibrated)
+        return type(self), (self.region, self.plans, *settings)
 
     def reset(self) -> None:
         """Forget the packed weights."""
@@ -132,11 +122,29 @@ class RegionRunner:
                 return None
         if is_forked() and ready.executable.calls_torch:
             with fork_safe_torch():
-                return _run(ready, inputs, channels_last)
+                return self._run(ready, inputs, channels_last)
         if is_busy():
             with leaving_a_processor():
-                return _run(ready, inputs, channels_last)
-        return _run(ready, inputs, channels_last)
+                return self._run(ready, inputs, channels_last)
+        return self._run(ready, inputs, channels_last)
+
+    def _run(
+        self, ready: Ready, inputs: Sequence[Tensor], channels_last: bool
+    ) -> tuple[Tensor, ...]:
+        executable = ready.executable
+        counters = array("q", bytes(8 * len(inputs[0]))) if executable.flow.quantized else None
+        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+            outputs = executable(inputs, ready.schedule, counters=counters)
+            if counters and max(counters) >= CLIPPING_LIMIT and not _CLAMPING.get():
+                unfit = [image for image, count in enumerate(counters) if count >= CLIPPING_LIMIT]
+                self._notices.out_of_range()
+                with fork_safe_torch():
+                    again = executable.flow.simulate([x[unfit] for x in inputs])
+                    for output, exact in zip(outputs, again, strict=True):
+                        output[unfit] = exact
+        if channels_last:
+            return tuple(y.contiguous(memory_format=torch.channels_last) for y in outputs)
+        return tuple(map(Tensor.contiguous, outputs))
 
     def implementations(self, *input_shapes: Shape) -> dict[int, str]:
         """What really runs at these shapes. Empty where the original computation does."""
@@ -218,9 +226,10 @@ class RegionRunner:
             plan, convs = self.plans[number], self.region.convs
             sample, _ = next(iter(convs.values())).weights()
             just_built = {value for value, _ in self._prebuilt.get(number, ())}
-            quantized = still_quantized(self.region, plan, just_built)
+            on_grid = still_quantized(self.region, plan, just_built)
+            quantized = {v: layer for v, layer in on_grid.items() if v not in self._uncalibrated}
             if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
-                self._notice.give_float32(moved)
+                self._notices.in_float32(moved)
             self._blueprints[number] = Blueprint(
                 self.region, plan, quantized, sample.dtype, sample.device
             )
@@ -257,7 +266,7 @@ class RegionRunner:
         self._paused_until = time.monotonic() + _PAUSE_FACTOR * job.seconds
         if job.failure:
             self._failed.add(key)
-            self._notice.give(f"it could not be prepared ({job.failure})")
+            self._notices.slow_size(f"it could not be prepared ({job.failure})")
         elif job.result:
             self._install(key, job.result)
 
@@ -268,7 +277,7 @@ class RegionRunner:
         choices = self.plans[key[1]].choices
         for value, name in ready.implementations.items():
             if name != choices.get(value, PLAIN_TORCH).implementation:
-                self._notice.give(f"{self.region.convs[value].name} cannot run as planned")
+                self._notices.slow_size(f"{self.region.convs[value].name} cannot run as planned")
                 break
         return ready
 
@@ -279,7 +288,9 @@ class RegionRunner:
             idle = call - self._ready[oldest].last_call
             turn = len(self._ready) + len(self._misses)  # calls, if all sizes take turns
             if self._misses[key] < _CALLS_TO_DISPLACE or idle < max(_CALLS_TO_DISPLACE, 4 * turn):
-                self._notice.give("other unplanned sizes hold all the memory that is set aside")
+                self._notices.slow_size(
+                    "other unplanned sizes hold all the memory that is set aside"
+                )
                 return False
             del self._ready[oldest]
         return True
@@ -294,14 +305,6 @@ class RegionRunner:
         scales = len(self._planned)
         full = sum(held.values()) >= allowed * scales or len(unplanned) >= _UNPLANNED_SIZES * scales
         return unplanned if full else []
-
-
-def _run(ready: Ready, inputs: Sequence[Tensor], channels_last: bool) -> tuple[Tensor, ...]:
-    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
-        outputs = ready.executable(inputs, ready.schedule)
-    if channels_last:
-        return tuple(y.contiguous(memory_format=torch.channels_last) for y in outputs)
-    return tuple(map(Tensor.contiguous, outputs))
 
 
 def _sizes(shapes: Sequence[Shape]) -> _Sizes:

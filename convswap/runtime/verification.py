@@ -1,18 +1,26 @@
-"""Checks a layer's step against PyTorch, on the layer's real weights."""
+"""Checks kernels against PyTorch before they serve: a layer's on its real weights."""
 
 from __future__ import annotations
 
 import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from convswap.codegen.target import Target
 from convswap.ir.activations import IDENTITY
 from convswap.ir.spec import ConvSpec, Int8Call
-from convswap.kernels.base import Step
-from convswap.runtime.steps import NativeStep
+from convswap.ir.types import ValueType
+from convswap.kernels.base import Built, Step
+from convswap.lowering.dataflow import Dataflow
+from convswap.lowering.lower import has_kernel
+from convswap.ops.base import Operation
+from convswap.ops.conv import Conv
+from convswap.runtime.steps import NativeStep, as_step
 from convswap.support import gpu
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
@@ -59,6 +67,54 @@ class Probe:
         if self._output and isinstance(step, NativeStep):
             expected = self._output.rounded_towards(expected, actual)
         return scaled_error(actual, expected, self._scale)
+
+
+def layer_is_right(conv: Conv, spec: ConvSpec, built: Built) -> bool:
+    """Warns if it is not."""
+    probe = Probe(spec, *conv.weights())
+    error = probe.error(as_step(built))
+    return error <= probe.tolerance or _warn(conv.name or "a convolution", error)
+
+
+def operation_is_right(flow: Dataflow, value: int, target: Target) -> bool:
+    """Warns if it is not. True where there is no kernel to check."""
+    if (step := operation_step(flow, value, target)) is None:
+        return True
+    operation, maps = flow.operations[value], sample_maps(flow.input_types(value))
+    error = operation_error(operation, step, maps)
+    return error <= LAYER_TOLERANCE or _warn(f"a {type(operation).__name__}", error)
+
+
+def _warn(what: str, error: float) -> bool:
+    message = f"convswap runs {what} in PyTorch, as its kernel is off by {error:.1e}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return False
+
+
+def operation_step(flow: Dataflow, value: int, target: Target) -> NativeStep | None:
+    """None for a convolution, and for an operation that has no kernel or moves no values."""
+    operation, inputs = flow.operations[value], flow.input_types(value)
+    if isinstance(operation, Conv) or not has_kernel(flow, value):
+        return None
+    shapes = [type_.shape for type_ in inputs]
+    if operation.part_starts(shapes) is not None or operation.view_start(shapes[0]) is not None:
+        return None
+    return NativeStep(operation.kernel(inputs, flow.types[value], target))
+
+
+def sample_maps(types: Sequence[ValueType], batch: int = 1) -> list[Tensor]:
+    """Seeded values that their types hold exactly."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(batch, *type_.shape) for type_ in types]
+    maps = (torch.randn(s, generator=generator, dtype=torch.float32, device="cpu") for s in shapes)
+    return [type_.decode(type_.encode(x)) for type_, x in zip(types, maps, strict=True)]
+
+
+def operation_error(operation: Operation, step: NativeStep, maps: Sequence[Tensor]) -> float:
+    actual, expected = step(*maps), operation(*maps)
+    if actual.shape == expected.shape:
+        expected = step.kernel.output.rounded_towards(expected, actual)
+    return scaled_error(actual, expected)
 
 
 def _as_int8_sees(call: Int8Call, inputs: list[Tensor]) -> list[Tensor]:

@@ -16,8 +16,8 @@ from convswap.support.files import atomic_path
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT, VERSION = "convswap", 3  # the newest that can be read
-FLOAT_VERSION, INT8_VERSION = 1, 2  # a file has the lowest that holds it
+FORMAT, VERSION = "convswap", 4  # the newest that can be read
+FLOAT_VERSION, INT8_VERSION, ANY_CONV_VERSION = 1, 2, 3  # a file has the lowest that holds it
 _LENGTH_BYTES = 8
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _BLANK = "0" * 64

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import Mismatch
-from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.structure import LITERALS, flatten
 from convswap.frontend.capture.trace import Ref, Signature, Trace, map_argument
 from convswap.saving import schema, weights
 from convswap.saving.allowed import allowed_function, most_elements, tensors_in
@@ -58,7 +58,11 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
             calls.append(schema.Call(name, encode_argument(args), keywords, step.scope))
     return schema.Graph(
         parameters=trace.signature.positional,
-        defaults={name: encode_argument(value) for name, value in trace.signature.defaults.items()},
+        defaults={
+            name: encode_argument(value)
+            for name, value in trace.signature.defaults.items()
+            if all(type(each) in LITERALS for each in flatten(value)[1].values())
+        },
         steps=tuple(calls),
         result=[encode_structure(trace.result, map(link, trace.nodes[-1].args[0]))],
     )

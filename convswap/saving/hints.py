@@ -60,15 +60,6 @@ def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
         yield RegionHint(path, plan.input_shapes, layers, settings)
 
 
-def int8_layers(fast: OptimizedModel) -> dict[str, QuantizedLayer]:
-    """By the name of their weight. Unlike the hints, they decide what the model computes."""
-    return {
-        placed.region.convs[value].weight_name: layer
-        for placed, plan, _ in _planned_regions(fast)
-        for value, layer in plan.quantized.items()
-    }
-
-
 def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
     if choice is None:
         return dataclasses.replace(_UNPLANNED, name=name)

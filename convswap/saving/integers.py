@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from convswap.ir.filters import Phases, from_filters, to_filters
 from convswap.ir.quantization import LARGEST_WEIGHT, Quantization, QuantizedLayer
-from convswap.saving.schema import Transposed
+from convswap.saving.schema import Transposed, Weight
 from convswap.support.errors import InputError
 
 _PARTS = {".step": torch.float32, ".gain": torch.float32, ".zero": torch.uint8}
@@ -24,12 +26,14 @@ def split(weight: Tensor, layer: QuantizedLayer) -> tuple[Tensor, dict[str, Tens
         return None
     parts = zip(_PARTS.items(), (step, layer.input.gain, layer.input.zero), strict=True)
     whole = from_filters(whole, weight, layer.phases)
-    return whole, {ending: part.to(dtype, copy=True) for (ending, dtype), part in parts}
+    stored = {ending: part.to(dtype, copy=True) for (ending, dtype), part in parts}
+    if layer.input.sensitivity is not None:
+        stored[".sensitivity"] = layer.input.sensitivity.clone()
+    return whole, stored
 
 
-def join(
-    whole: Tensor, key: str, stored: dict[str, Tensor], transposed: Transposed | None
-) -> tuple[Tensor, QuantizedLayer]:
+def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tensor, QuantizedLayer]:
+    key, transposed = f"weights/{entry.names[0]}", entry.transposed
     if whole.dtype != torch.int8 or whole.dim() not in (2, 3, 4, 5) or not whole.numel():
         raise InputError("its integers are not those of a layer")
     if whole.min() < -LARGEST_WEIGHT:
@@ -42,7 +46,10 @@ def join(
     shape = phases.filter_shape(whole.shape) if phases else to_filters(whole).shape
     if step.shape != shape[:1] or not (step >= 0).all():
         raise InputError("it needs one step for each output channel, from 0 up")
-    rounding, values = Quantization(gain, zero), to_filters(whole).float()
+    sensitivity = stored.get(f"{key}.sensitivity")
+    sensitivity = None if sensitivity is None else sensitivity.to(torch.float32, copy=True)
+    rounding = Quantization(gain, zero, sensitivity, entry.most_clipping)
+    values = to_filters(whole).float()
     if phases is None:
         layer = QuantizedLayer(rounding, values.abs().amax((1, 2, 3)))
         steps, gains = step[:, None, None, None], layer.weight_gains(tuple(shape))[..., None]
@@ -55,7 +62,7 @@ def join(
     weight = values.mul_(steps).mul_(gains)
     if not weight.isfinite().all():
         raise InputError("its values are not finite")
-    return weight.view(whole.shape).detach(), layer
+    return weight.view(whole.shape).detach(), replace(layer, wide_maps=entry.wide_maps)
 
 
 def _phases(transposed: Transposed, whole: Tensor) -> Phases:

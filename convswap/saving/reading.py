@@ -17,16 +17,16 @@ from torch import Tensor, nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.tracer import capture, run_or_explain
+from convswap.frontend.capture.tracer import capture, run_or_explain, with_lazy_setup
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
 from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.int8_parity import compare_regions
 from convswap.pipeline.planning import Preferences
+from convswap.pipeline.replanning import replanned
 from convswap.pipeline.reporting import environment
-from convswap.pipeline.swap import by_every_name, plain_torch, swap_convolutions
+from convswap.pipeline.swap import by_every_name, plain_torch
 from convswap.report.data import Environment
 from convswap.report.public import Report
-from convswap.report.steps import FFT
 from convswap.report.text import dimensions, printable
 from convswap.saving import container, graph, hints, probe, schema, weights
 from convswap.support.codec import decode
@@ -113,7 +113,8 @@ def _restore(
     devices = (each.device for each in model.parameters() if not each.is_meta)
     device = next(devices, torch.device("cpu"))
     weights.install(model, weights.fitting(model, loaded), device)
-    return model, probe.example(manifest.probe, tensors, device)
+    call = probe.example(manifest.probe, tensors, device)
+    return with_lazy_setup(model, call), call
 
 
 def _planned(
@@ -187,16 +188,4 @@ def _retuned(
     for example in examples:
         with trial(model):
             run_or_explain(model, example)
-    fast = swap_convolutions(model, examples, preferences, silent, quantized)
-    # The weights from before each step are gone, so what it adds here cannot be measured.
-    steps = [replace(step, gain=None) for step in saved.steps if step.kind != FFT]
-    report = fast.report
-    steps += report.fft_steps()
-    fast.report = replace(
-        report,
-        model=saved.model,
-        pruning=saved.pruning,
-        quantization=saved.quantization,
-        steps=tuple(steps),
-    )
-    return fast
+    return replanned(model, examples, preferences, silent, quantized, saved)

@@ -27,6 +27,8 @@ class Weight:
     trainable: bool = False
     quantized: bool = False  # if so, what is encoded is its integers
     transposed: Transposed | None = None  # for the integers of such a convolution
+    most_clipping: float = 1.0
+    wide_maps: bool = False
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,14 @@ def pack(
         weight = Weight(
             (name,), role, tuple(tensor.shape), encoding, tensor.requires_grad, bool(scales)
         )
-        if scales and (phases := quantized[name].phases):
-            weight = replace(weight, transposed=Transposed(**vars(phases)))
+        if scales:
+            layer = quantized[name]
+            weight = replace(
+                weight,
+                transposed=Transposed(**vars(layer.phases)) if layer.phases else None,
+                most_clipping=layer.input.most_clipping,
+                wide_maps=layer.wide_maps,
+            )
         weights[id(tensor), role] = weight
     return tuple(weights.values()), stored
 
@@ -109,9 +115,7 @@ def unpack(
         try:
             tensor = _unpack(weight, stored)
             if weight.quantized:
-                tensor, layer = integers.join(
-                    tensor, f"weights/{weight.names[0]}", stored, weight.transposed
-                )
+                tensor, layer = integers.join(tensor, weight, stored)
                 layers |= dict.fromkeys(weight.names, layer)
             loaded.append((weight, tensor))
         except InputError as error:

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import capture
-from convswap.frontend.module.wrapper import OptimizedModel, example_of, graphs_of, plain_copy
+from convswap.frontend.module.wrapper import (
+    OptimizedModel,
+    check_weights,
+    example_of,
+    graphs_of,
+    int8_layers,
+    plain_copy,
+)
 from convswap.pipeline.swap import by_every_name, plain_torch
 from convswap.report.data import Environment
 from convswap.report.public import Report
@@ -42,6 +49,7 @@ def write(fast: nn.Module, path: Path) -> str:
     if not isinstance(fast, OptimizedModel):
         raise InputError(f"save takes what convswap.optimize returns, got a {type(fast).__name__}")
     check_writable(path)
+    check_weights(fast)
     report = fast.report
     try:
         with plain_torch():
@@ -61,13 +69,15 @@ def _version_for(weight: schema.Weight) -> int:
     """The lowest that can hold it, so that as many releases as possible open the file."""
     if not weight.quantized:
         return container.FLOAT_VERSION
+    if weight.wide_maps:
+        return container.VERSION
     plain = weight.transposed is None and len(weight.shape) < 5
-    return container.INT8_VERSION if plain else container.VERSION
+    return container.INT8_VERSION if plain else container.ANY_CONV_VERSION
 
 
 def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
-    quantized = by_every_name(model, hints.int8_layers(fast))
+    quantized = by_every_name(model, int8_layers(fast))
     caches = [name for each in graphs_of(fast) for name in each.trace.caches]
     saved_weights, tensors = weights.pack(model, quantized, caches)
     shapes, device = _current_call(fast, report.environment)
@@ -92,7 +102,11 @@ def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example
     if weight is None:
         return shapes, torch.device(optimised.device)
     optimised_in = f"torch.{optimised.dtype}"
-    converted = shapes.map(lambda t: t.to(weight.dtype) if str(t.dtype) == optimised_in else t)
+    converted = shapes.map(
+        lambda t: (
+            t.to(weight.dtype) if t.is_floating_point() and str(t.dtype) == optimised_in else t
+        )
+    )
     return converted, weight.device
 
 

@@ -21,6 +21,7 @@ class Handle(enum.IntEnum):
     ROUND = 3  # the most images that go through all the programs together
     TEAM = 4  # the threads that work on this round, or 0 to end them
     BUSY = 5  # the process whose call is using it, or 0
+    CLIPPING = 6  # the address of a counter for each image of a round
     FINISHED = 8  # workers that are through with this round, on a cache line of its own
     CALLS = 16
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from convswap.codegen.builder import Variable
+from convswap.codegen.kernel import CLIPPING_LIMIT
 from convswap.codegen.memory import CACHE_LINE, HUGE_PAGE
 from convswap.codegen.sequencer import Call
 from convswap.codegen.values import Index, Int, Pointer
@@ -19,6 +20,10 @@ from convswap.standalone.quota import USABLE_THREADS
 from convswap.standalone.tables import calls_symbol
 
 MOST_THREADS = 1024
+OUT_OF_RANGE = (
+    "an input holds NaN or lies well outside the ranges that int8 was calibrated for, "
+    "so its outputs may be wrong"
+)
 # A large head reads its weights once for this many images, or for the planned batch if larger.
 _LEAST_ROUND = 16
 _MADV_HUGEPAGE = 14
@@ -65,6 +70,7 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     ]
     scratch, arena = _take(size, threads * scratch_bytes), _take(size, _largest(f, arenas))
     inner = {buffer: _take(size, images * each) for buffer, each in bundle.inner_bytes.items()}
+    counters = _take(size, 8 * images)
     with f.when(size.value >= HUGE_PAGE):  # Linux aligns a mapping of whole huge pages
         size.value = _round_up(size.value, HUGE_PAGE)
     start = f.map_memory(size.value)
@@ -72,9 +78,11 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     f.run("madvise", start, size.value, _MADV_HUGEPAGE)
     handle = start.pointer("i64")
     handle[Handle.BYTES], handle[Handle.ROUND] = size.value, images
+    handle[Handle.CLIPPING] = start + counters
     for number, (launch, call) in enumerate(zip(launches, calls_of(bundle, handle), strict=True)):
         call[Call.KERNEL_CALLS] = f.data(calls_symbol(number))
         call[Call.KERNEL_CALL_COUNT] = len(launch.program.calls)
+        call[Call.CLIPPING] = start + counters
         call[Call.OPENING_CALLS] = launch.program.arena.opening_calls
         call[Call.OPENING_BYTES] = launch.program.arena.opening_size
         call[Call.ARENA], call[Call.YIELD] = start + arena, f.address("sched_yield")
@@ -101,7 +109,8 @@ def _run(bundle: Bundle) -> Function:
     process = f.run("getpid")
     in_use = f.atomic("xchg", handle + Handle.BUSY, process).equals(process)
     f.leave_if(in_use, "another call is using the handle")
-    team = pool.live_threads(f, handle)
+    team, counters = pool.live_threads(f, handle), handle[Handle.CLIPPING].pointer("i64")
+    most_clipping = f.variable(f.integer(0))
     for first in f.range(0, batch, handle[Handle.ROUND]):
         images = f.integer(f.min(handle[Handle.ROUND], batch - first))
         for launch, call in zip(bundle.launches, calls_of(bundle, handle), strict=True):
@@ -109,8 +118,13 @@ def _run(bundle: Bundle) -> Function:
             for position, buffer in enumerate(launch.buffers):
                 if buffer < len(starts):
                     call[Call.TENSORS + position] = starts[buffer] + first * image_bytes[buffer]
+        for image in f.range(images):
+            counters[image] = 0
         pool.run_round(f, bundle, handle, team)
+        for image in f.range(images):
+            most_clipping.value = f.integer(f.max(most_clipping.value, counters[image]))
     f.atomic("xchg", handle + Handle.BUSY, 0)
+    f.leave_if(most_clipping.value >= CLIPPING_LIMIT, OUT_OF_RANGE)
     return f
 
 

@@ -8,7 +8,7 @@ import re
 import jinja2
 
 from convswap.standalone.bundle import Bundle, fingerprint_symbol
-from convswap.standalone.interface import MOST_THREADS
+from convswap.standalone.interface import MOST_THREADS, OUT_OF_RANGE
 from convswap.standalone.processor import requirements
 
 # Near the start of both, so that a later export knows that it may replace them.
@@ -39,6 +39,7 @@ def _render(template: str, bundle: Bundle) -> str:
         fingerprint_symbol=fingerprint_symbol(bundle.name),
         requirements=requirements(bundle.target),
         most_threads=MOST_THREADS,
+        out_of_range=OUT_OF_RANGE,
         mark=MARK,
     )
 

@@ -67,7 +67,10 @@ def operations_are_intercepted() -> bool:
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 COMPILED_CALL = "_compiled_call_impl"  # where `module.compile()` puts its result
-GLOBAL_FORWARD_HOOKS = (_module._global_forward_hooks, _module._global_forward_pre_hooks)
+GLOBAL_HOOKS = (
+    *(_module._global_forward_hooks, _module._global_forward_pre_hooks),
+    *(_module._global_backward_hooks, _module._global_backward_pre_hooks),
+)
 
 parameter_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffer_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
@@ -79,6 +82,10 @@ forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter("
 
 def backward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._backward_hooks, module._backward_pre_hooks
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return forward_hooks(module), forward_pre_hooks(module), *backward_hook_tables(module)
 
 
 def clear_state_dict_hooks(module: nn.Module) -> None:

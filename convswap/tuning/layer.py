@@ -16,12 +16,12 @@ from convswap.lowering.layers import PLAIN_TORCH, build_choice, density_class, d
 from convswap.ops.conv import Conv
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import Probe
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
 from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.rules.ruleset import RuleSet
 from convswap.tuning.trials import Contest, best_per_implementation, verify
-from convswap.runtime.verification import Probe
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
 _TIE = 0.01

@@ -18,10 +18,10 @@ from convswap.ir.types import ValueType
 from convswap.kernels.base import Step
 from convswap.runtime.cuda_graph import without_launch_cost
 from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import Probe
 from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
 from convswap.tuning.peak import peak_probe
-from convswap.runtime.verification import Probe
 
 _FIRST_ROUNDS, _FURTHER_ROUNDS, _MOST_ROUNDS = 3, 6, 200
 # Long runs vary less, so rounds stop early once they have taken this many seconds.

@@ -15,11 +15,11 @@ from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Executable, Schedule
+from convswap.runtime.verification import random_tensor
 from convswap.support import gpu
 from convswap.support.timer import time_interleaved
 from convswap.tuning.layer import Layer, handicap
 from convswap.tuning.layouts import Kind, kind_of
-from convswap.runtime.verification import random_tensor
 
 _CLOSE = 1.25
 _CHALLENGERS = 2

@@ -19,11 +19,11 @@ from convswap.kernels.base import Step
 from convswap.lowering.layers import density_class, density_of
 from convswap.ops.base import Weights
 from convswap.runtime.steps import NativeStep, step_for
+from convswap.runtime.verification import Probe
 from convswap.support.errors import InputError, ParityError
 from convswap.support.threads import usable_threads
 from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.race import Race
-from convswap.runtime.verification import Probe
 
 OUT_OF_TIME = "there was no time to try it"
 # A leader that slows down by more than this was stalled, and its rivals may not have been.

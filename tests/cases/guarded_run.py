@@ -16,8 +16,8 @@ from convswap.kernels.cpu.generated import Generated, distinct
 from convswap.kernels.cpu.int8 import IMPLEMENTATIONS as INT8
 from convswap.kernels.registry import implementations, refusal
 from convswap.ops.registry import operators
+from convswap.runtime.verification import sample_maps
 from convswap.support.tolerance import scaled_error
-from convswap.tuning.operations import sample_maps
 from tests.cases.convs import CASES, exact, random_layer, small_target
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS, typed_examples

@@ -14,11 +14,11 @@ from convswap.kernels import registry
 from convswap.kernels.cpu.generated import Native
 from convswap.lowering.program import Program
 from convswap.ops.registry import operators
+from convswap.runtime.verification import sample_maps
 from convswap.standalone import sources
 from convswap.standalone.bundle import Bundle, Launch, Port
 from convswap.standalone.object_file import object_file
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
-from convswap.tuning.operations import sample_maps
 from tests.cases.convs import ACTIVATIONS, CASES, exact, padded, random_layer
 from tests.cases.graphs import Net, assert_same, block, conv, forced, image, randomised
 from tests.cases.int8 import int8_layer

@@ -13,10 +13,10 @@ from convswap.kernels import registry
 from convswap.kernels.torch import cudnn
 from convswap.kernels.triton import launch
 from convswap.runtime.steps import build_step
+from convswap.runtime.verification import Probe
 from convswap.support import gpu
 from convswap.support.tolerance import scaled_error
 from convswap.tuning.trials import try_implementations
-from convswap.runtime.verification import Probe
 from tests.cases.convs import CASES, RELU, exact, random_layer
 
 CUDNN = registry.find("torch", "cudnn")

@@ -18,9 +18,9 @@ from convswap.kernels.cpu.int8.ellr import Int8Ellr
 from convswap.kernels.cpu.int8.shift import Int8Shift
 from convswap.kernels.cpu.int8.winograd import Int8Winograd
 from convswap.runtime.steps import build_step
+from convswap.runtime.verification import Probe
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from convswap.runtime.verification import Probe
 from tests.cases.convs import CASES, exact, padded
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS

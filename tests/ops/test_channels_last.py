@@ -18,9 +18,9 @@ from convswap.ops.gather import Gather
 from convswap.ops.group_norm import GroupNorm
 from convswap.ops.pixel_shuffle import PixelShuffle
 from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import operation_error, sample_maps
 from convswap.saving.hints import int8_layers
 from convswap.support.tolerance import scaled_error
-from convswap.tuning.operations import operation_error, sample_maps
 from tests.cases.graphs import Net
 from tests.cases.operations import ELEMENTS, by_pixel
 

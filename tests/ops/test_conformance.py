@@ -12,8 +12,8 @@ from convswap.ops.region import Region
 from convswap.ops.registry import operators
 from convswap.runtime.runner import RegionRunner
 from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import operation_error, sample_maps
 from convswap.support.tolerance import scaled_error
-from convswap.tuning.operations import operation_error, sample_maps
 from convswap.tuning.planner import RegionCall, plan_regions
 from convswap.tuning.rules.ruleset import load_rules
 from tests.cases.operations import typed_examples

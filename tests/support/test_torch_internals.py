@@ -74,8 +74,8 @@ def test_hook_tables():
     assert list(map(internals.masked_name, internals.forward_pre_hooks(layer).values())) == ["bias"]
     assert [list(t.values()) for t in internals.backward_hook_tables(layer)] == [[repr], [len]]
     with nn.modules.module.register_module_forward_pre_hook(print):
-        assert any(internals.GLOBAL_FORWARD_HOOKS)
-    assert not any(internals.GLOBAL_FORWARD_HOOKS)
+        assert any(internals.GLOBAL_HOOKS)
+    assert not any(internals.GLOBAL_HOOKS)
 
 
 def test_converting_and_loading():

@@ -6,8 +6,9 @@ import itertools
 import math
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ from convswap.support.progress import Progress
 _MOST_SPOOLED_IMAGES = 50_000
 _MOST_SPOOLED_BYTES = 4 << 30
 _MOST_HELD_BYTES = 1 << 29  # of decoded batches
+_MOST_PREVIEWED = 512
+# `max_drop` steers by one part of the data, confirms on another, and reports on the last.
+SEARCH_PART, CONFIRMATION_PART, REPORT_PART = PARTS = range(3)
 
 
 class EvaluationData:
@@ -44,7 +48,9 @@ class EvaluationData:
         preprocessing: Preprocessing | None,
         progress: Progress,
     ) -> None:
-        self._progress = progress
+        self._progress, self._any_batch = progress, signature.any_batch
+        self.excluded: Container[bytes] = ()  # the fingerprints of inputs that calibration has used
+        self._left_out: dict[int, int] = {}  # by batch
         self._warnings: list[str] = []
         self._folder: ImageFolder | None = None
         self._loaders: list[Callable[[], Batch | None]] = []
@@ -101,7 +107,7 @@ class EvaluationData:
         self._loaders = [loader(start) for start in range(0, len(paths), size)]
 
     def make_repeatable(self, cleanup: ExitStack) -> None:
-        """Allow `batches` to be called often, and for halves."""
+        """Allow `batches` to be called often, and for parts."""
         self.repeatable = True
         if self._stream is not None:
             loaders, sizes = spool(self._stream, cleanup, _MOST_SPOOLED_IMAGES, _MOST_SPOOLED_BYTES)
@@ -109,23 +115,53 @@ class EvaluationData:
                 self._warnings.append(f"Only the first {sum(sizes)} evaluation inputs were used.")
             self._loaders, self._stream = list(loaders), None
 
+    def preview(self) -> set[bytes]:
+        """The fingerprints of its first inputs."""
+        ahead: Iterator[Batch | None] = map(self._load, range(len(self._loaders)))
+        if self._stream is not None:
+            ahead, self._stream = itertools.tee(self._stream)
+        found, size = set[bytes](), 0
+        for batch in filter(None, ahead):
+            found.update(batch.fingerprints())
+            size += batch.image.nbytes
+            if len(found) >= _MOST_PREVIEWED or size >= _MOST_HELD_BYTES:
+                break
+        return found
+
+    @cached_property
+    def _usable(self) -> list[int]:
+        """The batches that calibration has left something of."""
+        numbers = range(len(self._loaders))
+        return [n for n in numbers if not self.excluded or self._unseen(n, self._load(n))]
+
     @property
     def divisible(self) -> bool:
-        return len(self._loaders) > 1
+        return len(self._usable) >= len(PARTS)
 
     def batches(self) -> Iterator[Batch]:
         return (batch for _, batch in self.numbered_batches())
 
-    def numbered_batches(self, half: int | None = None) -> Iterator[tuple[int, Batch]]:
+    def numbered_batches(self, part: int | None = None) -> Iterator[tuple[int, Batch]]:
         if self._stream is not None:
-            yield from enumerate(self._stream)
+            unseen = ((n, self._unseen(n, batch)) for n, batch in enumerate(self._stream))
+            yield from ((number, batch) for number, batch in unseen if batch)
             return
-        numbers = range(len(self._loaders))
-        numbers = numbers if half is None else numbers[half::2]
+        numbers = range(len(self._loaders)) if part is None else self._usable[part :: len(PARTS)]
         for done, number in enumerate(numbers, 1):
-            if (batch := self._load(number)) is not None:
+            if batch := self._unseen(number, self._load(number)):
                 yield number, batch
             self._progress("Evaluating", done, len(numbers))
+
+    def _unseen(self, number: int, batch: Batch | None) -> Batch | None:
+        """Without the inputs that calibration has used, on which any loss would look smaller."""
+        if batch is None or not self.excluded:
+            return batch
+        rows = [row for row, each in enumerate(batch.fingerprints()) if each not in self.excluded]
+        if len(rows) == len(batch.fingerprints()):
+            return batch
+        rows = rows if self._any_batch and batch.rows_are_images else []
+        self._left_out[number] = len(batch) - len(rows)
+        return batch.rows(rows) if rows else None
 
     def _load(self, number: int) -> Batch | None:
         if number in self._held:
@@ -137,7 +173,12 @@ class EvaluationData:
         return batch
 
     def warnings(self) -> list[str]:
-        return self._warnings + (self._folder.warnings() if self._folder else [])
+        found = self._warnings + (self._folder.warnings() if self._folder else [])
+        if count := sum(self._left_out.values()):
+            found.append(
+                f"{count} inputs were left out of evaluation, since calibration used them."
+            )
+        return found
 
 
 def _class_count(model: nn.Module, batch: Batch) -> int | None:
@@ -150,15 +191,17 @@ class UserMeasure:
 
     def __init__(self, evaluate: Callable[[nn.Module], float], original: nn.Module) -> None:
         self._evaluate = evaluate
-        self._before = self._measure(original)
+        self._before = self._measure(plain_copy(original))
 
-    def score(self, changed: nn.Module | None) -> Score:
-        """None stands for the original."""
-        after = self._before if changed is None else self._measure(changed)
+    def score(self, changed: nn.Module | None, *, copied: bool = False) -> Score:
+        """None stands for the original. A model that is already `copied` is passed as it is."""
+        after = self._before
+        if changed is not None:
+            after = self._measure(changed if copied else plain_copy(changed))
         return Score(self._before, after, self._before - after)
 
     def _measure(self, model: nn.Module) -> float:
-        result = self._evaluate(plain_copy(model))
+        result = self._evaluate(model)
         try:
             if math.isfinite(result):
                 return float(result)

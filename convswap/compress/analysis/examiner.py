@@ -32,11 +32,11 @@ class Examiner:
         self._known: dict[int, Any] = {}
         self._known_bytes = 0
 
-    def compare(self, model: nn.Module, half: int | None = None, *others: Comparison) -> Comparison:
-        """On one half of repeatable data, or on all of any. `others` take in the same outputs."""
+    def compare(self, model: nn.Module, part: int | None = None, *others: Comparison) -> Comparison:
+        """On one part of repeatable data, or on all of any. `others` take in the same outputs."""
         comparison, _ = Comparison(self.original, model), self._run_original
         run = None if model is self.original else self._runner(model)
-        for batch, before in self._with_original_outputs(half):
+        for batch, before in self._with_original_outputs(part):
             after = run(batch) if run else before
             for each in (comparison, *others):
                 each.add_outputs(batch, before, after)
@@ -47,8 +47,8 @@ class Examiner:
         """Made before any other, so that a runner which plans kernels plans them for this one."""
         return self._runner(self.original)
 
-    def _with_original_outputs(self, half: int | None) -> Iterator[tuple[Batch, Any]]:
-        for index, batch in self.data.numbered_batches(half):
+    def _with_original_outputs(self, part: int | None) -> Iterator[tuple[Batch, Any]]:
+        for index, batch in self.data.numbered_batches(part):
             output = self._known.get(index)
             if output is None:
                 output = self._run_original(batch)

@@ -9,12 +9,11 @@ from typing import Protocol
 from torch import nn
 
 from convswap.compress.analysis.comparison import Comparison
-from convswap.compress.analysis.evaluation import UserMeasure
+from convswap.compress.analysis.evaluation import CONFIRMATION_PART, SEARCH_PART, UserMeasure
 from convswap.compress.analysis.examiner import Examiner
 from convswap.compress.analysis.summary import Accuracy, Score
 from convswap.support.errors import InputError
 
-_SEARCH_HALF, _HELD_BACK_HALF = 0, 1
 # ImageNet classifiers lose about this many points of top-1 for each nat of divergence.
 _POINTS_PER_NAT = 20.0
 _DOUBT = 0.35  # the standard deviation of a drop foretold from the scores, as a share of it
@@ -69,7 +68,7 @@ class MeasureJudge:
 
 
 class DataJudge:
-    """Weighs on one half of the evaluation data, and confirms on the other."""
+    """Weighs on a third of the evaluation data, confirms on another, and never sees the last."""
 
     def __init__(self, examiner: Examiner, limit: float) -> None:
         data, original = examiner.data, examiner.original
@@ -82,21 +81,21 @@ class DataJudge:
             raise InputError("max_drop needs more evaluation images, to hold some back")
         self._examiner, self._data, self.limit = examiner, data, limit
         # Without labels, every changed prediction counts as lost.
-        self.metric = "top-1" if self._compare(original, _SEARCH_HALF).top1() else "agreement"
+        self.metric = "top-1" if self._compare(original, SEARCH_PART).top1() else "agreement"
 
     def limit_in_points(self) -> float:
         return self.limit
 
     def weigh(self, model: nn.Module) -> Verdict:
-        comparison = self._compare(model, _SEARCH_HALF)
+        comparison = self._compare(model, SEARCH_PART)
         return Verdict(self._drop(comparison), self._expected(comparison), None, comparison)
 
     def confirm(self, model: nn.Module, verdict: Verdict) -> tuple[Accuracy | None, str]:
-        """Afterwards the verdict's comparison covers all of the data."""
+        """Afterwards the verdict's comparison covers both thirds."""
         assert verdict.comparison is not None
-        held_back = self._compare(model, _HELD_BACK_HALF, verdict.comparison)
-        accuracy = held_back.accuracy(f"the held-back half of {self._data.description}")
-        for images, comparison in (("the held-back", held_back), ("all", verdict.comparison)):
+        held_back = self._compare(model, CONFIRMATION_PART, verdict.comparison)
+        accuracy = held_back.accuracy(f"a second third of {self._data.description}")
+        for images, comparison in (("further", held_back), ("all its", verdict.comparison)):
             if not within(drop := self._drop(comparison), self.limit):
                 return accuracy, f"lost {drop:.2f} points on {images} images"
         # Among many candidates, one would pass the counts by luck.
@@ -125,8 +124,8 @@ class DataJudge:
         doubt = _DOUBT * max(foretold, self.limit, counted - 2 * noise)
         return foretold + (counted - foretold) * doubt**2 / (doubt**2 + noise**2)
 
-    def _compare(self, model: nn.Module, half: int, *others: Comparison) -> Comparison:
-        comparison = self._examiner.compare(model, half, *others)
+    def _compare(self, model: nn.Module, part: int, *others: Comparison) -> Comparison:
+        comparison = self._examiner.compare(model, part, *others)
         if not comparison.images:
             raise InputError("max_drop needs more readable evaluation images, to hold some back")
         return comparison

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,12 +16,15 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from convswap.compress.analysis.constants import is_constant
+from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import plain_copy
+from convswap.support.checksum import checksum
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre_hooks, masked_name
 
 KEPT = "kept on request"
 CONSTANT = "its weights are a fixed formula"
+REWRITTEN = "the model overwrites its weights as it runs"
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 PRUNABLE = {"conv2d": nn.Conv2d, "conv1d": nn.Conv1d, "linear": nn.Linear}
 
@@ -106,6 +110,20 @@ def find_weights(model: nn.Module, keep: Sequence[str]) -> dict[str, str]:
                 exemptions[id(module.weight)] = KEPT
     named = model.named_parameters()
     return {name: exemptions[id(weight)] for name, weight in named if id(weight) in exemptions}
+
+
+def rewritten_weights(model: nn.Module, example: Example) -> set[str]:
+    """Those that a call computes afresh, as by refolding branches, which would undo any step."""
+    twin, generator = plain_copy(model), torch.Generator().manual_seed(0)
+    for weight in twin.parameters():
+        if weight.dim() > 1 and weight.is_floating_point():
+            weight.mul_(1 + torch.rand((), generator=generator).item() / 8)
+    before = {name: checksum([weight]) for name, weight in twin.named_parameters()}
+    with contextlib.suppress(Exception):  # the steps themselves explain a refusal
+        example.run(twin)
+    return {
+        name for name, weight in twin.named_parameters() if checksum([weight]) != before.get(name)
+    }
 
 
 def _distinct(model: nn.Module, keep: Sequence[str], kinds: tuple[Any, ...]) -> list[NamedConv]:

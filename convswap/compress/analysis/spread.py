@@ -94,9 +94,10 @@ class _Elements:
     def _weighted(self) -> tuple[Tensor, Tensor, Tensor]:
         error = self._errors / max(self._compared, 1)
         freedom = max(self._seen - 1, 1)
-        if self._seen > 1:
+        if self._squares.any():
             variance = (self._squares - self._sum.square() / self._seen).clamp_min(0) / freedom
-        else:  # one image has only the spread among its elements
+        else:  # one image, however often it is seen, has only the spread among its elements
+            freedom = 1
             scale = _balance(self._origin.square(), freedom).sqrt()
             level = (self._origin * scale).mean() if self._origin.numel() > 1 else 0
             variance = (self._origin - level / scale).square().where(scale > 0, 0)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -21,13 +23,13 @@ from convswap.compress.data.folders import ImageFolder
 from convswap.compress.data.photographs import Photographs
 from convswap.compress.data.pictures import read_picture
 from convswap.compress.data.preprocessing import Preprocessing
-from convswap.compress.data.spool import spool
+from convswap.compress.data.sampling import Sample, sample
 from convswap.compress.data.variety import variety_warnings
 from convswap.support.errors import InputError
 
+T = TypeVar("T")
 _MOST_IMAGES = 1024
 _MOST_HELD_OUT = 16
-_SPOOL_BYTES = 1 << 30
 _HOW_TO_GO_ON = (
     "Give calibration data (--calibration DIR), or choose 'builtin' to use the photographs "
     "anyway, or 'none' to prune by magnitude alone"
@@ -37,7 +39,7 @@ _HOW_TO_GO_ON = (
 @dataclass
 class Calibration:
     kind: str
-    description: str
+    source: str  # in words
     images: int = 0  # distinct ones
     batches: list[Callable[[], Batch]] = field(default_factory=list)
     checks: list[Callable[[], Batch]] = field(default_factory=list)  # for measuring the change
@@ -45,6 +47,21 @@ class Calibration:
     warnings: list[str] = field(default_factory=list)
     # A folder's images, each once and as it would be evaluated.
     originals: list[Callable[[], Tensor]] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)  # of `batches`, unless they are all full
+    fingerprints: set[bytes] = field(default_factory=set)  # of the user's inputs in `batches`
+    # The user's inputs that have been read so far, by a key for each batch or picture.
+    read: dict[object, int] = field(default_factory=dict)
+
+    @property
+    def description(self) -> str:
+        """Complete only after the steps have read what they need."""
+        count = sum(self.read.values())
+        return f"{count} of {self.source}" if self.kind in ("folder", "data") else self.source
+
+    def batches_for(self, images: int, batch_size: int) -> int:
+        """How many of the first batches hold that many images."""
+        totals = itertools.accumulate(self.sizes or [batch_size] * len(self.batches))
+        return min(bisect.bisect_left(list(totals), images) + 1, len(self.batches))
 
 
 def open_calibration(
@@ -53,7 +70,9 @@ def open_calibration(
     preprocessing: Preprocessing | None,
     seed: int,
     cleanup: ExitStack,
+    evaluated: Container[bytes] = (),
 ) -> Calibration:
+    """Inputs whose fingerprints are `evaluated` are left out, up to half of them all."""
     if isinstance(source, str) and source == "none":
         return no_calibration(signature)
     if not signature.takes_pictures and (source is None or isinstance(source, str | os.PathLike)):
@@ -61,12 +80,27 @@ def open_calibration(
             "pictures cannot calibrate a model of sequences or volumes: pass tensors from Python "
             "as calibration, or 'none' to prune by magnitude alone"
         )
+    if source is None or isinstance(source, str | os.PathLike):
+        signature.note_borrowed()
     if source is None or (isinstance(source, str) and source == "builtin"):
         return _builtin(signature, preprocessing, seed, chosen=source is not None)
     if isinstance(source, str | os.PathLike):
         folder = ImageFolder(source, "calibration")
-        return _from_folder(folder, signature, require_known(preprocessing, folder), seed)
-    return _from_batches(signature.read(source, "calibration"), preprocessing, cleanup)
+        known = require_known(preprocessing, folder)
+        return _from_folder(folder, signature, known, seed, evaluated)
+    drawn = sample(source, signature, _MOST_IMAGES, cleanup)
+    return _from_sample(drawn, preprocessing, evaluated)
+
+
+def _unshared(
+    items: list[T], fingerprints: Sequence[Sequence[bytes]], evaluated: Container[bytes]
+) -> tuple[list[T], list[str]]:
+    """Without those that are also evaluation inputs, as far as half go. Also a warning of that."""
+    shared = [i for i, own in enumerate(fingerprints) if any(each in evaluated for each in own)]
+    dropped = set(shared[len(shared) - min(len(shared), len(items) // 2) :])
+    count = sum(len(fingerprints[i]) for i in dropped)
+    warning = f"{count} inputs were left out of calibration, since they are evaluation data too."
+    return [item for i, item in enumerate(items) if i not in dropped], [warning] * bool(count)
 
 
 def no_calibration(signature: Signature) -> Calibration:
@@ -127,20 +161,30 @@ def _builtin(
 
 
 def _from_folder(
-    folder: ImageFolder, signature: Signature, preprocessing: Preprocessing, seed: int
+    folder: ImageFolder,
+    signature: Signature,
+    preprocessing: Preprocessing,
+    seed: int,
+    evaluated: Container[bytes],
 ) -> Calibration:
-    paths: list[Path] = []
+    prints: dict[Path, list[bytes]] = {}
     for path in random.Random(seed).sample(folder.paths, len(folder.paths)):
-        if len(paths) < _MOST_IMAGES and folder.read(path):
-            paths.append(path)
+        if len(prints) < _MOST_IMAGES and (picture := folder.read(path)):
+            whole = [preprocessing.centre(picture)[None]] if evaluated else []
+            prints[path] = [Batch((each,)).fingerprints()[0] for each in whole]
+    paths, overlap = _unshared(list(prints), list(prints.values()), evaluated)
     held_out = min(len(paths) // 16, _MOST_HELD_OUT)
-    fitted = paths[: len(paths) - held_out]
+    fitted, read = paths[: len(paths) - held_out], dict[object, int]()
+
+    def picture_at(path: Path) -> Image.Image:
+        read[path] = 1
+        return read_picture(path)
 
     def pick(rng: random.Random) -> Image.Image:
-        return read_picture(rng.choice(fitted))
+        return picture_at(rng.choice(fitted))
 
     def centred(path: Path) -> Tensor:
-        return preprocessing.centre(read_picture(path))
+        return preprocessing.centre(picture_at(path))
 
     def view(index: int) -> Tensor:
         """Each picture as it would be evaluated, and after them random crops and collages."""
@@ -153,15 +197,19 @@ def _from_folder(
 
     uncropped = _batches_of(view, range(len(fitted)), signature)
     checked = range(-held_out, 0) if held_out else range(len(paths))
+    warnings = folder.warnings() + overlap + variety_warnings(uncropped, len(fitted), preprocessing)
+    read.clear()
     return Calibration(
         "folder",
-        f"{len(paths)} images in {folder.root}",
+        f"{len(folder.paths) - len(folder.unreadable)} images in {folder.root}",
         len(paths),
         _batches_of(view, range(_MOST_IMAGES), signature),
         _batches_of(view, checked, signature),
         "held-out calibration images" if held_out else "calibration images",
-        folder.warnings() + variety_warnings(uncropped, len(fitted), preprocessing),
+        warnings,
         [partial(centred, path) for path in paths],
+        fingerprints={each for path in fitted for each in prints[path]},
+        read=read,
     )
 
 
@@ -178,25 +226,33 @@ def _batches_of(
     return [maker(start) for start in range(0, len(indices), size)]
 
 
-def _from_batches(
-    source: Iterator[Batch], preprocessing: Preprocessing | None, cleanup: ExitStack
+def _from_sample(
+    drawn: Sample, preprocessing: Preprocessing | None, evaluated: Container[bytes]
 ) -> Calibration:
-    def checked(batch: Batch) -> Batch:
-        if not all(tensor.isfinite().all() for tensor in batch.tensors):
-            raise InputError("the calibration data holds NaN or infinite values")
-        return replace(batch, labels=None)
-
-    batches, sizes = spool(map(checked, source), cleanup, _MOST_IMAGES, _SPOOL_BYTES)
-    if not batches:
+    if not drawn.batches:
         raise InputError("the calibration data is empty")
-    enough = max(_MOST_HELD_OUT // sizes[0], 1)
-    held_out = min(len(batches) // 16, enough)
+    stored, warnings = _unshared(drawn.batches, [b.fingerprints for b in drawn.batches], evaluated)
+    images, read = sum(each.images for each in stored), dict[object, int]()
+    warnings += variety_warnings([each.load for each in stored], images, preprocessing)
+    if not drawn.complete:
+        warnings.append(f"The calibration data was read only as far as {drawn.total} inputs.")
+
+    def load(number: int) -> Batch:
+        read[number] = stored[number].images
+        return stored[number].load()
+
+    batches: list[Callable[[], Batch]] = [partial(load, number) for number in range(len(stored))]
+    enough = max(_MOST_HELD_OUT // stored[0].images, 1)
+    fitted = len(batches) - (held_out := min(len(batches) // 16, enough))
     return Calibration(
         "data",
-        f"{sum(sizes)} of the caller's inputs",
-        sum(sizes),
-        batches[: len(batches) - held_out],
-        batches[-held_out:] if held_out else batches[:enough],
+        f"the caller's {drawn.total} input{'s' * (drawn.total > 1)}",
+        images,
+        batches[:fitted],
+        batches[fitted:] or batches[:enough],
         "held-out calibration inputs" if held_out else "calibration inputs",
-        variety_warnings(batches, sum(sizes), preprocessing),
+        warnings,
+        sizes=[each.images for each in stored[:fitted]],
+        fingerprints={each for batch in stored[:fitted] for each in batch.fingerprints},
+        read=read,
     )

@@ -27,7 +27,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     known: bool  # False if nothing says how the model's inputs are normalised
-    crop: float = 1.0  # the share of the resized picture's side that is used
+    crop: float = 1.0  # the share of the resized picture's side that is used; above 1, it is padded
     squash: bool = False  # whether resizing ignores the aspect ratio
     resampling: Image.Resampling = Image.Resampling.BILINEAR
     # The model's own, in place of the three above. `mean` and `std` apply to its result.
@@ -42,7 +42,9 @@ class Preprocessing:
             zoom = max(width / picture.width, height / picture.height)
             width = max(width, int(picture.width * zoom))
             height = max(height, int(picture.height * zoom))
-        left, top = round((width - self.width) / 2), round((height - self.height) / 2)
+        # As torchvision's CenterCrop, which puts the odd pixel of padding last.
+        spare = (width - self.width, height - self.height)
+        left, top = (round(each / 2) if each >= 0 else -(-each // 2) for each in spare)
         resized = picture.resize((width, height), self.resampling)
         return self._tensor(resized.crop((left, top, left + self.width, top + self.height)))
 
@@ -96,7 +98,7 @@ def find_preprocessing(
         mean or (0.0,),
         std or (1.0,),
         known=mean is not None,
-        crop=min(config.get("crop_pct") or 1.0, 1.0),
+        crop=config.get("crop_pct") or 1.0,
         squash=config.get("crop_mode") == "squash",
         resampling=Image.Resampling.__members__.get(method, Image.Resampling.BILINEAR),
         processor=processor,
@@ -124,4 +126,23 @@ def _configuration(model: nn.Module) -> Mapping[str, Any]:
     home = type(model).__module__
     if home.startswith("torchvision.models.detection"):
         return {"mean": (0.0,) * 3, "std": (1.0,) * 3}  # these normalise their inputs themselves
-    return _IMAGENET if home.startswith("torchvision.models") else {}
+    return _IMAGENET | _own_normalisation(model) if home.startswith("torchvision.models") else {}
+
+
+def _own_normalisation(model: nn.Module) -> dict[str, Any]:
+    """Of the torchvision architecture with this model's convolutions, if it is not ImageNet's."""
+    import torchvision
+
+    def shapes(module: nn.Module) -> list[torch.Size]:
+        return [each.weight.shape for each in module.modules() if isinstance(each, nn.Conv2d)]
+
+    for name in torchvision.models.list_models(torchvision.models):
+        builder = torchvision.models.get_model_builder(name)
+        if builder.__module__ != type(model).__module__:
+            continue
+        preset = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+        if tuple(preset.mean) != _IMAGENET["mean"]:
+            with torch.device("meta"):
+                if shapes(builder()) == shapes(model):
+                    return {"mean": preset.mean, "std": preset.std}
+    return {}

@@ -18,13 +18,9 @@ def spool(
     source: Iterable[Batch], cleanup: ExitStack, most_images: int, most_bytes: int
 ) -> tuple[list[Callable[[], Batch]], list[int]]:
     """A loader for each of the first batches, and their sizes. `cleanup` removes the files."""
-    try:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="convswap-")))
-    except OSError as error:
-        raise InputError(f"cannot make a temporary folder (TMPDIR chooses it): {error}") from error
-    loaders, sizes, stored_bytes = [], [], 0
+    folder, loaders, sizes, stored_bytes = spool_folder(cleanup), [], [], 0
     for index, batch in enumerate(source):
-        loaders.append(_store(batch, folder / f"{index}.pt"))
+        loaders.append(store(batch, folder / f"{index}.pt"))
         sizes.append(len(batch))
         stored_bytes += sum(tensor.nbytes for tensor in batch.tensors)
         if sum(sizes) >= most_images or stored_bytes >= most_bytes:
@@ -32,7 +28,14 @@ def spool(
     return loaders, sizes
 
 
-def _store(batch: Batch, path: Path) -> Callable[[], Batch]:
+def spool_folder(cleanup: ExitStack) -> Path:
+    try:
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="convswap-")))
+    except OSError as error:
+        raise InputError(f"cannot make a temporary folder (TMPDIR chooses it): {error}") from error
+
+
+def store(batch: Batch, path: Path) -> Callable[[], Batch]:
     # Arguments that come from the example may still be subclasses, which would not load.
     stored = [as_plain_tensor(tensor).detach().cpu().clone() for tensor in batch.tensors]
     try:

@@ -15,10 +15,8 @@ _SAMPLED_BATCHES = 8
 # A photograph's deviation is about a fifth of the way from black to white.
 _LEAST_CONTRAST = 0.025
 _LEAST_RELATIVE_DEVIATION = 0.05
-_CONSEQUENCE = (
-    "Expect a loss of accuracy that the change measured on this data does not show. "
-    "Check how the images are stored and scaled."
-)
+_FLATTERED = "Expect a loss of accuracy that the change measured on this data does not show."
+_CONSEQUENCE = f"{_FLATTERED} Check how the images are stored and scaled."
 
 
 def variety_warnings(
@@ -32,7 +30,9 @@ def variety_warnings(
     least = _LEAST_CONTRAST * _black_to_white(preprocessing)
     if 2 * sum(_is_flat(image, least) for image in images) > len(images):
         return [f"The calibration inputs are nearly constant: most are blank. {_CONSEQUENCE}"]
-    if min(count, len(images)) > 1 and all(_is_copy(image, images[0]) for image in images):
+    if count == 1:
+        return [f"The calibration data is one input. {_FLATTERED} Give 64 or more."]
+    if len(images) > 1 and all(_is_copy(image, images[0]) for image in images):
         return [f"The calibration inputs are nearly constant: all are alike. {_CONSEQUENCE}"]
     return []
 

@@ -254,8 +254,8 @@ class Pruner:
 
     @property
     def _sensitivity_batches(self) -> int:
-        wanted = math.ceil(self._effort.sensitivity_images / self._signature.batch_size)
-        return min(wanted, len(self._calibration.batches))
+        images = self._effort.sensitivity_images
+        return self._calibration.batches_for(images, self._signature.batch_size)
 
     @cached_property
     def _sensitivities(self) -> dict[str, sensitivity.Sensitivity]:

@@ -27,6 +27,8 @@ class Harm:
 
     of_input: float = 0.0
     of_weight: float = 0.0
+    # For each channel of the input, from an error of one step in one value. None if unknown.
+    of_one_step: Tensor | None = None
 
 
 def measure_harm(
@@ -70,6 +72,7 @@ class _Probe:
         self._error, self._quantization, self._anchor = error, quantization, anchor
         self._effects = {"input": 0.0, "weight": 0.0}
         self._local = Harm()
+        self._of_one_step: list[Tensor] = []
 
     def watch(self, call: LayerCall) -> Tensor:
         x = call.input + self._anchor  # so that the gradient leaves out the tensor's other readers
@@ -85,6 +88,9 @@ class _Probe:
                 # Errors that agree across a map add up, but those of two channels are independent.
                 effects = call.as_map(gradient * errors[source]).sum((2, 3))
                 self._effects[source] += float(effects.square().sum())
+                if source == "input":  # the projection is a mean over the batch
+                    squares = call.as_map(gradient).square().mean((2, 3)).sum(0)
+                    self._of_one_step.append(squares / self._quantization.gain.square())
 
             if value.requires_grad:
                 value.register_hook(note)
@@ -94,7 +100,10 @@ class _Probe:
         """A layer that no gradient reaches is judged by its own relative error."""
         if not 0 < sum(self._effects.values()) < torch.inf:
             return self._local
-        return Harm(self._effects["input"] / batches, self._effects["weight"] / batches)
+        of_one_step = torch.stack(self._of_one_step).mean(0) if self._of_one_step else None
+        return Harm(
+            self._effects["input"] / batches, self._effects["weight"] / batches, of_one_step
+        )
 
 
 def _share(error: Tensor, value: Tensor) -> float:

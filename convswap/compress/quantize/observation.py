@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -24,8 +23,8 @@ class Observation:
 
     def __init__(self, job: CompressionJob, model: nn.Module, names: Iterable[str]) -> None:
         self._job, self._model, size = job, model, job.signature.batch_size
-        self.batches = min(math.ceil(_IMAGES / size), len(job.calibration.batches))
-        self.images, self.spread = self.batches * size, OutputSpread()
+        self.batches, self.spread = job.calibration.batches_for(_IMAGES, size), OutputSpread()
+        self.images = sum(job.calibration.sizes[: self.batches]) or self.batches * size
         self.generator = torch.Generator().manual_seed(job.seed)
         weights = {name: model.get_parameter(name) for name in names}
         self.layers = {

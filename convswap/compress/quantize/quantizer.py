@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from convswap.compress.analysis.outputs import comparable
 from convswap.compress.data.batches import Batch
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
+from convswap.compress.quantize.clipping import with_sensitivities
 from convswap.compress.quantize.harm import Harm, measure_harm
 from convswap.compress.quantize.observation import Observation
 from convswap.compress.quantize.ranges import Reach
@@ -23,7 +24,7 @@ from convswap.compress.quantize.simulation import simulation
 from convswap.compress.quantize.statistics import InputStatistics
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.ir.filters import to_filters
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.quantization import Quantization, QuantizedLayer
 
 SENSITIVE = "int8 would change the outputs too much"
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
@@ -50,6 +51,10 @@ class QuantizedModel:
             if name not in dropped
         }
         return _assemble(self.source, rounded, self.exemptions | dropped)
+
+    def with_wide_maps(self, names: Container[str]) -> QuantizedModel:
+        layers = {n: replace(layer, wide_maps=n in names) for n, layer in self.layers.items()}
+        return replace(self, layers=layers)
 
     def simulation(self) -> nn.Module:
         return simulation(self.model, self.layers)
@@ -91,14 +96,15 @@ class Quantizer:
         self._exemptions = {name: reason for name, reason in weights.items() if reason}
         seen = seen or Observation(job, self._model, candidates(weights)).run()
         self._generator, self._spread = seen.generator, seen.spread
-        probes = math.ceil(_PROBE_IMAGES / job.signature.batch_size)
+        probes = job.calibration.batches_for(_PROBE_IMAGES, job.signature.batch_size)
         loaders = job.calibration.batches[: seen.batches + probes][-probes:]
-        self._probes = [load() for load in loaders]
+        self.probes = [load() for load in loaders]
         self._expected: list[list[Tensor]] = []  # the float model's outputs on them
         self._work: dict[str, Work] = {}
         self._roundings = self._prepare(self._usable(seen))
         self._fastest = {name: rounding.runs[0] for name, rounding in self._roundings.items()}
         self._rounded: dict[tuple[str, int], tuple[Tensor, QuantizedLayer]] = {}
+        self._inputs: dict[str, Quantization] = {}  # with their sensitivities
 
     def move_to(self, model: nn.Module) -> None:
         """Go on with a model whose layers see much the same. Only new weights are rounded again."""
@@ -106,7 +112,7 @@ class Quantizer:
         for name, rounding in self._roundings.items():
             if rounding.change_weight(self._weight(name)):
                 self._rounded = {key: v for key, v in self._rounded.items() if key[0] != name}
-        self._expected = [self._outputs(self._model, batch) for batch in self._probes]
+        self._expected = [self._outputs(self._model, batch) for batch in self.probes]
 
     def quantize(self, most_error: float = MOST_ERROR) -> QuantizedModel:
         """`most_error` may be infinite. Further calls reuse the statistics.
@@ -131,6 +137,10 @@ class Quantizer:
 
     def quantize_all(self) -> QuantizedModel:
         """Every layer in its fastest form, for timing weights whose accuracy means nothing."""
+        self._inputs = {
+            name: replace(layer.input, sensitivity=torch.zeros_like(layer.input.gain))
+            for name, (_, layer) in self._round(self._fastest).items()
+        }
         return _assemble(self._source, self._round(self._fastest), self._exemptions)
 
     def _round(self, forms: Mapping[str, int]) -> dict[str, tuple[Tensor, QuantizedLayer]]:
@@ -139,7 +149,11 @@ class Quantizer:
         for done, (name, run) in enumerate(missing, 1):
             self._rounded[name, run] = self._roundings[name].round(run)
             self._progress("Quantising", done, len(missing))
-        return {name: self._rounded[name, run] for name, run in wanted}
+        rounded = {name: self._rounded[name, run] for name, run in wanted}
+        return {
+            name: (weight, replace(layer, input=self._inputs.get(name, layer.input)))
+            for name, (weight, layer) in rounded.items()
+        }
 
     @cached_property
     def _harms(self) -> dict[str, dict[int, float]]:
@@ -148,7 +162,11 @@ class Quantizer:
             name: (w, layer.input) for name, (w, layer) in self._round(self._fastest).items()
         }
         measured, self._expected = measure_harm(
-            self._model, rounded, self._probes, self._spread, self._generator
+            self._model, rounded, self.probes, self._spread, self._generator
+        )
+        inputs = {name: rounding for name, (_, rounding) in rounded.items()}
+        self._inputs = with_sensitivities(
+            self._model, inputs, measured, self.probes[0], self._spread
         )
         return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}
 
@@ -188,7 +206,7 @@ class Quantizer:
 
     def _error(self, model: nn.Module) -> float | None:
         spread = copy.deepcopy(self._spread)
-        for batch, outputs in zip(self._probes, self._expected, strict=True):
+        for batch, outputs in zip(self.probes, self._expected, strict=True):
             spread.add(len(batch), outputs, self._outputs(model, batch))
         return spread.relative_error()
 

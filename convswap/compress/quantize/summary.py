@@ -20,6 +20,8 @@ class QuantizationSummary:
     seconds: float  # for calibrating and rounding, without planning or assessment
     layers: tuple[LayerPrecision, ...]
     warnings: tuple[str, ...] = ()
+    example_error: float | None = None  # on the caller's example, over the spread of its outputs
+    mismatch: str = ""  # how that example is unlike the calibration data, if it is
 
     def float_layers(self) -> dict[str, list[str]]:
         """Their names, by reason."""

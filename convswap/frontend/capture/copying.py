@@ -5,25 +5,32 @@ from __future__ import annotations
 import copy
 import functools
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from convswap.frontend.capture.state import derived_weight, named_tensors
+from convswap.frontend.capture.state import derived_weight, members, named_tensors
+from convswap.frontend.capture.structure import LITERALS
 from convswap.support.errors import InputError
-from convswap.support.torch_internals import backward_hook_tables, forward_hooks, forward_pre_hooks
+from convswap.support.torch_internals import (
+    hook_tables,
+)
 
 
-def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
+def copy_model(
+    model: nn.Module, *, share_parameters: bool = False, shared: Iterable[Any] = ()
+) -> nn.Module:
     """An independent copy in `eval()` mode.
 
     Hooks still reach the caller's own objects, but where they or an attribute refer to the model,
-    they now refer to the copy.
+    they now refer to the copy. What cannot be copied, such as a lock or an imported module, is
+    shared.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, got {type(model).__name__}")
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(each): each for each in shared}
     with torch.inference_mode(False):
         for _, tensor in named_tensors(model):
             if nn.parameter.is_lazy(tensor):
@@ -32,10 +39,15 @@ def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
                 memo[id(tensor)] = tensor
             elif not tensor.is_leaf:  # a masked or normalised weight, which deepcopy refuses
                 memo[id(tensor)] = tensor.detach().clone()
-        hooks = {id(table): table for table in _hook_tables(model)}
+        hooks = {id(t): t for each in model.modules() for t in hook_tables(each) if t}
         memo.update({key: type(table)() for key, table in hooks.items()})
         try:
-            copied = copy.deepcopy(model, memo)
+            try:
+                copied = copy.deepcopy(model, attempt := dict(memo))
+                memo = attempt
+            except Exception:
+                memo |= {id(each): each for each in _uncopyable(model, memo)}
+                copied = copy.deepcopy(model, memo)
         except Exception as error:
             raise InputError(f"the model cannot be copied: {error}") from error
     for key, table in hooks.items():
@@ -48,13 +60,24 @@ def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
     return copied
 
 
-def _hook_tables(model: nn.Module) -> list[dict[int, Any]]:
-    return [
-        table
-        for each in model.modules()
-        for table in (forward_hooks(each), forward_pre_hooks(each), *backward_hook_tables(each))
-        if table
-    ]
+def _uncopyable(model: nn.Module, copied: Iterable[int]) -> Iterator[Any]:
+    """The innermost objects that refuse, found the way that `deepcopy` takes objects apart."""
+    seen: dict[int, Any] = dict.fromkeys(copied)
+    pending: list[Any] = [model]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(
+            item, (*LITERALS, bytes, type, types.FunctionType, Tensor)
+        ):
+            continue
+        seen[id(item)] = item  # kept alive, so that no other object takes its id
+        if isinstance(item, dict | list | tuple | set | frozenset):
+            pending += members(item)
+            continue
+        try:
+            pending += item.__reduce_ex__(4)[1:3]
+        except Exception:
+            yield item
 
 
 def _redirect(value: Any, memo: dict[int, Any], depth: int = 3) -> Any:

@@ -30,8 +30,11 @@ def expect(value: object, traced: object) -> None:
         raise Mismatch(f"a size that was {traced} is now {value}")
 
 
-def expect_length(parts: Sequence[Any], length: int) -> Sequence[Any]:
-    expect(len(parts), length)
+def expect_length(parts: Sequence[Any], length: int, exactly: bool = True) -> Sequence[Any]:
+    if exactly:
+        expect(len(parts), length)
+    elif length:
+        _ = parts[length - 1]  # raises what the model's own code would
     return parts
 
 

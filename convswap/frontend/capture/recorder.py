@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.caches import STALE
 from convswap.frontend.capture.operations import CONVOLUTIONS, VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
-from convswap.frontend.capture.structure import LITERALS
+from convswap.frontend.capture.structure import LITERALS, Parts
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.symbols import Symbol, symbol
 from convswap.frontend.capture.trace import (
@@ -287,7 +287,7 @@ class Recorder(TorchFunctionMode):
                 )
                 for i, item in enumerate(result)
             ]
-            return type(result)(items)
+            return self._parts(whole, items) if type(result) is tuple else type(result)(items)
         if type(result) not in PLAIN_TENSORS or result.layout != torch.strided:
             self.refuse(f"{short_name(node.target)} returns something other than plain tensors")
         if result in self.live or id(result) in self._held:
@@ -295,6 +295,22 @@ class Recorder(TorchFunctionMode):
         maybe = short_name(node.target) in _MAYBE_VIEWS and result.dtype == tensors[0].dtype
         shares = part or maybe or storage_id(result) in map(storage_id, tensors)
         return self._track(result, node, shares=shares)
+
+    def _parts(self, guard: Ref, items: list[Any]) -> Parts:
+        """The guard asks for no more than the parts that Python takes, until that counts them."""
+        exact, parts = self.nodes[guard.index], Parts(items)
+        source, count = exact.args
+        self.nodes[guard.index] = replace(exact, args=(source, 1, False))
+
+        def used(leading: int | None) -> None:
+            _, needed, *at_least = self.nodes[guard.index].args
+            if leading is None or leading > count:
+                self.nodes[guard.index] = exact
+            elif at_least:
+                self.nodes[guard.index] = replace(exact, args=(source, max(leading, needed), False))
+
+        parts.used = used
+        return parts
 
     def _track(self, tensor: Tensor, node: TracedNode, **flags: bool) -> Tensor:
         ref = self.add(replace(node, tensor=_describe(tensor, **flags)))

@@ -23,6 +23,7 @@ from convswap.support.torch_internals import (
     buffer_table,
     forward_hooks,
     forward_pre_hooks,
+    hook_tables,
     masked_name,
     parameter_table,
     write_count,
@@ -114,6 +115,9 @@ class Snapshot:
             id(each): (each, dict(each) if isinstance(each, dict) else list(each), ignored)
             for each, ignored in containers(module, also)
         }
+        # A flag that says "my hooks are installed" must not be put back without them.
+        tables = (table for each in module.modules() for table in hook_tables(each))
+        self._containers |= {id(table): (table, dict(table), set()) for table in tables}
         self._tensors = {
             id(value): (value, write_count(value), value.detach().clone())
             for _, saved, _ in self._containers.values()

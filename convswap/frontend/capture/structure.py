@@ -61,6 +61,38 @@ class Structure(NamedTuple):
 SLOT = Structure("slot")
 
 
+class Parts(tuple[Any, ...]):
+    """What `split` or the like gives while it is traced. It tells `used` how much was looked at.
+
+    That is the number of leading parts, or None for anything that depends on how many there are.
+    """
+
+    used: Callable[[int | None], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        self.used(index + 1 if type(index) is int and index >= 0 else None)
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.used(None)
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self.used(None)
+        return super().__len__()
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other)
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self)
+
+    def __mul__(self, times: Any) -> Any:
+        return tuple(self) * times
+
+    __rmul__ = __mul__
+
+
 def flatten(tree: Any, leaf: type | tuple[type, ...] = Tensor) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
     return leaves, _visit(tree, leaf, leaves)
@@ -75,7 +107,7 @@ def _visit(tree: Any, leaf: type | tuple[type, ...], leaves: list[Any]) -> Struc
     if isinstance(tree, leaf):
         leaves.append(tree)
         return SLOT
-    kind = type(tree)
+    kind = tuple if type(tree) is Parts else type(tree)
     items: dict[Any, Any]
     if kind in (tuple, list, torch.Size) or (isinstance(tree, tuple) and _is_named(kind)):
         return Structure("sequence", kind, (), tuple(_visit(item, leaf, leaves) for item in tree))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.operations import function_named
+from convswap.frontend.capture.outside import OutsideState
 from convswap.frontend.capture.structure import LITERALS, SLOT, Structure, flatten
 
 CHECKS = ("convswap.expect", "torch._assert")
@@ -73,7 +76,7 @@ class Signature:
     ) -> Signature:
         parameters = inspect.signature(forward).parameters.values()
         positional = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
-        defaults = {p.name: p.default for p in parameters if type(p.default) in LITERALS}
+        defaults = {p.name: p.default for p in parameters if _is_constant(p.default)}
         tensors, arguments = flatten(_by_name(positional, defaults, args, kwargs))
         return cls(positional, defaults, arguments, tuple(map(TensorType.of, tensors)))
 
@@ -110,10 +113,21 @@ def _by_name(
     return {
         name: value
         for name, value in sorted(named.items())
-        if not (
-            name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
-        )
+        if not (name in defaults and _is_default(value, defaults[name]))
     }
+
+
+def _is_constant(default: Any) -> bool:
+    """Whether it can neither change nor hide a tensor."""
+    if isinstance(default, tuple):
+        return all(map(_is_constant, default))
+    functions = (enum.Enum, BuiltinFunctionType, FunctionType)
+    named = isinstance(default, functions) and "<" not in getattr(default, "__qualname__", "")
+    return type(default) in LITERALS or named
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and flatten(value) == flatten(default)
 
 
 @dataclass(frozen=True)
@@ -126,6 +140,7 @@ class Trace:
     result: Structure
     # Attributes in which `forward` keeps what follows from sizes. The trace does without them.
     caches: tuple[str, ...] = ()
+    outside: OutsideState = field(default_factory=OutsideState, compare=False, repr=False)
 
     def graph(self) -> fx.Graph:
         """A new graph. Each of its nodes has its `TracedNode` in `meta["traced"]`."""

@@ -18,9 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from convswap.frontend.capture.caches import cached_tensors, find_caches, missing
+from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.flow import Flow
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import CONVOLUTIONS, pad_same
+from convswap.frontend.capture.outside import OutsideState, noting_reads
 from convswap.frontend.capture.recorder import (
     DEPENDS_ON_SIZE,
     FOREIGN_TENSOR,
@@ -35,6 +37,7 @@ from convswap.frontend.capture.trace import Signature, Trace, short_name
 from convswap.support.errors import InputError
 from convswap.support.suggest import first_line
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
+from convswap.support.torch_internals import hook_tables
 
 # timm computes SAME padding with Python's `max`, which no symbolic size survives.
 _USERS_OF_PAD_SAME = ("conv2d_same", "std_conv", "pool2d_same")
@@ -63,6 +66,29 @@ def capture(model: nn.Module, example: Example) -> Capture:
         finally:
             session.release()
     return Capture(session.traces, session.refusals)
+
+
+def with_lazy_setup(model: nn.Module, example: Example) -> nn.Module:
+    """`model`, or a copy that has been called once if a first call only sets it up.
+
+    transformers installs hooks at the first call. Without them in place, they would be missed by
+    tracing and come as a surprise to the returned model. `model` itself is never called.
+    """
+
+    def hooks() -> int:
+        return sum(len(table) for each in called.modules() for table in hook_tables(each))
+
+    called, randomness = copy_model(model, share_parameters=True), Randomness()
+    try:
+        with torch.no_grad():
+            before, first = hooks(), run_or_explain(called, example)
+            if hooks() == before:
+                return model
+            snapshot = Snapshot(called)
+            repeats = same_result(run_or_explain(called, example), first)
+            return called if repeats and not snapshot.changed() else model
+    finally:
+        randomness.restore()
 
 
 def run_or_explain(model: nn.Module, example: Example) -> Any:
@@ -179,7 +205,8 @@ class _Session:
                 raise _Refusal(path, "it keeps a tensor after it returns")
             if Flow(trace.graph()).writes_outside:
                 raise _Refusal(path, "it writes into its input or its weights")
-            result = forward(*args, **kwargs)
+            with noting_reads(module) as reads:
+                result = forward(*args, **kwargs)
             if caches and snapshot.changed():
                 raise _Refusal(path, _CHANGES_STATE)
             if not same_result(trace.result.fill(iter(traced_leaves)), result):
@@ -188,7 +215,7 @@ class _Session:
             snapshot.restore()
             randomness.restore()
             raise
-        return replace(trace, caches=caches), result
+        return replace(trace, caches=caches, outside=OutsideState(reads)), result
 
     def _screen(self, module: nn.Module) -> None:
         """Refuse what running would not reveal."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -10,31 +12,44 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.operations import Mismatch
-from convswap.frontend.capture.state import has_hooks
-from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.state import derived_weight, has_hooks
+from convswap.frontend.capture.structure import flatten, map_tensors
 from convswap.frontend.capture.subclasses import PLAIN_TENSORS
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.fusion.rewrite import rewrite
+from convswap.frontend.module.calibrated import Calibrated
+from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
 from convswap.frontend.module.grids import remembering_grids
 from convswap.frontend.module.labels import LabelledCalls
-from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, Notices
+from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, without_stand_ins
 from convswap.frontend.module.watch import Reach, Watch
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
+from convswap.runtime.launch import fork_safe_torch
+from convswap.runtime.notices import Notices
 from convswap.runtime.runner import RegionRunner
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import (
-    GLOBAL_FORWARD_HOOKS,
+    GLOBAL_HOOKS,
+    buffer_table,
+    forward_pre_hooks,
     is_view,
     operations_are_intercepted,
+    parameter_table,
 )
 
 Plans = list[list[RegionPlan]]  # for each region, a plan for each input size
 
 _ORIGINAL = object()
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_OUTSIDE = (
+    "a global, a class attribute or an environment variable that it reads has changed since it "
+    "was optimised. The fast path is lost until that is undone, or it is optimised again"
+)
 _OUTDATED = (
     "its modules or attributes have changed since it was optimised. The fast path is lost until "
     "that is undone, so make such changes first and optimise last. Ultralytics' predict calls "
@@ -93,12 +108,15 @@ class _Review:
     watch: Watch
     outdated: bool
     program: fx.GraphModule | None
+    # The weights of int8 layers whose ranges no longer hold, as an earlier weight has changed.
+    uncalibrated: frozenset[str] = frozenset()
 
 
 class Graph(Forward):
     """A rewritten trace in the place of its module's `forward`."""
 
     in_lossy_model = False
+    calibration: Calibrated | None = None  # where the model has int8 layers
 
     def __init__(self, module: nn.Module, trace: Trace, plans: Plans, notices: Notices) -> None:
         super().__init__(module)
@@ -109,6 +127,8 @@ class Graph(Forward):
         # A parent's code, or a hook, holds the module from the start.
         self._reach = Reach.MODULES if trace.path or has_hooks(module) else Reach.NOTHING
         self._original_ran = False  # and may have changed anything
+        # Which outputs have gradients, by which inputs and weights do.
+        self._differentiable: dict[tuple[bool, ...], list[bool] | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cause = ""
@@ -147,9 +167,9 @@ class Graph(Forward):
                 raise Mismatch(_OUTDATED)
             names = ", ".join(signature.differing(args, kwargs))
             raise Mismatch(f"its arguments differ from the example's, in {names}")
-        grad, plain = torch.is_grad_enabled(), True
+        plain = True
         for tensor, traced in zip(tensors, signature.types, strict=True):
-            if not _dense(tensor) or (grad and tensor.requires_grad):
+            if not _dense(tensor):
                 return _ORIGINAL
             if (tensor.dim(), tensor.dtype, tensor.device) != traced:
                 raise Mismatch("an input's rank, dtype or device differs from the example's")
@@ -159,10 +179,65 @@ class Graph(Forward):
             return _ORIGINAL
         if review.program is None:
             raise Mismatch(_OUTDATED if review.outdated else "hooks have been added to it")
-        if plain:
+        if self.trace.outside.changed():
+            raise Mismatch(_OUTSIDE)
+        if plain and not torch.is_grad_enabled():
             return self._execute(review.program, tensors)
-        execute = partial(self._execute, review.program)
+        execute = partial(self._with_gradients, review, (args, kwargs))
+        if plain:
+            return execute(tensors)
         return self._labelled.run(tensors, execute, partial(self.original, *args, **kwargs))
+
+    def _with_gradients(self, review: _Review, call: Any, tensors: list[Tensor]) -> Any:
+        """Its results have gradients wherever the original's would."""
+        program, weights = review.program, review.watch.weights
+        assert program is not None
+        arguments = [*tensors, *weights.values()]
+        needs = tuple(map(_REQUIRES_GRAD, arguments))
+        if not torch.is_grad_enabled() or not any(needs):
+            return self._execute(program, tensors)
+        if review.watch.hooked_backward:
+            raise Mismatch("it has backward hooks, and gradients are on")
+
+        def original(*given: Tensor) -> list[Tensor]:
+            """On a copy, since the module may have changed by the time of the backward pass."""
+            places = map(id, self.trace.signature.tensors(*call) or ())
+            inputs = dict(zip(places, given, strict=False))
+            args, kwargs = map_tensors(lambda tensor: inputs[id(tensor)], call)
+            twin = self._twin(dict(zip(weights, given[len(tensors) :], strict=True)))
+            return flatten(twin.forward(*args, **kwargs))[0]
+
+        if needs not in self._differentiable:
+            with fork_safe_torch():
+                self._differentiable[needs] = differentiable_outputs(
+                    arguments, original(*arguments)
+                )
+        if (differentiable := self._differentiable[needs]) is None:
+            return self.original(*call[0], **call[1])
+        if not any(differentiable):
+            return self._execute(program, tensors)
+        structures = []
+
+        def fast(*_: Tensor) -> list[Tensor]:
+            outputs, structure = flatten(self._execute(program, tensors))
+            structures.append(structure)
+            return outputs
+
+        outputs = with_gradients(fast, original, differentiable, *arguments)
+        return structures[0].fill(iter(outputs))
+
+    def _twin(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """A plain `eval()` copy of the module that computes with these very tensors."""
+        unused = (self.trace, self.plans, self.calibration)
+        twin = without_stand_ins(copy_model(self.module, share_parameters=True, shared=unused))
+        for name, tensor in weights.items():
+            path, _, leaf = name.rpartition(".")
+            owner = twin.get_submodule(path)
+            tables = (parameter_table(owner), buffer_table(owner))
+            next((table for table in tables if leaf in table), vars(owner))[leaf] = tensor
+        for hook in filter(derived_weight, forward_pre_hooks(twin).values()):
+            hook(twin, ())
+        return twin
 
     def _execute(self, program: fx.GraphModule, tensors: list[Tensor]) -> Any:
         try:
@@ -175,54 +250,74 @@ class Graph(Forward):
                 raise Mismatch("a view relies on a layout that the example did not show") from None
             raise
 
-    def review(self) -> _Review:
-        """Catch up with changes to the module. New weights are packed again, on the same plans."""
+    def review(self, *, thoroughly: bool = False) -> _Review:
+        """Catch up with changes to the module. New weights are packed again, on the same plans.
+
+        `thoroughly` compares every value, and so finds a write into part of a weight.
+        """
         last = self._review
-        if any(GLOBAL_FORWARD_HOOKS):  # they are handed every module
+        if any(GLOBAL_HOOKS):  # they are handed every module
             self.expose(Reach.MODULES)
-        if last is not None and not last.watch.stale(
-            Reach.MODULES if self._original_ran else self._reach
-        ):
+        reach = Reach.MODULES if self._original_ran else self._reach
+        if last is not None and not thoroughly and not last.watch.stale(reach):
             self._original_ran = False
             return last
         watch = Watch(self.module, self.trace.caches)
         if self._traced_settings is None:
             self._traced_settings = watch.settings
         outdated = watch.settings != self._traced_settings
+        calibration = None if outdated else self.calibration
+        uncalibrated = calibration.lost(self.trace) if calibration else frozenset[str]()
+        packed = last if last and last.program and last.uncalibrated == uncalibrated else None
         if outdated or watch.hooked or watch.training or not self.plans:
             program = None
-        elif last is not None and last.program is not None and watch.same_weights(last.watch):
-            program = last.program
+        elif packed and watch.same_weights(packed.watch):
+            program = packed.program
         else:
-            program = remembering_grids(self._build(), self.trace)
-        self._review = review = _Review(watch, outdated, program)
+            program = remembering_grids(self._build(uncalibrated), self.trace)
+        self._review = review = _Review(watch, outdated, program, uncalibrated)
+        self._note_values(self._reach)
         return review
 
+    @property
+    def reachable(self) -> bool:
+        """Whether other code can have changed the module."""
+        return bool(self._reach or self._original_ran)
+
     def expose(self, reach: Reach) -> None:
+        self._note_values(reach)
         self._reach = max(self._reach, reach)
+
+    def _note_values(self, reach: Reach) -> None:
+        """While nothing can reach the weights, a pass over them all would be wasted."""
+        if reach and (review := self._review) and review.program is not None:
+            _ = review.watch.checksums
 
     def forget(self) -> None:
         """Look at the module afresh at the next call: its weights may have changed unnoticed."""
         self._review = None
+        if self.calibration:
+            self.calibration.forget()
 
-    def _build(self) -> fx.GraphModule:
+    def _build(self, uncalibrated: frozenset[str]) -> fx.GraphModule:
         fusion = Fusion(self.trace, self.module)
         order = schedule(fusion)
         if sum(isinstance(item, PlacedRegion) for item in order) != len(self.plans):
             raise InputError(f"the plan does not fit the graph of {self.trace.path or 'the model'}")
-        return rewrite(order, fusion.flow, self.module, self._region_node)
+        return rewrite(order, fusion.flow, self.module, partial(self._region_node, uncalibrated))
 
-    def _region_node(self, index: int, placed: PlacedRegion) -> nn.Module:
+    def _region_node(self, lost: frozenset[str], index: int, placed: PlacedRegion) -> nn.Module:
         region, plans = placed.region, self.plans[index]
         if any(not set(plan.choices) <= set(region.convs) for plan in plans):
             raise InputError("the plan names convolutions that its region does not have")
-        runner = RegionRunner(region, plans, self._notices.sizes, self.in_lossy_model)
+        in_float = {value for value, conv in region.convs.items() if conv.weight_name in lost}
+        runner = RegionRunner(region, plans, self._notices, self.in_lossy_model, in_float)
         return RegionNode(placed, runner)
 
     def _warn(self, cause: str) -> None:
         name = self.trace.path or "the model"
-        kind = "outdated" if cause == _OUTDATED else "call"
-        self._notices.give(kind, f"{name} runs in plain PyTorch, because {cause}")
+        kind = cause if cause in (_OUTDATED, _OUTSIDE) else "call"
+        self._notices.give(kind, f"convswap: {name} runs in plain PyTorch, because {cause}")
 
     def __getstate__(self) -> dict[str, Any]:
         settings = "outdated" if self.review().outdated else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType
@@ -10,24 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from convswap.runtime.runner import SizeNotice
+from convswap.runtime.notices import Notices
 from convswap.support.torch_internals import operations_are_intercepted
 
 # Set while a graph runs its module's own `forward`, for which it gives the reasons itself.
 INSIDE_GRAPH: ContextVar[bool] = ContextVar("inside_graph", default=False)
-
-
-class Notices:
-    """The warnings of one model. Each kind is given once."""
-
-    def __init__(self) -> None:
-        self.sizes = SizeNotice()
-        self._given: set[str] = set()
-
-    def give(self, kind: str, message: str) -> None:
-        if kind not in self._given:
-            self._given.add(kind)
-            warnings.warn(f"convswap: {message}", RuntimeWarning, stacklevel=2)
 
 
 class StandIn:
@@ -71,6 +57,14 @@ def own_forward(module: nn.Module) -> Any:
     return forward
 
 
+def without_stand_ins(model: nn.Module) -> nn.Module:
+    """`model`, in which every module has its own `forward` again."""
+    for module in model.modules():
+        while isinstance(forward := vars(module).get("forward"), Forward):
+            forward.remove()
+    return model
+
+
 class Bypassed(Forward):
     """On a convolution inside a graph, which only a call that goes around the graph reaches."""
 
@@ -82,9 +76,9 @@ class Bypassed(Forward):
         if not (operations_are_intercepted() or INSIDE_GRAPH.get() or self.module.training):
             self._notices.give(
                 "bypassed",
-                f"{self._name} runs in plain PyTorch here, because a submodule or a method other "
-                "than forward was called, and only forward is optimised. Optimise that part by "
-                "itself, as in convswap.optimize(model.backbone, x); for a method, first wrap it "
-                "in a module whose forward calls it",
+                f"convswap: {self._name} runs in plain PyTorch here, because a submodule or a "
+                "method other than forward was called, and only forward is optimised. Optimise "
+                "that part by itself, as in convswap.optimize(model.backbone, x); for a method, "
+                "first wrap it in a module whose forward calls it",
             )
         return self.__wrapped__(*args, **kwargs)

@@ -6,6 +6,7 @@ import copy
 import enum
 import operator
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,13 +21,13 @@ from convswap.frontend.capture.state import (
 )
 from convswap.frontend.capture.structure import LITERALS
 from convswap.frontend.module.stand_in import own_forward
+from convswap.support.checksum import Fingerprint, checksum
 from convswap.support.torch_internals import (
-    GLOBAL_FORWARD_HOOKS,
+    GLOBAL_HOOKS,
     MODULE_TABLES,
+    backward_hook_tables,
     child_table,
-    forward_hooks,
-    forward_pre_hooks,
-    write_count,
+    hook_tables,
 )
 
 
@@ -55,12 +56,12 @@ class Watch:
     def __init__(self, module: nn.Module, caches: Sequence[str]) -> None:
         modules = list(module.modules())
         self.training = any(each.training for each in modules)
-        self.hooked = any(GLOBAL_FORWARD_HOOKS) or any(map(has_hooks, modules[1:]))
+        self.hooked = any(GLOBAL_HOOKS) or any(map(has_hooks, modules[1:]))
+        self.hooked_backward = any(any(backward_hook_tables(each)) for each in modules[1:])
         found = list(containers(module, caches=caches))
         self.settings = [_settings(container, ignored) for container, ignored in found]
         self.settings += [_Same(own_forward(each)) for each in modules[1:]]
-        hooks = [t for each in modules[1:] for t in (forward_hooks(each), forward_pre_hooks(each))]
-        hooks += GLOBAL_FORWARD_HOOKS
+        hooks = [*(table for each in modules[1:] for table in hook_tables(each)), *GLOBAL_HOOKS]
         self._no_hooks = [table for table in hooks if not table]
         tables = [getattr(each, name) for each in modules for name in MODULE_TABLES]
         # Torch's hooks rebind a derived weight at each call, so its module's attributes never rest.
@@ -72,12 +73,10 @@ class Watch:
         self._module_copies = list(map(copy.copy, self._modules))
         self._value_copies = list(map(copy.copy, self._values))
         derived = {id(each.get(name)) for each, ignored in found for name in ignored}
-        self._tensors = [
-            tensor
-            for _, tensor in named_tensors(module)
-            if id(tensor) not in derived and not tensor.is_inference()
-        ]
-        self._versions = list(map(write_count, self._tensors))
+        self.weights = {
+            name: tensor for name, tensor in named_tensors(module) if id(tensor) not in derived
+        }
+        self._fingerprint = Fingerprint(list(self.weights.values()))
 
     def stale(self, reach: Reach) -> bool:
         """Every comparison runs in C, and stops at identity."""
@@ -88,15 +87,23 @@ class Watch:
                 self._modules != self._module_copies or any(self._no_hooks)
             ):
                 return True
-            versions = list(map(write_count, self._tensors))
-            return versions != self._versions or self._values != self._value_copies
+            return self._fingerprint.changed() or self._values != self._value_copies
         except (RuntimeError, ValueError):  # a tensor or array was replaced, and `==` met it
             return True
 
-    def same_weights(self, other: Watch) -> bool:
-        return self._versions == other._versions and all(
-            map(operator.is_, self._tensors, other._tensors)
-        )
+    @cached_property
+    def checksums(self) -> dict[str, int]:
+        """Of every value. Its first use must come before other code can reach the weights."""
+        return {name: checksum([tensor]) for name, tensor in self.weights.items()}
+
+    def same_weights(self, earlier: Watch) -> bool:
+        """The same tensors, with the same values."""
+        now, before = self.weights.values(), earlier.weights.values()
+        if not all(map(operator.is_, now, before)):
+            return False
+        if "checksums" in vars(earlier):
+            return self.checksums == earlier.checksums
+        return not earlier._fingerprint.changed()
 
 
 def _settings(container: Any, ignored: set[str]) -> Any:

@@ -11,11 +11,15 @@ from torch import nn
 
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.trace import Trace, short_name
-from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun, editable
-from convswap.frontend.module.stand_in import Bypassed, Forward, Notices, StandIn
+from convswap.frontend.fusion.fuser import Fusion
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.module.calibrated import Calibrated
+from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
+from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
 from convswap.frontend.module.watch import Reach, reach_of
+from convswap.ir.quantization import QuantizedLayer
+from convswap.runtime.notices import Notices
 from convswap.support.checksum import weights_checksum
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import (
@@ -25,7 +29,6 @@ from convswap.support.torch_internals import (
     child_table,
     convert_tensors,
     load_own_tensors,
-    set_grad_enabled,
     uncompiled,
 )
 
@@ -44,21 +47,7 @@ class _Entry(StandIn):
         return self.model.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model
-        if not torch.is_grad_enabled() or model.training or _requires_grad(args, kwargs):
-            return model(*args, **kwargs)
-        # Otherwise the first layer left in Python would make all later ones track gradients.
-        set_grad_enabled(False)
-        try:
-            return editable(model(*args, **kwargs), (args, kwargs))
-        finally:
-            set_grad_enabled(True)
-
-
-def _requires_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor:
-        return args[0].requires_grad
-    return any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
+        return self.model(*args, **kwargs)
 
 
 class OptimizedModel(nn.Module, Generic[Report]):
@@ -135,6 +124,8 @@ class OptimizedModel(nn.Module, Generic[Report]):
         """In training mode the original computation runs."""
         if mode or self.training:
             self._forget()
+        else:
+            check_weights(self)
         self._convswap_model.train(mode)
         vars(self)["training"] = mode
         return self
@@ -179,6 +170,7 @@ def assemble(
     plans: Sequence[Plans],
     example: Example,
     kind: type[Graph] = Graph,
+    notices: Notices | None = None,
 ) -> OptimizedModel:
     """Take over `model`, which is in `eval()` mode. Nothing is run or timed.
 
@@ -186,15 +178,18 @@ def assemble(
     """
     if len(plans) != len(traces) or len({trace.path for trace in traces}) != len(traces):
         raise InputError("each traced module needs one trace and one list of plans")
-    notices = Notices()
-    lossy = any(plan.lossy for regions in plans for sizes in regions for plan in sizes)
+    notices = notices or Notices()
+    every_plan = [plan for regions in plans for sizes in regions for plan in sizes]
+    lossy, calibration = any(plan.lossy for plan in every_plan), None
+    if any(plan.quantized for plan in every_plan):
+        calibration = Calibrated(model, traces)
     try:
         graphs = [
             kind(model.get_submodule(trace.path), trace, list(planned), notices)
             for trace, planned in zip(traces, plans, strict=True)
         ]
         for graph in graphs:
-            graph.in_lossy_model = lossy
+            graph.in_lossy_model, graph.calibration = lossy, calibration
             graph.install()
         _mark_covered_convolutions(model, graphs, notices)
         for graph in graphs:
@@ -223,6 +218,32 @@ def _expose(fast: OptimizedModel, reach: Reach) -> None:
         graph.expose(reach)
 
 
+def check_weights(fast: OptimizedModel) -> None:
+    """Compare every value with what was packed, where a call compares only a few."""
+    graphs = [graph for graph in fast._convswap_graphs if graph.reachable]
+    if graphs and graphs[0].calibration:
+        graphs[0].calibration.forget()
+    for graph in graphs:
+        graph.review(thoroughly=True)
+
+
+def int8_layers(fast: OptimizedModel) -> dict[str, QuantizedLayer]:
+    """By the name of their weight, without those whose calibration no longer holds."""
+    layers = {}
+    for graph in graphs_of(fast):
+        if not any(plan.quantized for sizes in graph.plans for plan in sizes):
+            continue
+        if (review := graph.review()).outdated:
+            continue
+        placed = schedule(Fusion(graph.trace, graph.module))
+        regions = (each.region for each in placed if isinstance(each, PlacedRegion))
+        for region, sizes in zip(regions, graph.plans, strict=True):
+            for value, layer in sizes[0].quantized.items():
+                if (name := region.convs[value].weight_name) not in review.uncalibrated:
+                    layers[name] = layer
+    return layers
+
+
 def report_of(fast: OptimizedModel[Report]) -> Report:
     """As it was written, without the pass over the weights that `fast.report` makes."""
     assert fast._convswap_report is not None
@@ -248,11 +269,8 @@ def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
     for module in copied.modules():
         for name, child in child_table(module).items():
             if isinstance(child, OptimizedModel):
-                child_table(module)[name] = model_of(child)
-    for module in copied.modules():
-        while isinstance(forward := vars(module).get("forward"), Forward):
-            forward.remove()
-    return copied
+                child_table(module)[name] = child._convswap_model
+    return without_stand_ins(copied)
 
 
 @contextmanager

@@ -111,8 +111,8 @@ def _rejoined(maps: Maps, parts: list[fx.Node], axis: int) -> list[fx.Node]:
     for start, part in enumerate(parts):
         if part in maps.forms and (division := division_of(part)) and division[1] == axis == 1:
             whole, _, count = division
-            wanted = [(part.args[0], index) for index in range(count)]
-            if [each.args for each in parts[start : start + count]] == wanted:
+            wanted = [(part.args[0], index) for index in range(count or 0)]
+            if count and [each.args for each in parts[start : start + count]] == wanted:
                 return [*parts[:start], whole, *_rejoined(maps, parts[start + count :], axis)]
     return parts
 

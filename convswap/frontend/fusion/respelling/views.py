@@ -242,8 +242,8 @@ def _division_arguments(call: fx.Node) -> dict[str, Any]:
     )
 
 
-def division_of(part: Any) -> tuple[fx.Node, int, int] | None:
-    """For one part of a `chunk` or `split`: the whole, the axis and the number of parts."""
+def division_of(part: Any) -> tuple[fx.Node, int, int | None] | None:
+    """For one part of a `chunk` or `split`: the whole, the axis, and the parts if counted."""
     if not isinstance(part, fx.Node) or operation_of(part) != "getitem":
         return None
     parts: Any = part.args[0]
@@ -252,17 +252,18 @@ def division_of(part: Any) -> tuple[fx.Node, int, int] | None:
         "split",
     ):
         return None
-    call, count = parts.args
+    call, count = parts.args if len(parts.args) == 2 else (parts.args[0], None)
     return call.args[0], image_axis(_division_arguments(call)["dim"], len(shape(part))), count
 
 
-def part_bounds(size: int, counted: bool, how: Any, index: int, count: int) -> Bounds:
+def part_bounds(size: int, counted: bool, how: Any, index: int, count: int | None) -> Bounds:
     """`how` is the number of parts if `counted`, and otherwise their size or sizes."""
     if all_ints(how):
         expect(size, sum(how))
         return sum(how[:index]), sum(how[: index + 1]), None
     length = math.ceil(size / how) if counted else how
-    expect(math.ceil(size / length), count)
+    parts = math.ceil(size / length)
+    expect(parts, count or max(parts, index + 1))
     return index * length, (index + 1) * length, None
 
 

@@ -11,7 +11,7 @@ from convswap.codegen.target import Target
 from convswap.codegen.transpose import transpose
 from convswap.ir.quantization import QUAD
 from convswap.ir.types import ValueType
-from convswap.kernels.cpu.channels_last.access import Access, nearest_bytes
+from convswap.kernels.cpu.channels_last.access import Access, clamped_to_bytes, nearest_integers
 
 
 def transposing(source: ValueType, result: ValueType, target: Target) -> PackedKernel:
@@ -28,7 +28,8 @@ def transposing(source: ValueType, result: ValueType, target: Target) -> PackedK
 
 def _to_quads(b: KernelBuilder, access: Access) -> None:
     """A pixel's few channels fill one lane."""
-    assert access.gains is not None and access.zeros is not None
+    assert access.gains is not None and access.zeros is not None and access.bytes is not None
+    sensitivities = access.bytes.sensitivities
     channels, pixels = b.output_type.shape[0], b.output_type.pixels
     tables = [
         ((access.gains + c).broadcast(), (access.zeros + c).broadcast()) for c in range(channels)
@@ -39,12 +40,12 @@ def _to_quads(b: KernelBuilder, access: Access) -> None:
         x = run * b.lanes
         mask = b.mask(0, pixels - x) if pixels % b.lanes else None
         planes = [(b.input(0, image) + (c * pixels + x)).load(mask) for c in range(channels)]
-        parts = [
-            (nearest_bytes(plane * gain + zero) & 0xFF) << 8 * c
-            for c, (plane, (gain, zero)) in enumerate(zip(planes, tables, strict=True))
-        ]
+        scaled = [plane * gain + zero for plane, (gain, zero) in zip(planes, tables, strict=True)]
+        whole = list(map(nearest_integers, scaled))
+        parts = [clamped_to_bytes(each) << 8 * c for c, each in enumerate(whole)]
         quads = functools.reduce(operator.or_, parts)
         (b.output(image).of("float") + x).store(quads.as_floats(), mask)
+        access.bytes.count(scaled, whole, lambda c: (sensitivities + c).broadcast(), image)
 
 
 def _one_pixel(b: KernelBuilder, access: Access) -> None:

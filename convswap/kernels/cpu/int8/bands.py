@@ -21,7 +21,7 @@ from convswap.ir.plan import Tiling
 from convswap.ir.quantization import Quantization
 from convswap.ir.spec import ConvSpec, Pair
 from convswap.kernels.cpu.channel_lanes.segments import balanced
-from convswap.kernels.cpu.channels_last.access import load_stored, per_channel, store_rounded
+from convswap.kernels.cpu.channels_last.access import Bytes, load_stored, per_channel
 from convswap.kernels.cpu.generated import tiling_number
 
 _MOST_IMAGES = 64
@@ -91,9 +91,10 @@ def _flattened(spec: ConvSpec) -> ConvSpec:
 
 
 class Band:
-    """The band of this number, counting through the whole batch."""
+    """The band of this number, counting through the whole batch, from one chunk of channels on."""
 
-    def __init__(self, b: KernelBuilder, bands: Bands, number: Int) -> None:
+    def __init__(self, b: KernelBuilder, bands: Bands, number: Int, first_chunk: Index) -> None:
+        self.leading = b.integer(first_chunk).equals(0)
         height, width = bands.spec.out_size
         group, within = number.split(bands.per_image)
         self.first_image, self.top = group * bands.images, within * bands.rows
@@ -128,6 +129,7 @@ class Window:
             self._gains, self._zeros = map(
                 b.carry, map(per_channel, (rounding.gain, rounding.zero))
             )
+            self._bytes = Bytes(b, rounding, self._source.pixels)
 
     def stage(self, band: Band) -> None:
         b, bands, spec = self._b, self._bands, self._bands.spec
@@ -137,7 +139,9 @@ class Window:
         first = min(ceil_div(left, sampling), columns)
         end = max(min(ceil_div(left + width, sampling), columns), first)
         for image in b.range(band.images):
-            source = b.input(0, band.first_image + image)
+            source = b.input(0, number := band.first_image + image)
+            # Every thread with part of a band stages all of it, and only one may count clipping.
+            self._counted_image = b.select(band.leading, number, b.integer(-1))
             for row in b.range(rows):
                 y = row * row_sampling + (band.top * spec.stride[0] - spec.padding[0])
                 line = self.start + (image * self.image_step + row * self.row_step)
@@ -181,7 +185,7 @@ class Window:
                 + (self._zeros + channel).load()
                 for channel in (at + lane for lane in range(0, count, self._b.lanes))
             ]
-            store_rounded(copy + at, torch.uint8, *scaled, flip=self._flip)
+            self._bytes.store(copy + at, at, scaled, self._flip, self._counted_image)
 
         self._in_registers(channels, piece)
 

@@ -105,7 +105,7 @@ class Int8Depthwise(Int8Native):
         for number, first_chunk, end_chunk in b.share_rows(
             bands.count(b.batch), chunks.count, 1, 0
         ):
-            band = Band(b, bands, number)
+            band = Band(b, bands, number, first_chunk)
             window.stage(band)
             for image in b.range(band.images):
                 for y in b.range(0, band.rows, stack):

@@ -89,7 +89,7 @@ class Direct(Int8Native):
         for number, first_chunk, end_chunk in b.share_rows(
             bands.count(b.batch), chunks.count, source.cost, steps.chunk_bytes
         ):
-            band = Band(b, bands, number)
+            band = Band(b, bands, number, first_chunk)
             origin = source.stage(band)
             for chunk in b.range(first_chunk, end_chunk):
                 upcoming = (

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.values import Index, Integers, Pointer, Vector
-from convswap.ir.quantization import LARGEST_BYTE
 from convswap.ir.types import CHANNEL_MULTIPLE
-from convswap.kernels.cpu.channels_last.access import load_stored, per_channel, store_rounded
+from convswap.kernels.cpu.channels_last.access import Bytes, load_stored, per_channel, store_floats
 from convswap.kernels.cpu.generated import pad_axis
 from convswap.kernels.cpu.int8.base import IntegerLayer
 
@@ -26,17 +25,19 @@ class Epilogue:
         self._starts = b.carry(pad_axis((layer.start * scale).numpy().astype(np.int32), 0, width))
         self._low = self._high = self._gains = self._zeros = None
         step, bias, rounding = layer.step / scale, layer.bias, b.output_type.quantization
-        limits = layer.spec.activation.limits
+        limits, rectified = layer.spec.activation.limits, False
         # Clamping commutes with scaling, so one multiply-add can do for both scales.
         self._folded = rounding is not None and limits is not None and not layer.spec.residual
         if rounding and limits and self._folded:
             step, bias = step * rounding.gain, bias * rounding.gain + rounding.zero
             low, high = (limit * rounding.gain + rounding.zero for limit in limits)
-            self._low = self._table(low) if low.max() > 0 else None
-            self._high = self._table(high) if high.min() < LARGEST_BYTE else None
+            rectified = not low.any()  # so that storing bytes clamps as the activation would
+            self._low = self._table(low) if low.isfinite().any() and not rectified else None
+            self._high = self._table(high) if high.isfinite().any() else None
         elif rounding:
             self._gains, self._zeros = self._table(rounding.gain), self._table(rounding.zero)
         self._steps, self._biases = self._table(step), self._table(bias)
+        self._bytes = rounding and Bytes(b, rounding, b.output_type.pixels, rectified)
 
     def _table(self, values: Tensor) -> Pointer:
         return self._b.carry(per_channel(values, math.lcm(self._width, CHANNEL_MULTIPLE)))
@@ -60,7 +61,10 @@ class Epilogue:
             lambda v: self._finish(pixel, channel + v * b.lanes, sums[v]), range(len(sums))
         )
         output = b.output(0) + (pixel * b.output_type.pitch + channel)
-        store_rounded(output, b.output_type.element, *values)
+        if self._bytes:
+            self._bytes.store(output, channel, values)
+        else:
+            store_floats(output, b.output_type.element, values)
 
     def _finish(self, pixel: Index, channel: Index, sums: Integers) -> Vector:
         y = sums.to_floats() * (self._steps + channel).load() + (self._biases + channel).load()

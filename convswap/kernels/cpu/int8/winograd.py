@@ -149,7 +149,7 @@ class Int8Winograd(Int8Native):
             row_bytes=2 * 2 * _POINTS * in_step,
             column_bytes=4 * _POINTS * point_words,
         ):
-            band = Band(b, bands, number)
+            band = Band(b, bands, number, first_chunk)
             window.stage(band)
             down = (band.rows + (_TILE - 1)) // _TILE
             tiles = band.images * down * across
