@@ -1,5 +1,9 @@
 import os
 
+# Workers share the cores, where one's spinning threads would hold up another's.
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 import pytest
 import torch
 
@@ -34,10 +38,21 @@ def set_threads():
 @pytest.fixture
 def launches(monkeypatch):
     """One entry for each native call, which is the proof that generated code ran."""
-    from convswap.runtime import launch, loading
+    from convswap.runtime import building, launch, loading
 
     # On a busy machine an operation's kernel can lose to torch, and break its stretch in two.
     monkeypatch.setattr("convswap.tuning.operations._slow", lambda *_: False)
     calls = []
     monkeypatch.setattr(loading, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
+
+    def uncounted(check):
+        def checked(*arguments):
+            before, right = len(calls), check(*arguments)
+            del calls[before:]
+            return right
+
+        return checked
+
+    for name in ("layer_is_right", "operation_is_right"):
+        monkeypatch.setattr(building, name, uncounted(getattr(building, name)))
     return calls

@@ -139,7 +139,8 @@ class CompressionJob:
     @cached_property
     def _examiner(self) -> Examiner:
         assert self.evaluation is not None
-        _ = self.calibration  # which decides what is left to evaluate on
+        if self._options.calibration is not None:
+            _ = self.calibration  # which decides what is left to evaluate on
         return Examiner(self.original, self.evaluation, self.runner)
 
     def record(self, model: nn.Module) -> RecordedModel:

@@ -32,6 +32,7 @@ from convswap.pipeline.storage import needing_wide_maps, weights_named
 from convswap.pipeline.swap import PlannedModel
 from convswap.runtime.runner import building_at_once, clamping
 
+_STORAGE_SHARE = 1 / 3  # of int8's error, that maps in bfloat16 may cause: together, 5% more
 IN_PYTORCH = "it runs in PyTorch, or not at all"
 OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
 # Of the last attempt's error. If it only failed a count, that was probably chance.
@@ -156,7 +157,8 @@ class Int8Step:
         else:
             quantized = self._quantizer.quantize(most_error or self._most_error)
             if not quantized.layers.keys() <= self._wide_maps.keys():
-                wide = needing_wide_maps(self._original, quantized.layers, self._quantizer.probes)
+                allowed, probes = _STORAGE_SHARE * quantized.error, self._quantizer.probes
+                wide = needing_wide_maps(self._original, quantized.layers, probes, allowed)
                 self._wide_maps = {name: name in wide for name in quantized.layers}
             quantized = quantized.with_wide_maps({n for n, wide in self._wide_maps.items() if wide})
         self.seconds = time.perf_counter() - start

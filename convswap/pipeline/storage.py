@@ -27,8 +27,6 @@ from convswap.lowering.dataflow import Dataflow
 from convswap.ops.region import Region
 from convswap.pipeline.swap import PlannedModel, by_every_name
 
-_MOST_ERROR = 0.04  # over the outputs' spread; it adds 2% to the error that int8 is allowed
-
 
 class _Simulation:
     """Stands in for a region's runner. It rounds only the maps that are stored as bfloat16."""
@@ -63,9 +61,12 @@ class _Simulation:
 
 
 def needing_wide_maps(
-    planned: PlannedModel, layers: Mapping[str, QuantizedLayer], batches: Sequence[Batch]
+    planned: PlannedModel,
+    layers: Mapping[str, QuantizedLayer],
+    batches: Sequence[Batch],
+    most_error: float,
 ) -> set[str]:
-    """The names of their weights. `planned` is the float model."""
+    """The names of their weights. `planned` is the float model, and the error is of its outputs."""
     model, named = planned.model, by_every_name(planned.model, layers)
     plain, twin = (plain_copy(model, share_parameters=True) for _ in range(2))
     simulated = assemble(twin, planned.captured.traces, planned.plan.plans, planned.examples[0])
@@ -80,7 +81,7 @@ def needing_wide_maps(
         spread = OutputSpread()
         for batch, before in zip(batches, expected, strict=True):
             spread.add(len(batch), before, comparable(batch.matching(twin).call(twin)))
-        return (spread.relative_error() or 0.0) <= _MOST_ERROR
+        return (spread.relative_error() or 0.0) <= most_error
 
     errors: dict[str, float] = defaultdict(float)
     with warnings.catch_warnings(action="ignore"):  # the returned model gives its own

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.trace import Trace
+from convswap.frontend.capture.trace import Signature, Trace
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import (
     OptimizedModel,
@@ -97,7 +97,10 @@ def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, di
 
 def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example, torch.device]:
     """The model may have been moved or converted since it was optimised."""
-    shapes = example_of(fast)
+    call = example_of(fast)
+    signature = Signature.of(fast.forward, call.args, call.kwargs)
+    args, kwargs = signature.shortest(call.args, call.kwargs)
+    shapes = replace(call, args=args, kwargs=kwargs)
     weight = next((each for each in fast.parameters() if each.is_floating_point()), None)
     if weight is None:
         return shapes, torch.device(optimised.device)

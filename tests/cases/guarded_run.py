@@ -10,6 +10,7 @@ import mmap
 import numpy as np
 import torch
 
+from convswap.codegen.kernel import CLIPPING_WORD
 from convswap.codegen.target import host_target
 from convswap.kernels.cpu import any_size
 from convswap.kernels.cpu.generated import Generated, distinct
@@ -47,7 +48,10 @@ def run_guarded(step, inputs, at_end, threads=3):
     arrays.append(np.full((batch, kernel.output.image_bytes), 255, np.uint8))
     tensors = [guarded(array, at_end) for array in arrays]
     constants = [guarded(array, at_end) for array in step.constants]
-    tensor_table = np.array([(each.ctypes.data, each[0].size) for each in tensors], np.int64)
+    counters = guarded(np.zeros(batch, np.int64), at_end)
+    tensor_table = np.zeros(CLIPPING_WORD + 1, np.int64)
+    tensor_table[: 2 * len(tensors)] = [n for t in tensors for n in (t.ctypes.data, t[0].size)]
+    tensor_table[CLIPPING_WORD] = counters.ctypes.data
     constant_table = np.array([each.ctypes.data for each in constants], np.int64)
     code = kernel.compile()
     for thread in range(threads):

@@ -1,7 +1,7 @@
 """A small model optimised in int8, whatever its timings."""
 
 import convswap
-from convswap.saving.hints import int8_layers
+from convswap.frontend.module.wrapper import int8_layers
 from tests.cases.pruning import images
 
 

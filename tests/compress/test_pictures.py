@@ -110,7 +110,7 @@ def calibration_warnings(data, model=None):
         (lambda: images(40) / 100, "most are blank"),
         (lambda: images(8) / 50 - torch.tensor([2.1, 2.0, 1.8]).view(3, 1, 1), "most are blank"),
         (lambda: [images(1)] * 9, "all are alike"),
-        (lambda: images(1), ""),
+        (lambda: images(1), "is one input"),
         (lambda: [images(7), torch.zeros(1, 3, 12, 12)], ""),
     ],
 )
@@ -126,7 +126,7 @@ def test_small_units_are_no_fault_where_the_preprocessing_is_unknown():
 
 def test_a_nearly_black_folder_is_called_out(tmp_path):
     write_image(tmp_path / "good" / "a.png")
-    assert not calibration_warnings(tmp_path / "good")
+    assert "blank" not in calibration_warnings(tmp_path / "good")
     for name in ("a.png", "b.png"):
         write_values(tmp_path, name, (RAMP // 16).astype("u1"))
     assert "most are blank" in calibration_warnings(tmp_path)

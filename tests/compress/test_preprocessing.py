@@ -94,3 +94,23 @@ def test_a_processor_that_cannot_be_loaded_is_unknown(tmp_path):
     model, _ = hugging_face(tmp_path, "ViT", 32)
     (tmp_path / "preprocessor_config.json").write_text("{")
     assert not find_preprocessing(model, (1, 3, 32, 32), None, None).known
+
+
+@pytest.mark.parametrize(
+    ("name", "mean"), [("efficientnet_v2_l", 0.5), ("efficientnet_v2_s", 0.485)]
+)
+def test_torchvision_architectures_get_their_own_normalisation(name, mean):
+    with torch.device("meta"):
+        model = torchvision.models.get_model(name, num_classes=3)
+    assert find_preprocessing(model, (1, 3, 32, 32), None, None).mean[0] == mean
+
+
+def test_a_crop_above_one_pads_as_timm_does():
+    model = nn.Conv2d(3, 4, 1)
+    config = {"mean": (0.5,) * 3, "std": (0.2,) * 3, "crop_pct": 1.15, "interpolation": "bicubic"}
+    model.pretrained_cfg = config
+    picture = Image.fromarray(torch.randint(256, (50, 70, 3), dtype=torch.uint8).numpy())
+    expected = timm.data.create_transform((3, 32, 32), **config)(picture)
+    torch.testing.assert_close(
+        find_preprocessing(model, (1, 3, 32, 32), None, None).centre(picture), expected
+    )

@@ -126,10 +126,11 @@ def test_the_search_confirms_on_held_back_images(labelled):
     pruned, summary = search(model, 15, eval_data=iter([(x, labels)] if labelled else [x]))
     found = summary.search
     assert found.metric == ("top-1" if labelled else "agreement") and summary.amount >= 0.4
-    assert found.confirmed and found.confirmation.images == 48
-    assert found.confirmation.agreement >= 0.85 and summary.accuracy.images == 96
-    agreement = (pruned(x).argmax(1) == labels).float().mean().item()
-    assert summary.accuracy.agreement == pytest.approx(agreement) and agreement >= 0.85
+    assert found.confirmed and found.confirmation.images == 32
+    assert found.confirmation.agreement >= 0.85 and summary.accuracy.images == 32
+    by_part = (pruned(x).argmax(1) == labels).float().view(-1, 3, 4).mean((0, 2))
+    assert summary.accuracy.agreement == pytest.approx(by_part[2].item())
+    assert by_part[:2].mean() >= 0.85 and "did not use" in summary.accuracy.data
 
 
 @pytest.mark.parametrize(("refusals", "least_share"), [(1, 0.92), (3, 0.8), (4, 0)])
@@ -167,23 +168,23 @@ def test_few_labels_cannot_hide_a_large_divergence():
 
 
 def test_a_large_divergence_on_the_held_back_images_is_an_objection():
-    scores = torch.tensor(([[0.01, 0]] * 4 + [[4.0, 0]] * 4) * 8)  # the search sees the ties
-    with judging(scores, torch.zeros(64), 1) as (judge, model):
+    scores = torch.tensor(([[0.01, 0]] * 4 + [[4.0, 0]] * 8) * 8)  # the search sees the ties
+    with judging(scores, torch.zeros(96), 1) as (judge, model):
         model[0].weight *= 0.1
         verdict = judge.weigh(model)
         assert verdict.expected < 0.1
         assert "was expected to lose" in judge.confirm(model, verdict)[1]
 
 
-@pytest.mark.parametrize(("count", "passes"), [(64, True), (1600, False)])
+@pytest.mark.parametrize(("count", "passes"), [(96, True), (2400, False)])
 def test_only_many_labels_overrule_a_small_divergence(count, passes):
     scores = torch.tensor([[9.0, 0]] * count)
-    scores[::32] = torch.tensor([1.001, 1.0])  # near ties, all in the half that the search sees
+    scores[::48] = torch.tensor([1.001, 1.0])  # near ties, all in the third that the search sees
     with judging(scores, torch.zeros(count), 2) as (judge, model):
         model[0].weight[0] *= 0.99
         verdict = judge.weigh(model)
         assert verdict.measured == 6.25 and (verdict.expected <= 2) == passes
-        assert judge.confirm(model, verdict)[1] == "lost 3.12 points on all images"
+        assert judge.confirm(model, verdict)[1] == "lost 3.12 points on all its images"
 
 
 @pytest.mark.parametrize(("gains_alone", "pruned_seconds"), [(False, 1), (True, 1), (True, 0.99)])

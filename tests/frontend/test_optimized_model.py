@@ -49,9 +49,12 @@ def test_it_reads_like_the_model(fast, model):
     assert not hasattr(fast, "missing")
 
 
-def test_a_plain_call_is_fast_and_tracks_no_gradients(fast):
+def test_a_plain_call_is_fast_and_has_gradients_as_the_original_has(fast):
     assert ran(fast, image()) == FAST
-    assert not fast(image()).requires_grad
+    assert fast(image()).requires_grad
+    with torch.no_grad():
+        assert not fast(image()).requires_grad
+    assert not fast.requires_grad_(False)(image()).requires_grad
 
 
 @pytest.mark.parametrize("traced", [True, False])

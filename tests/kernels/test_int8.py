@@ -1,7 +1,9 @@
 """Every int8 kernel against the same integers summed in float64, for each kind of dot product."""
 
 import itertools
+import math
 import re
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -10,8 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from convswap.codegen.compiler import assembly
+from convswap.codegen.kernel import CLIPPING_LIMIT
 from convswap.codegen.target import host_target, named_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
+from convswap.ir.quantization import Quantization
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.int8 import IMPLEMENTATIONS
 from convswap.kernels.cpu.int8.ellr import Int8Ellr
@@ -176,7 +180,7 @@ def test_epilogues(kind):
 @pytest.mark.parametrize("target", ["avx512-vnni", "avx2", "neon"])
 def test_inputs_beyond_the_range_clamp_and_nan_is_the_lowest(target):
     spec, weight, bias, (x,) = int8_layer(ConvSpec(1, 112, 8, (1, 6), (1, 1)), torch.float32)
-    x[:] = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 1e10])
+    x[:] = torch.tensor([torch.nan, 1e7, -torch.inf, 300, -3e38, -1e10])
     check(Int8Shift(TARGETS[target]), (spec, weight, bias, [x]), slice(1))
 
 
@@ -218,3 +222,27 @@ def test_each_target_has_its_own_instructions(kind, name, instruction):
     assert re.search(instruction, text)
     assert "vnni" not in name or "vpmaddwd" not in text
     assert not re.search(r"^\s+(callq?|bl)\s", text, re.MULTILINE)
+
+
+@every_kernel_and_target
+@pytest.mark.parametrize("activation", ["identity", "relu", "silu"])
+def test_each_image_counts_what_is_clipped_from_its_input_and_its_output(kind, target, activation):
+    def sensitive(rounding):
+        return replace(rounding, sensitivity=torch.rand(len(rounding.gain)) * 1e-9)
+
+    implementation = kind(TARGETS[target])
+    shape = square_for(implementation, batch=3, activation=Activation(activation))
+    spec, weight, bias, (x,) = int8_layer(shape, torch.float32, torch.uint8)
+    layer = replace(spec.int8.layer, input=sensitive(spec.int8.layer.input))
+    stored = spec.int8.output.quantization
+    rounding = sensitive(Quantization(stored.gain * 8, stored.zero * (activation != "relu")))
+    output = replace(spec.int8.output, quantization=rounding)
+    spec = replace(spec, int8=replace(spec.int8, layer=layer, output=output))
+    x[1, :, 0, 0] += 300 / layer.input.gain
+    step = build_step(implementation, spec, weight, bias, implementation.tilings(spec, 1.0)[0])
+    expected = layer.input.clipping(x) + rounding.clipping(exact(spec, weight, bias, [x]).float())
+    x[2, 5, 4, 4] = math.nan
+    counters = array("q", [0, 0, 0])
+    step.program([spec.int8.inputs[0].encode(x)], counters=counters)
+    counted = [count / CLIPPING_LIMIT for count in counters]
+    assert counted[:2] == pytest.approx(expected[:2].tolist(), rel=0.01) and counted[2] >= 1

@@ -11,7 +11,7 @@ from torch import nn
 import convswap
 from convswap.codegen.target import host_target
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import noting_runs, plain_copy
+from convswap.frontend.module.wrapper import int8_layers, noting_runs, plain_copy
 from convswap.ir.types import ValueType
 from convswap.lowering.dataflow import Dataflow
 from convswap.ops.gather import Gather
@@ -19,7 +19,6 @@ from convswap.ops.group_norm import GroupNorm
 from convswap.ops.pixel_shuffle import PixelShuffle
 from convswap.runtime.steps import NativeStep
 from convswap.runtime.verification import operation_error, sample_maps
-from convswap.saving.hints import int8_layers
 from convswap.support.tolerance import scaled_error
 from tests.cases.graphs import Net
 from tests.cases.operations import ELEMENTS, by_pixel

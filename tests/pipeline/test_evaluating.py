@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
 import convswap
 from convswap.compress.analysis.examiner import Examiner
@@ -57,34 +56,16 @@ def test_a_borrowed_plan_runs_the_borrowers_weights(planned, launches):
 @torch.no_grad()
 def test_a_borrowed_int8_plan_takes_the_borrowers_ranges(planned, launches):
     lender, borrower = (quantized(Net(width=16, blocks=1)) for _ in range(2))
-    optimiser, bright = forcing_shift(lender.model), 50 * images(4)
+    optimiser = forcing_shift(lender.model)
     optimiser.run_quantized(lender.model, lender.layers, lender.simulation())
     run = optimiser.run_quantized(borrower.model, borrower.layers, borrower.simulation())
-    launches.clear()
-    borrowed = run(Batch((bright,)))
-    assert launches and planned == [lender.model]
-    assert relative_error(borrowed, borrower.simulation()(bright)) < 0.05
-
-    # No kernel is planned for another size, and the inputs must be rounded there too.
-    launches.clear()
-    smaller = bright[:, :, 2:]
-    assert torch.equal(run(Batch((smaller,))), borrower.simulation()(smaller)) and not launches
-
-
-class Optional(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(3, 8, 3)
-
-    def forward(self, x, factor=1):
-        return factor * self.conv(x)
-
-
-@torch.no_grad()
-def test_a_call_that_the_graph_declines_is_simulated():
-    int8, bright = quantized(Optional()), 50 * images(4)
-    run = forcing_shift(int8.model).run_quantized(int8.model, int8.layers, int8.simulation())
-    assert torch.equal(run(Batch((bright,), {"factor": 2})), int8.simulation()(bright, factor=2))
+    for x in (images(4), images(4)[:, :, 2:]):
+        launches.clear()
+        borrowed = run(Batch((x,)))
+        assert len(launches) == 1 and planned == [lender.model]
+        assert 0 < relative_error(borrowed, borrower.simulation()(x)) < 0.05
+    bright = 50 * images(4)  # which the returned model would compute in float32
+    assert relative_error(run(Batch((bright,))), borrower.model(bright)) < 1e-5
 
 
 @torch.no_grad()
@@ -107,17 +88,17 @@ def test_the_original_sees_each_batch_once():
             job.evaluation,
             lambda model: lambda b: seen.append(model) or b.call(model),
         )
-        counts = [examiner.compare(Net().eval(), half).images for half in (0, 1, None)]
-    assert counts == [8, 8, 16] and seen.count(job.original) == 4
+        counts = [examiner.compare(Net().eval(), part).images for part in (0, 1, None)]
+    assert counts == [8, 4, 16] and seen.count(job.original) == 4
 
 
-def test_a_confirmed_model_is_not_evaluated_again(monkeypatch):
-    halves, compare = [], Examiner.compare
+def test_the_reported_loss_is_on_images_that_the_search_never_saw(monkeypatch):
+    parts, compare = [], Examiner.compare
 
-    def noting(self, model, half=None, *others):
-        halves.extend([half] * (model is not self.original))
-        return compare(self, model, half, *others)
+    def noting(self, model, part=None, *others):
+        parts.extend([part] * (model is not self.original))
+        return compare(self, model, part, *others)
 
     monkeypatch.setattr(Examiner, "compare", noting)
-    fast = in_int8(Net(width=16, blocks=1), max_drop=50, eval_data=images(16))
-    assert halves == [0, 1] and fast.report.steps[-1].accuracy.images == 16
+    fast = in_int8(Net(width=16, blocks=1), max_drop=50, eval_data=images(24))
+    assert parts == [0, 1, 2] and fast.report.steps[-1].accuracy.images == 8

@@ -11,12 +11,11 @@ from torch import nn
 
 import convswap
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import plain_copy
+from convswap.frontend.module.wrapper import int8_layers, plain_copy
 from convswap.pipeline import int8, int8_step
 from convswap.pipeline.precision import untrained_weights
 from convswap.report.public import Report
-from convswap.runtime.runner import RegionRunner
-from convswap.saving.hints import int8_layers
+from convswap.runtime.runner import RegionRunner, clamping
 from convswap.support.errors import InputError, ParityError
 from tests.cases.int8_models import in_int8, int8_names
 from tests.cases.pruning import Net, convs, images, relative_error, zero_share
@@ -37,8 +36,9 @@ def test_it_computes_in_int8_and_stays_close(optimised, launches):
     assert relative_error(result, model(x)) < 0.15
     # Only rounded inputs saturate.
     bright, simulated = 50 * x, simulation(fast, int8_layers(fast))
-    assert relative_error(fast(bright), simulated(bright)) < 0.05
-    assert relative_error(fast(bright), plain_copy(fast)(bright)) > 0.5
+    with clamping():
+        assert relative_error(fast(bright), simulated(bright)) < 0.05
+        assert relative_error(fast(bright), plain_copy(fast)(bright)) > 0.5
 
 
 def test_the_report_gives_the_cost_apart_from_parity(optimised):
@@ -55,11 +55,13 @@ def test_the_report_gives_the_cost_apart_from_parity(optimised):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e30])
-def test_wild_inputs_saturate_and_leave_other_images_alone(optimised, value):
+@pytest.mark.filterwarnings("ignore:convswap computed an input again")
+def test_wild_inputs_run_in_float32_and_leave_other_images_alone(optimised, value):
     fast, x = optimised[1], images(2)
-    wild, saturated = x.clone(), x.clone()
-    wild[0, :, 3, 3], saturated[0, :, 3, 3] = value, 1e4 if value > 0 else -1e4
-    assert torch.equal(fast(wild), fast(saturated))
+    wild = x.clone()
+    wild[0, :, 3, 3] = value
+    expected = plain_copy(fast)(wild)[0]
+    torch.testing.assert_close(fast(wild)[0], expected, rtol=1e-4, atol=0, equal_nan=True)
     assert torch.equal(fast(wild)[1], fast(x)[1])
 
 
@@ -86,13 +88,11 @@ def test_pruning_comes_first_and_keeps_its_zeros():
     assert [row.precision for row in report.layers] == ["float32", "int8", "int8"]
 
 
-def test_the_users_measure_sees_rounded_inputs():
-    bright = 100 * images(1)
-    fast = in_int8(Net(blocks=0), evaluate=lambda model: float(model(bright).norm()))
+def test_the_users_measure_is_of_the_returned_kernels():
+    x = images(1)
+    fast = in_int8(Net(blocks=0), evaluate=lambda model: float(model(x).norm()))
     score = fast.report.steps[0].accuracy.score
-    assert score.after == pytest.approx(float(fast(bright).norm()), rel=0.05)
-    assert score.after < score.before / 2
-    assert "Quantising has damaged the model" in fast.report.quantization.warnings[0]
+    assert score.after == fast(x).norm().item() != plain_copy(fast)(x).norm().item()
 
 
 @pytest.mark.parametrize("refuted", [False, True])

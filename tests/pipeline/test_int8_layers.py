@@ -8,9 +8,9 @@ from torch import nn
 
 import convswap
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import plain_copy
+from convswap.frontend.module.wrapper import int8_layers, plain_copy
 from convswap.ir.filters import Phases, from_filters, to_filters
-from convswap.saving.hints import int8_layers
+from convswap.runtime.runner import clamping
 from convswap.support.errors import InputError
 from tests.cases.graphs import Net
 from tests.cases.saving import rewritten
@@ -59,7 +59,8 @@ def test_it_runs_in_int8_and_loads(kind, launches, tmp_path):
     # Only the int8 kernels round their inputs.
     simulated = simulation(rounded, int8_layers(fast))
     assert distance(actual, simulated(x)) < distance(actual, rounded(x)) / 2
-    assert distance(fast(3 * x), simulated(3 * x)) < distance(fast(3 * x), rounded(3 * x)) / 10
+    with clamping():
+        assert distance(fast(3 * x), simulated(3 * x)) < distance(fast(3 * x), rounded(3 * x)) / 10
     convswap.save(fast, path := tmp_path / "model.safetensors")
     loaded = convswap.load(path)
     assert torch.equal(loaded(x), actual)

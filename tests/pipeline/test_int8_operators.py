@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convswap
-from convswap.saving.hints import int8_layers
+from convswap.frontend.module.wrapper import int8_layers
 from tests.cases.graphs import Net
 
 

@@ -302,6 +302,7 @@ def test_a_mask_follows_its_image_to_another_size():
     assert resized.shapes == ((1, CHANNELS, 6, 4), (1, 6, 4), (3,))
 
 
+@torch.no_grad()
 def test_the_baseline_is_folded_and_channels_last(model):
     baseline, x = folded_baseline(model, image()), image()
     assert_agrees(baseline, model, x)

@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from convswap.codegen.target import host_target
+from convswap.codegen.compiler import assembly
+from convswap.codegen.sequencer import sequencer_source
+from convswap.codegen.target import host_target, named_target
 from convswap.ir.plan import Choice
 from convswap.ops.pool import Pool
 from convswap.ops.rearrange import Rearrange
@@ -189,3 +191,7 @@ def test_forked_workers_and_thread_limits(limit):
         command, cwd=folder, env=os.environ | limit, capture_output=True, text=True
     )
     assert run.stdout == "both right\n", run.stderr
+
+
+def test_the_clock_reads_a_counter_on_arm():
+    assert "CNTVCT_EL0" in assembly(sequencer_source(arm := named_target("aarch64")), arm)

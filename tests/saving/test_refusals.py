@@ -43,8 +43,8 @@ def test_other_files_are_named_for_what_they_are(tmp_path):
     refused(path, "declares a header of")
     path.write_bytes((10**5 + 5).to_bytes(8, "little") + b'{"a":' + b"[" * 10**5)
     refused(path, "header is damaged")
-    path.write_bytes(SOURCE.read_bytes().replace(b'"version":"1"', b'"version":"4"'))
-    refused(path, "format version 4.*upgrade")
+    path.write_bytes(SOURCE.read_bytes().replace(b'"version":"1"', b'"version":"9"'))
+    refused(path, "format version 9.*upgrade")
 
 
 def test_any_truncation_or_flipped_bit_is_refused(tmp_path):

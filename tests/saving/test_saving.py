@@ -28,6 +28,7 @@ from convswap.frontend.module.wrapper import implementations
 from convswap.saving import hints, probe, read_report, weights
 from convswap.saving.schema import LayerHint, RegionHint
 from convswap.support import timer
+from tests.cases.graphs import Net, assert_behaves
 from tests.cases.saving import Branching, Keepsake, contents, formula, rewritten
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
@@ -356,3 +357,26 @@ def test_layers_that_an_older_plan_left_out_are_no_adaptation(tmp_path):
         loaded = convswap.load(rewritten(tmp_path / "new", tmp_path / "old", only_2d))
     assert ran(loaded, X) == ["shift", "shift"]
     close(loaded(X), model(X))
+
+
+def test_an_integer_example_is_taken_again(tmp_path):
+    model = Net(lambda m, x: m.body(x.float() / 255), body=nn.Conv2d(3, 8, 3)).eval()
+    x = torch.randint(256, (1, 3, 9, 9), dtype=torch.uint8)
+    convswap.save(convswap.optimize(model, x, force="shift"), tmp_path / "saved")
+    assert_behaves(convswap.load(tmp_path / "saved"), model, x)
+
+
+@pytest.mark.parametrize(
+    ("pick", "holds"),
+    [(lambda parts: parts[1], True), (lambda parts: parts[-1], False), (sum, False)],
+)
+def test_another_length_is_refused_only_if_python_counted_the_parts(tmp_path, pick, holds):
+    model = Net(lambda m, x: pick(m.body(x).split(3, -1)), body=nn.Conv1d(4, 8, 1)).eval()
+    convswap.save(convswap.optimize(model, torch.randn(1, 4, 6), force="shift"), tmp_path / "saved")
+    loaded, longer = convswap.load(tmp_path / "saved"), torch.randn(1, 4, 12)
+    if holds:
+        assert_behaves(loaded, model, longer)
+        assert_behaves(loaded, model, longer[..., :5])
+    else:
+        with pytest.raises(convswap.ConvswapError, match="without its class"):
+            loaded(longer)

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from convswap.frontend.capture.operations import pad_same
 from convswap.frontend.capture.state import containers, members, same_value
 from convswap.frontend.capture.structure import LITERALS
 
@@ -112,6 +113,8 @@ def _follow(path: _Path, found: dict[tuple[int, _Step], tuple[Callable[[], Any],
         if not _same(following, read()):  # such as a method, which is bound anew each time
             break
         if isinstance(following, ModuleType) and _is_library(following.__name__):
+            return None
+        if following is pad_same:  # which stands in for timm's only while tracing
             return None
         found[id(value), step] = read, following
         value = following

@@ -91,6 +91,13 @@ class Signature:
         tensors, arguments = flatten(_by_name(self.positional, self.defaults, args, kwargs))
         return tensors if arguments == self.arguments else None
 
+    def shortest(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The same call, without the keywords and last arguments that are at their defaults."""
+        given = _by_name(self.positional, self.defaults, args, kwargs)
+        while 0 < len(args) <= len(self.positional) and self.positional[len(args) - 1] not in given:
+            args = args[:-1]
+        return args, {name: value for name, value in kwargs.items() if name in given}
+
     def differing(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
         """The names of the arguments that are not as in the example."""
         _, given = flatten(_by_name(self.positional, self.defaults, args, kwargs))

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs convswap on an aarch64 Python under qemu-user: optimize (exact, pruned, int8), save, load and
+# export. It shows correctness, never speed. On Debian it needs, as root:
+#   apt-get install qemu-user mmdebstrap gcc-aarch64-linux-gnu
+# The argument is a folder to keep the downloads in.
+set -euo pipefail
+here="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+folder="$(realpath -m "${1:?give a folder for the aarch64 system}")"
+mkdir -p "$folder/bin"
+
+if [[ ! -d "$folder/root" ]]; then
+    mmdebstrap --variant=extract --arch=arm64 --include=python3,libstdc++6,libgomp1,zlib1g \
+        bookworm "$folder/root" /etc/apt/sources.list.d/debian.sources
+fi
+if [[ ! -d "$folder/site" ]]; then
+    python3 -m pip install --quiet --target "$folder/site" --only-binary :all: \
+        --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
+        --platform manylinux2014_aarch64 --platform manylinux_2_18_aarch64 \
+        --platform manylinux_2_25_aarch64 --platform manylinux_2_26_aarch64 \
+        "torch>=2.11" llvmlite numpy pillow safetensors jinja2 rich beautifulsoup4
+fi
+
+# Without binfmt_misc the emulated Python cannot start its like, so it is told that it is this script.
+cat >"$folder/bin/python" <<END
+#!/bin/sh
+exec qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" -0 "$folder/bin/python" "$folder/root/usr/bin/python3.11" "\$@"
+END
+chmod +x "$folder/bin/python"
+ln -sf "$(command -v aarch64-linux-gnu-ld)" "$folder/bin/ld"
+PATH="$folder/bin" PYTHONHOME="$folder/root/usr" PYTHONPATH="$here/..:$folder/site" \
+    CONVSWAP_CACHE_DIR="$folder/cache" "$folder/bin/python" "$here/whole_path.py"
