@@ -20,10 +20,21 @@ if [[ ! -d "$folder/site" ]]; then
         "torch>=2.11" llvmlite numpy pillow safetensors jinja2 rich beautifulsoup4
 fi
 
-# Without binfmt_misc the emulated Python cannot start its like, so it is told that it is this script.
+# The emulator looks in this root first. torch crashes on the host's description of its processors.
+identification="$folder/root/sys/devices/system/cpu/cpu0/regs/identification"
+mkdir -p "$folder/root/proc" "$identification"
+echo 0x00000000414fd0c1 >"$identification/midr_el1"
+for processor in $(seq 0 $(($(nproc --all) - 1))); do
+    printf '%s\t: %s\n' processor "$processor" Features "fp asimd atomics cpuid asimddp" \
+        "CPU implementer" 0x41 "CPU architecture" 8 "CPU variant" 0x3 "CPU part" 0xd0c \
+        "CPU revision" 1
+    echo
+done >"$folder/root/proc/cpuinfo"
+
+# Without binfmt_misc, the emulated Python can start another only through this script.
 cat >"$folder/bin/python" <<END
 #!/bin/sh
-exec qemu-aarch64 -cpu neoverse-n1 -L "$folder/root" -0 "$folder/bin/python" "$folder/root/usr/bin/python3.11" "\$@"
+exec "$(command -v qemu-aarch64)" -cpu neoverse-n1 -L "$folder/root" -0 "$folder/bin/python" "$folder/root/usr/bin/python3.11" "\$@"
 END
 chmod +x "$folder/bin/python"
 ln -sf "$(command -v aarch64-linux-gnu-ld)" "$folder/bin/ld"

@@ -45,7 +45,7 @@ def prepare(
     if random_weights:
         enliven(model, x.clone())
     model.to(torch_dtype(dtype))
-    example = Example((x.to(torch_dtype(dtype)),))
+    example = Example((x.to(torch_dtype(dtype)),), noise=True)
     if not input_sizes:
         example = replace(example, source=default_shape(model)[1])
     return Workload(loaded, example, further)

@@ -20,10 +20,10 @@ _MOST_SCALE_RATIO = 4.0
 def example_cost(job: CompressionJob, native: nn.Module) -> tuple[float | None, str]:
     """The error on the example, and any mismatch with the calibration data, in words.
 
-    `native` is the int8 model on its kernels. An inferred example is noise, and shows nothing.
+    `native` is the int8 model on its kernels.
     """
     example, usual = job.signature.example, job.calibration.checks[0]()
-    if example.source:
+    if example.noise:
         return None, ""
 
     def outputs(model: nn.Module, batch: Batch) -> list[Tensor]:

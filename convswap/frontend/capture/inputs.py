@@ -23,6 +23,7 @@ class Example:
     kwargs: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # where the shape came from, if the caller gave none
     sequences: bool = False  # whether it is for a model whose convolutions are 1-D
+    noise: bool = False  # whether convswap drew its values, which then say nothing of real inputs
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -96,7 +97,7 @@ def example_for(model: nn.Module, example_inputs: Any = None) -> Example:
         shape, source = default_shape(model)
         image = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
         weights = (p for p in model.parameters() if p.is_floating_point())
-        return Example((image.to(next(weights, image).detach()),), source=source)
+        return Example((image.to(next(weights, image).detach()),), source=source, noise=True)
     if isinstance(example_inputs, Mapping):
         example = Example((), dict(example_inputs))
     elif type(example_inputs) is tuple:
