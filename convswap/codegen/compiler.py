@@ -158,10 +158,16 @@ def _optimised(
     module = llvm.parse_assembly(source, context or llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module
+
+
+@cache
+def _passes() -> llvm.ModulePassManager:
+    """One for all kernels, because llvmlite never frees them."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_loop_rotate_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
-    return module
+    return passes

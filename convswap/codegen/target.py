@@ -55,6 +55,11 @@ class Target:
         return self.x86 and not self.cpu.startswith("znver")
 
     @property
+    def has_spare_adders(self) -> bool:
+        """Whether vector sums have units of their own, which a loop of products leaves idle."""
+        return self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 

@@ -13,10 +13,13 @@ from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.channel_lanes import direct
 from convswap.kernels.cpu.channel_lanes.direct import DirectLayout
+from convswap.kernels.cpu.channel_lanes.product import PairedProduct, Product
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.generated import Floats, Generated, distinct, tiling_number
+from convswap.kernels.cpu.pairing import Paired
+from convswap.kernels.cpu.pixel_lanes import paired
 from convswap.kernels.cpu.pixel_lanes.implementation import Strips
-from convswap.kernels.cpu.pixel_lanes.layout import Grouping
+from convswap.kernels.cpu.pixel_lanes.layout import Grouping, StripLayout
 
 
 class DenseStrips(Strips):
@@ -40,6 +43,7 @@ class DenseChannels(Generated[DirectLayout]):
 
     name = "shift"
     method = "channels"
+    product = Product
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         return None if spec.groups == 1 else "channels in the lanes need groups of 1"
@@ -51,7 +55,9 @@ class DenseChannels(Generated[DirectLayout]):
         return distinct([{"vectors": balanced(vectors, width)} for width in widths])
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> DirectLayout:
-        return DirectLayout.fitting(spec, self.target, tiling_number(tiling, "vectors", 8))
+        return DirectLayout.fitting(
+            spec, self.target, tiling_number(tiling, "vectors", 8), self.product
+        )
 
     def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return direct.pack(layout, weight, bias)
@@ -60,4 +66,31 @@ class DenseChannels(Generated[DirectLayout]):
         return direct.generate(layout)
 
 
-IMPLEMENTATIONS = [DenseStrips, DenseChannels]
+class PairedStrips(Paired, DenseStrips):
+    method = "paired strips"
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        if spec.kernel != (1, 1):
+            return "each pixel of a paired strip has a scale of its own, so it takes only one tap"
+        return super().decline_shape(spec)
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        shapes = ((4, 4), (6, 3), (5, 4)) if self.target.registers > 16 else ((4, 2), (3, 2))
+        return distinct([self.tiling(spec, Grouping.DENSE, *shape) for shape in shapes])
+
+    def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        return paired.pack(layout, weight, bias)
+
+    def generate(self, layout: StripLayout) -> Kernel:
+        return paired.generate(layout)
+
+
+class PairedChannels(Paired, DenseChannels):
+    method, product = "paired channels", PairedProduct
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        vectors, widths = ceil_div(spec.out_channels, self.target.lanes), (4, 3, 2)
+        return distinct([{"vectors": balanced(vectors, width)} for width in widths])
+
+
+IMPLEMENTATIONS = [DenseStrips, DenseChannels, PairedStrips, PairedChannels]

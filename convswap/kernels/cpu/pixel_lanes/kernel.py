@@ -16,6 +16,7 @@ import math
 from convswap.codegen.builder import Variable
 from convswap.codegen.kernel import Kernel, KernelBuilder
 from convswap.codegen.values import Flag, Index, Int, Pointer, Vector
+from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import conv_builder, store_result
 from convswap.kernels.cpu.pixel_lanes.layout import (
     OFFSET_UNIT,
@@ -33,6 +34,7 @@ _BYTES_PER_WEIGHT = {Grouping.DENSE: 4, Grouping.PATTERNS: 2, Grouping.SORTED: 1
 _WEIGHT_PREFETCH_FLOATS = 512
 
 Sums = list[list[Variable[Vector]]]
+Outputs = list[tuple[Index, Flag | None]]  # see `Strip.output`
 
 
 def generate(layout: StripLayout) -> Kernel:
@@ -79,6 +81,17 @@ def generate(layout: StripLayout) -> Kernel:
     return b.finish(overwrites=1 if spec.residual else None)
 
 
+def prefetch_results(
+    b: KernelBuilder, spec: ConvSpec, image: Index, planes: list[Int], outputs: Outputs
+) -> None:
+    """Output planes lie far apart, so the processor cannot guess which lines come next."""
+    for plane in planes:
+        for start, _ in outputs:
+            (b.output(image) + (plane + start)).prefetch(write=True)
+            if spec.residual:
+                (b.input(1, image) + (plane + start)).prefetch()
+
+
 def _stream(b: KernelBuilder, name: str) -> Pointer:
     return b.constant(Streams._fields.index(name), _STREAM_TYPES.get(name, "float"))
 
@@ -120,15 +133,11 @@ class _BlockRows:
                     )
         return sums
 
-    def prefetch(self, row_set: Int, outputs: list[tuple[Index, Flag | None]]) -> None:
-        """Output planes lie far apart, so the processor cannot guess which lines come next."""
-        b, layout = self._b, self._layout
-        with b.when(self.in_last_block):
-            for row in self._rows(row_set, max(PREFETCH_ROWS, layout.rows)):
-                for start, _ in outputs:
-                    (b.output(self._image) + (self._plane(row) + start)).prefetch(write=True)
-                    if layout.spec.residual:
-                        (b.input(1, self._image) + (self._plane(row) + start)).prefetch()
+    def prefetch(self, row_set: Int, outputs: Outputs) -> None:
+        with self._b.when(self.in_last_block):
+            rows = self._rows(row_set, max(PREFETCH_ROWS, self._layout.rows))
+            planes = list(map(self._plane, rows))
+            prefetch_results(self._b, self._layout.spec, self._image, planes, outputs)
 
     def accumulate(self, row_set: Int, sums: Sums, panel: Pointer) -> None:
         layout = self._layout
@@ -165,7 +174,7 @@ class _BlockRows:
             for v, total in enumerate(totals):
                 self._slot(waiting, row, v).store(total.value)
 
-    def finish(self, row_set: Int, sums: Sums, outputs: list[tuple[Index, Flag | None]]) -> None:
+    def finish(self, row_set: Int, sums: Sums, outputs: Outputs) -> None:
         b, layout = self._b, self._layout
         unpadded = layout.row_sets * layout.rows == layout.group_outputs
         for row, totals in zip(self._rows(row_set), sums, strict=True):

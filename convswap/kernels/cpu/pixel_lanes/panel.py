@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from convswap.codegen.builder import Builder
 from convswap.codegen.memory import ceil_div
-from convswap.codegen.values import Flag, Index, Pointer, Vector
+from convswap.codegen.values import Flag, Index, Int, Pointer, Vector
 from convswap.kernels.cpu.lanes import gather, pick, steps
 from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
 
@@ -53,14 +54,25 @@ class Strip:
         return [b.select(y.within(height), plane + y * width, zeros) for y in ys]
 
     def stage(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
-        if self._layout.spec.pointwise:
-            self._stage_flat(panel, planes, channels)
-        else:
+        if not self._layout.spec.pointwise:
             self._stage_rows(panel, planes, channels, zeros)
+            return
+        for channel, values in self.read_pixels(planes, channels, zeros):
+            for v, value in enumerate(values):
+                (panel + (channel * len(values) + v) * self._b.lanes).store(value)
 
-    def _stage_flat(self, panel: Pointer, planes: Pointer, channels: Index) -> None:
+    def read_pixels(
+        self, planes: Pointer, channels: Index, zeros: Pointer
+    ) -> Iterator[tuple[Int, list[Vector]]]:
+        """For a kernel of one tap: loop over the channels, with the strip's vectors of each."""
         b, vectors = self._b, self._layout.vectors
         pixels = math.prod(self._layout.spec.in_size)
+        if not self._layout.spec.pointwise:
+            (reader,), rows = self.column_readers(), self._layout.panel_rows[0]
+            for channel in b.range(channels):
+                plane = planes + channel * pixels
+                yield channel, [reader.read(self.input_rows(plane, row, zeros)) for row in rows]
+            return
         first = self._first_vector * b.lanes
         # A short strip at the end of the map can stop in either of the last two vectors.
         masks = [
@@ -69,9 +81,7 @@ class Strip:
         ]
         for channel in b.range(channels):
             source = planes + (channel * pixels + first)
-            copy = panel + channel * (vectors * b.lanes)
-            for v, mask in enumerate(masks):
-                (copy + v * b.lanes).store((source + v * b.lanes).load(mask))
+            yield channel, [(source + v * b.lanes).load(mask) for v, mask in enumerate(masks)]
 
     def _stage_rows(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
         b, layout, readers = self._b, self._layout, self.column_readers()

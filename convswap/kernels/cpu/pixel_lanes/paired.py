@@ -1,0 +1,152 @@
+"""The strip kernel for 1x1 layers with paired products, which `pairing.py` explains.
+
+Each block of input channels is scaled by itself, pixel by pixel, as it is copied into the panel.
+A set of rows' weights is stored as [channel][row], and ends with its corrections and its scales.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convswap.codegen.kernel import Kernel
+from convswap.codegen.values import Flag, Index, Int, Pointer
+from convswap.kernels.cpu.generated import Floats, conv_builder, pad_axis, store_result
+from convswap.kernels.cpu.pairing import (
+    add_terms,
+    channel_scales,
+    divided,
+    exponent,
+    pixel_scales,
+    scaled_filters,
+    step_length,
+)
+from convswap.kernels.cpu.pixel_lanes.kernel import Outputs, Sums, prefetch_results
+from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
+from convswap.kernels.cpu.pixel_lanes.panel import Strip
+
+_WEIGHT_PREFETCH_FLOATS = 512
+
+
+def pack(layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+    step, channels = step_length(layout.target), layout.block_channels
+    scales = channel_scales(weight)
+    padded = pad_axis(pad_axis(divided(weight[:, :, 0, 0], scales), 0, layout.rows), 1, channels)
+    blocks = padded.reshape(-1, layout.rows, layout.blocks, channels).transpose(2, 0, 3, 1)
+    return (
+        scaled_filters(blocks, range(step - 2, channels - 1, step)),
+        pad_axis(scales, 0, channels),
+        pad_axis(bias, 0, layout.rows),
+        np.zeros(layout.spec.in_size[1], np.float32),
+    )
+
+
+def generate(layout: StripLayout) -> Kernel:
+    spec, b = layout.spec, conv_builder(layout.spec, layout.target)
+    all_weights, all_scales, bias, zeros = map(b.constant, range(4))
+    rows, channels, step = layout.rows, layout.block_channels, step_length(layout.target)
+    in_steps, pixels = channels - channels % step, math.prod(spec.out_size)
+    strips, pitch = layout.stacks * layout.stack_strips, layout.vectors * b.lanes
+    panel, corrections, undoing = b.scratch(channels * pitch), b.scratch(pitch), b.scratch(pitch)
+    waiting = b.scratch(layout.row_sets * rows * pitch * (layout.blocks > 1))
+
+    def stage(strip: Strip, image: Index, block: Index) -> None:
+        count = b.min(channels, spec.in_channels - block * channels)
+        planes = b.input(0, image) + block * (channels * math.prod(spec.in_size))
+        largest = [b.variable(b.zeros()) for _ in range(layout.vectors)]
+        for channel, values in strip.read_pixels(planes, count, zeros):
+            scale = (all_scales + (block * channels + channel)).broadcast()
+            for v, value in enumerate(values):
+                (panel + (channel * pitch + v * b.lanes)).store(balanced := value * scale)
+                largest[v].value = largest[v].value.intrinsic("umax", exponent(balanced))
+        for at in b.range(count * pitch, channels * pitch, b.lanes):
+            (panel + at).store(b.splat(0.0))
+        factors = [pixel_scales(each.value) for each in largest]
+        sums = [b.variable(b.splat(0.0)) for _ in factors]
+        for first, length in steps():
+            for v, (scale, _) in enumerate(factors):
+                places = [panel + ((first + term) * pitch + v * b.lanes) for term in range(length)]
+                values = [place.load() * scale for place in places]
+                for place, value in zip(places, values, strict=True):
+                    place.store(value)
+                if length > 1:
+                    sums[v].value += values[-2] * values[-1]
+        for v, (_, undo) in enumerate(factors):
+            (corrections + v * b.lanes).store(sums[v].value)
+            (undoing + v * b.lanes).store(undo)
+
+    def steps() -> Iterator[tuple[Index, int]]:
+        """Each one's first channel and its length. The channels left over are plain terms."""
+        yield from ((first, step) for first in b.range(0, in_steps, step))
+        yield from ((first, 1) for first in b.range(in_steps, channels))
+
+    def multiply(weights: Pointer, vectors: int) -> Sums:
+        of_pixels = [(corrections + v * b.lanes).load() for v in range(vectors)]
+        of_filters = [(weights + (channels * rows + row)).broadcast() for row in range(rows)]
+        sums = [[b.variable(own - each) for each in of_pixels] for own in of_filters]
+        for first, length in steps():
+            own, inputs = weights + first * rows, panel + first * pitch
+            (own + _WEIGHT_PREFETCH_FLOATS).prefetch()
+            add_terms(
+                sums,
+                lambda row, term: (own + (term * rows + row)).broadcast(),  # noqa: B023
+                lambda term, v: (inputs + (term * pitch + v * b.lanes)).load(),  # noqa: B023
+                length,
+            )
+        return sums
+
+    def unscale(sums: Sums, weights: Pointer, first_row: Int, in_first: Flag | bool) -> None:
+        """To true sums, which include the bias and the earlier blocks."""
+        for first in b.either(in_first):
+            for i, totals in enumerate(sums):
+                scale = (weights + ((channels + 1) * rows + i)).broadcast()
+                for v, total in enumerate(totals):
+                    earlier = (
+                        (bias + (first_row + i)).broadcast()
+                        if first
+                        else slot(first_row + i, v).load()
+                    )
+                    total.value = total.value * (undoing + v * b.lanes).load() * scale + earlier
+
+    def slot(row: Int, vector: int) -> Pointer:
+        return waiting + (row * pitch + vector * b.lanes)
+
+    def store(sums: Sums, image: Index, first_row: Int, outputs: Outputs, last: bool) -> None:
+        for i, totals in enumerate(sums):
+            row, always = first_row + i, not last or spec.out_channels % rows == 0
+            with b.when(always or row < spec.out_channels):
+                for v, (total, (start, mask)) in enumerate(zip(totals, outputs, strict=True)):
+                    if last:
+                        store_result(b, spec, image, row * pixels + start, total.value, mask)
+                    else:
+                        slot(row, v).store(total.value)
+
+    for item, first_set, end_set in b.share_rows(
+        b.batch * strips,
+        layout.row_sets,
+        row_bytes=2 * spec.in_channels * layout.channel_bytes,
+        column_bytes=4 * rows * spec.in_channels,
+    ):
+        image, number = item.split(strips)
+        strip = Strip(b, layout, number)
+        for block in b.range(layout.blocks):
+            stage(strip, image, block)
+            in_first = layout.blocks == 1 or block.equals(0)
+            in_last = layout.blocks == 1 or block.equals(layout.blocks - 1)
+            for long in b.either(strip.is_long):
+                vectors = layout.vectors if long else layout.vectors - 1
+                outputs = [strip.output(v, vectors) for v in range(vectors)]
+                for row_set in b.range(first_set, end_set):
+                    first_row, run = row_set * rows, block * layout.row_sets + row_set
+                    with b.when(in_last):
+                        ahead = [(first_row + (rows + i)) * pixels for i in range(rows)]
+                        prefetch_results(b, spec, image, ahead, outputs)
+                    weights = all_weights + run * ((channels + 2) * rows)
+                    sums = multiply(weights, vectors)
+                    unscale(sums, weights, first_row, in_first)
+                    for last in b.either(in_last):
+                        store(sums, image, first_row, outputs, last)
+    return b.finish(overwrites=1 if spec.residual else None)
