@@ -40,6 +40,8 @@ ALL_PEERS = (*bench.PEERS, *INT8_PEERS)
 
 class Precision(StrEnum):
     int8 = "int8"
+    bfloat16 = "bfloat16"
+    auto = "auto"
 
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -53,7 +55,10 @@ def main(
         str | None, typer.Option(metavar="LIST", help=f"Some of {', '.join(ALL_PEERS)}.")
     ] = None,
     precision: Annotated[
-        Precision | None, typer.Option(help="Quantise, and compare with the int8 peers.")
+        Precision | None,
+        typer.Option(
+            help="Compare int8 with the int8 peers, and the others with OpenVINO as it comes."
+        ),
     ] = None,
     cache: Annotated[
         Path | None,
@@ -87,7 +92,7 @@ def main(
     csv_path: options.CsvPath = None,
 ) -> None:
     if peers is None:
-        peers = ",".join(INT8_PEERS if precision else FLOAT_PEERS)
+        peers = ",".join(INT8_PEERS if precision in ("int8", "auto") else FLOAT_PEERS)
     sweep = ModelSweep(
         batch_sizes=bench.whole_numbers("--batch-sizes", batch_sizes),
         peers=bench.names_among("--peers", "peer", peers, ALL_PEERS),
@@ -119,7 +124,7 @@ def main(
     columns["zeros"] = shown("sparsity", "{:.0%}")
     columns |= {f"{name} ms": in_milliseconds(name) for name in (*sweep.peers, "convswap")}
     columns |= {"over eager": shown("speedup", "{:.2f}x")} if "eager" in sweep.peers else {}
-    rival = "int8 peer" if precision else "peer"
+    rival = "peer" if precision is None else "int8 peer" if precision == "int8" else "default peer"
     columns[f"over the fastest {rival}"] = ratio("over_fastest_peer")
     print_table(columns, lines)
     if sweep.compresses or sweep.has_int8_peers or eval_folder:
@@ -160,7 +165,7 @@ def lossy_notes(rows: list[Row]) -> Iterator[str]:
                 f"{row['eval_images']} images."
             )
         if "float_type" in row:
-            yield f"openvino-default ran in {row['float_type']}. It is left out of the fastest."
+            yield f"openvino-default ran in {row['float_type']}, and counts as the default peer."
         if row.get("cached"):
             yield "Peers' models and quantising times were read from the cache."
         if "quantize_seconds" in row and not row["peer"]:

@@ -85,7 +85,9 @@ def compare(
 
 def _over_peers(ours: Spread, precision: str | None, peers: Mapping[Engine, Spread]) -> Row:
     row: Row = {"over_peers": {p.name: ours.speedup_over(s).median for p, s in peers.items()}}
-    if rivals := [peer for peer in peers if peer.precision == precision]:
+    # bfloat16 and auto stand against what a user of OpenVINO gets without asking.
+    wanted = precision if precision in (None, "int8") else "default"
+    if rivals := [peer for peer in peers if peer.precision == wanted]:
         fastest = min(rivals, key=lambda peer: peers[peer].median)
         row["fastest_peer"] = fastest.name
         row |= quartiles("over_fastest_peer", ours.speedup_over(peers[fastest]))

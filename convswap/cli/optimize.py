@@ -67,8 +67,10 @@ def optimize(
         seed,
         precision,
     ).arguments()
-    if precision and (device, dtype) != ("cpu", "float32"):
+    if precision == "int8" and (device, dtype) != ("cpu", "float32"):
         raise InputError("--precision int8 needs --device cpu and --dtype float32")
+    if precision and dtype != "float32":
+        raise InputError(f"--precision {precision} needs --dtype float32")
     inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
     check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
     use_machine(device, threads)

@@ -12,6 +12,7 @@ import typer
 
 from convswap.cli.options import PRUNING_PANEL, existing_file
 from convswap.support.errors import InputError
+from convswap.support.precisions import PRECISIONS
 
 _CALIBRATION_WORDS = ("builtin", "none")
 
@@ -22,7 +23,11 @@ def _option(flag: str, metavar: str, help: str, **settings: Any) -> Any:
 
 Precision = Annotated[
     str | None,
-    _option("--precision", "int8", "Quantise the layers that gain from it. CPU only."),
+    _option(
+        "--precision",
+        "NAME",
+        "int8, bfloat16, or float16 on CUDA, in the layers that gain from it. auto tries each.",
+    ),
 ]
 Pattern = Annotated[
     str | None, _option("--pattern", "N:M", "Keep N of every M consecutive weights, such as 2:4.")
@@ -112,8 +117,8 @@ class PruningFlags:
         }
 
     def _check_combination(self) -> None:
-        if self.precision not in (None, "int8"):
-            raise InputError(f"--precision takes int8, got {self.precision!r}; floats are --dtype")
+        if self.precision not in (None, *PRECISIONS):
+            raise InputError(f"--precision takes {', '.join(PRECISIONS)}; got {self.precision!r}")
         if self.max_drop is not None and self.amount is not None:
             raise InputError("--max-drop chooses how much to prune; leave out --prune")
         if self.max_drop is not None and self.eval_folder is None:

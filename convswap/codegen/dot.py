@@ -1,4 +1,4 @@
-"""Integer dot products within each 32-bit lane: a row for each way that processors do them.
+"""Dot products within each 32-bit lane: a row for each element and way that processors do them.
 
 Where the target lacks a row's instruction, plain IR computes the same bits. So every row's packing
 and loops run on any processor.
@@ -12,15 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from convswap.codegen.target import Target
-from convswap.codegen.values import Integers, Pointer
+from convswap.codegen.values import Integers, Pointer, Value, Vector
 
-# (sums, inputs, weights) to the new sums
+# (sums, inputs, weights) to the new sums. Float sums are passed as their bits.
 MultiplyAdd = Callable[[Integers, Integers, Integers], Integers]
 
 
 @dataclass(frozen=True)
 class Dot:
-    of_bytes: MultiplyAdd  # four inputs by four signed weights
+    of_elements: MultiplyAdd  # a lane of inputs, such as four bytes, by as many signed weights
     of_words: MultiplyAdd  # two signed 16-bit numbers by two
     # With 16, a lane has two sums, which the weights must keep from overflowing until `widened`.
     sum_width: int = 32
@@ -28,8 +28,9 @@ class Dot:
     flip: int = 0  # inputs are exclusive-ored with this, where the instruction takes them as signed
 
 
-def dot_for(target: Target) -> Dot:
-    return _TABLE[target.dot]
+def dot_for(target: Target, precision: str = "int8") -> Dot:
+    ways = {"int8": target.dot, "bfloat16": "native" if target.has_bfloat16 else "widened"}
+    return _TABLE[precision, ways[precision]]
 
 
 def widened(narrow_sums: Integers) -> Integers:
@@ -114,6 +115,20 @@ def _signed_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Intege
     return b.call(Integers, sums.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums, *operands)
 
 
+def _bfloat16_pairs(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    b, type_ = sums.builder, "<32 x bfloat>"
+    operands = (b.emit(Value, type_, f"bitcast {each} to {type_}") for each in (inputs, weights))
+    name = "llvm.x86.avx512bf16.dpbf16ps.512"
+    return b.call(Vector, b.vector_type, name, sums.as_floats(), *operands).bits()
+
+
+def _widened_pairs(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
+    x, w, total = inputs.regrouped(32), weights.regrouped(32), sums.as_floats()
+    for one, other in ((x & 0xFFFF0000, w & 0xFFFF0000), (x << 16, w << 16)):
+        total = sums.builder.multiply_add(one.as_floats(), other.as_floats(), total)
+    return total.bits()
+
+
 def _x86(
     target: Target, names: tuple[str, str, str], width: int, *operands: Integers
 ) -> Integers | None:
@@ -139,9 +154,10 @@ def _plain(inputs: Integers, weights: Integers, width: int, terms: int, signed: 
 
 
 _TABLE = {
-    "vnni": Dot(_vnni_bytes, _vnni_words),  # AVX-512 VNNI and AVX-VNNI
-    "pairs": Dot(
-        _pair_bytes, _pair_words, sum_width=16, spare_registers=3
-    ),  # SSSE3, AVX2 and AVX-512 without VNNI
-    "signed": Dot(_signed_bytes, _pair_words, spare_registers=3, flip=0x80),  # NEON
+    ("int8", "vnni"): Dot(_vnni_bytes, _vnni_words),  # AVX-512 VNNI and AVX-VNNI
+    # SSSE3, AVX2 and AVX-512 without VNNI
+    ("int8", "pairs"): Dot(_pair_bytes, _pair_words, sum_width=16, spare_registers=3),
+    ("int8", "signed"): Dot(_signed_bytes, _pair_words, spare_registers=3, flip=0x80),  # NEON
+    ("bfloat16", "native"): Dot(_bfloat16_pairs, _bfloat16_pairs),  # AVX512-BF16
+    ("bfloat16", "widened"): Dot(_widened_pairs, _widened_pairs, spare_registers=6),
 }

@@ -60,6 +60,10 @@ class Target:
         return self.cpu.startswith("znver")
 
     @property
+    def has_bfloat16(self) -> bool:
+        return self.lanes == 16 and self.has("avx512bf16")
+
+    @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
@@ -80,6 +84,7 @@ _NAMED = {
     "avx2": (_X86, "x86-64", _AVX2),
     "avx512": (_X86, "x86-64", _AVX512),
     "avx512-vnni": (_X86, "x86-64", f"{_AVX512},+avx512vnni"),
+    "avx512-bf16": (_X86, "x86-64", f"{_AVX512},+avx512vnni,+avx512bf16"),
     "aarch64": (_ARM, "generic", "+neon,+dotprod"),
 }
 TARGET_NAMES = tuple(_NAMED)

@@ -117,6 +117,15 @@ class CompressionJob:
         if self._options.calibration is None:
             self.calibration = no_calibration(self.signature)
 
+    def make_calibration_optional(self) -> None:
+        """For a job that only measures on it: the example serves where the photographs do not."""
+        if self._options.calibration is None:
+            try:
+                _ = self.calibration
+            except InputError:
+                self.calibration = no_calibration(self.signature)
+            self.signature.borrowed.clear()
+
     @cached_property
     def user_measure(self) -> UserMeasure | None:
         """Its first use scores the original, so use it before slow work to find mistakes early."""

@@ -45,7 +45,8 @@ def bundle_of(
     name: str, wiring: Wiring, plans: Sequence[Sequence[RegionPlan]], target: Target
 ) -> tuple[Bundle, list[str]]:
     """The bundle, and the layers that could not follow their plan. There may be no plans."""
-    target = checkable(target, int8=any(plan.quantized for each in plans for plan in each))
+    layers = (layer for each in plans for plan in each for layer in plan.quantized.values())
+    target = checkable(target, {layer.precision for layer in layers})
     # The caller's buffers come first. A key is one of the wiring's, or a value inside a region.
     ports: dict[object, int] = {b: i for i, b in enumerate([*wiring.inputs, *wiring.outputs])}
     numbers = defaultdict(itertools.count(len(ports)).__next__, ports)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.spec import ConvSpec, Shape
 
 # One point of a tuning space, plus any options from rules. It is saved as JSON.
@@ -64,7 +64,7 @@ class RegionPlan:
     cuda_graph: bool = False
     # Operations other than convolutions whose kernel was wrong or slow, so that torch runs them.
     in_torch: frozenset[int] = frozenset()
-    quantized: Mapping[int, QuantizedLayer] = field(default_factory=dict)
+    quantized: Mapping[int, NarrowLayer] = field(default_factory=dict)
 
     @property
     def lossy(self) -> bool:

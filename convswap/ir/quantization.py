@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.filters import Phases
+from convswap.ir.narrow import NarrowLayer
 from convswap.support.errors import InputError
 
 LARGEST_BYTE, LARGEST_WEIGHT = 255, 127
@@ -113,14 +114,18 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
-class QuantizedLayer:
+class QuantizedLayer(NarrowLayer):
     """All that an int8 layer needs beside its float weights, which it takes as `to_filters`."""
 
     input: Quantization
     peaks: Tensor  # for each output channel, the largest magnitude among its integers
     phases: Phases | None = None
-    # Whether the maps from here to the next int8 layers stay float32, as bfloat16 would harm them.
     wide_maps: bool = False
+
+    element = torch.uint8
+
+    def round_input(self, x: Tensor, axis: int = 1) -> Tensor:
+        return self.input.round(x, axis)
 
     def weight_gains(self, shape: tuple[int, ...]) -> Tensor:
         """The gain of the input that each weight meets, as (outputs, inputs of a group, 1)."""
@@ -142,10 +147,10 @@ class QuantizedLayer:
         return whole.to(torch.int8).view(weight.shape), step
 
 
-def in_quads(weight: Tensor) -> Tensor:
+def in_quads(weight: Tensor, channels: int = QUAD) -> Tensor:
     """(outputs, inputs, taps...) as [output][tap and quad][channel], the order of every kernel."""
     by_tap = weight.reshape(*weight.shape[:2], -1).mT
-    return F.pad(by_tap, (0, -weight.shape[1] % QUAD)).reshape(len(weight), -1, QUAD)
+    return F.pad(by_tap, (0, -weight.shape[1] % channels)).reshape(len(weight), -1, channels)
 
 
 def longest_run(quads: Tensor) -> int:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.activations import IDENTITY, Activation
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.types import ValueType
 from convswap.support.errors import InputError
 
@@ -25,12 +25,16 @@ def shape_of(x: Tensor) -> Shape:
 
 
 @dataclass(frozen=True)
-class Int8Call:
-    """How an int8 layer rounds, and how its input, its residual and its output are stored."""
+class NarrowCall:
+    """How a narrow layer rounds, and how its input, its residual and its output are stored."""
 
-    layer: QuantizedLayer = field(repr=False, compare=False)
+    layer: NarrowLayer = field(repr=False, compare=False)
     inputs: tuple[ValueType, ...]
     output: ValueType
+    precision: str = field(init=False)  # so that it counts in comparisons and cache keys
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precision", self.layer.precision)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class ConvSpec:
     device: str = "cpu"
     residual: bool = False
     activation: Activation = IDENTITY
-    int8: Int8Call | None = None
+    narrow: NarrowCall | None = None
 
     def __post_init__(self) -> None:
         for name in ("in_size", "kernel", "stride", "dilation"):
@@ -72,7 +76,13 @@ class ConvSpec:
 
     @property
     def precision(self) -> str:
-        return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
+        """Of its products."""
+        return self.narrow.precision if self.narrow else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def operands(self) -> str:
+        """What rules and implementations go by: "int8", "bfloat16", or "float" for the dtype."""
+        return self.narrow.precision if self.narrow else "float"
 
     @property
     def span(self) -> Pair:
@@ -135,7 +145,7 @@ class ConvSpec:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
     ) -> Tensor:
         """What every implementation must compute, in the dtype of its arguments."""
-        if self.int8:
-            x = self.int8.layer.input.round(x)
+        if self.narrow:
+            x, weight = self.narrow.layer.round_input(x), self.narrow.layer.round_weight(weight)
         y = F.conv2d(self.pad(x), weight, bias, self.stride, 0, self.dilation, self.groups)
         return self.finish(y, residual)

@@ -34,8 +34,7 @@ class Implementation(ABC):
     lossy_options: tuple[str, ...] = ()
     # Timed only where no other method of the same name accepts the layer and its options.
     last_resort: bool = False
-    takes_floats: bool = True
-    takes_int8: bool = False
+    operands: tuple[str, ...] = ("float",)  # see `ConvSpec.operands`
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -78,12 +78,16 @@ def build(
         raise InputError(f"bias has shape {tuple(bias.shape)}, expected ({spec.out_channels},)")
     if reason := refusal(implementation, spec):
         raise InputError(f"{implementation.name} cannot run this convolution: {reason}")
-    bias = None if bias is None else bias.detach()
-    return implementation.build(spec, weight.detach(), bias, tiling)
+    return implementation.build(spec, *in_dtype(spec, weight, bias), tiling)
+
+
+def in_dtype(spec: ConvSpec, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A float32 model's layer may run in half precision."""
+    return weight.detach().to(spec.dtype), None if bias is None else bias.detach().to(spec.dtype)
 
 
 def _suits(implementation: Implementation, spec: ConvSpec) -> bool:
-    return implementation.takes_int8 if spec.int8 else implementation.takes_floats
+    return spec.operands in implementation.operands
 
 
 def _no_kernel(spec: ConvSpec) -> str:

@@ -6,23 +6,26 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from convswap.ir.activations import IDENTITY
-from convswap.ir.quantization import QUAD, Quantization, QuantizedLayer
-from convswap.ir.spec import Shape
+from convswap.ir.narrow import NarrowLayer
+from convswap.ir.quantization import QUAD, Quantization
+from convswap.ir.spec import Shape, shape_of
 from convswap.ir.types import ImageShape, ValueType
 from convswap.ops.base import Operation
+from convswap.ops.conv import Conv
 from convswap.ops.convert import Convert
 from convswap.ops.gather import Gather
 from convswap.ops.pool import Pool
 from convswap.ops.region import Region
 
-# What a reader needs of a channels-last value: these bytes, or at least this element.
-_Need = Quantization | torch.dtype
+# What a reader needs of a channels-last value: these bytes, or at least this element. None is for
+# the input of a bfloat16 layer, to which anything wider is no use.
+_Need = Quantization | torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -34,43 +37,57 @@ class Dataflow:
     operations: dict[int, Operation]  # in execution order
     outputs: tuple[int, ...]
     types: dict[int, ValueType]
-    quantized: Mapping[int, QuantizedLayer]
+    quantized: Mapping[int, NarrowLayer]
 
     @classmethod
     def of(
         cls,
         region: Region,
         shapes: Sequence[Shape],
-        quantized: Mapping[int, QuantizedLayer] | None = None,
+        quantized: Mapping[int, NarrowLayer] | None = None,
     ) -> Dataflow:
         """Types depend on no target, so that an int8 model rounds alike everywhere."""
         quantized = quantized or {}
-        layouts = _Layouts(region, shapes, quantized)
-        types = _choose_elements(layouts, quantized)
+        generated = {value: layer for value, layer in quantized.items() if not layer.planar}
+        layouts = _Layouts(region, shapes, generated)
+        types = _choose_elements(layouts, generated)
+        for value in quantized.keys() - generated.keys():
+            types[value] = replace(types[value], element=quantized[value].element)
         return cls(region, shapes[0][0], layouts.operations, layouts.outputs, types, quantized)
 
     def simulate(
         self,
         inputs: Sequence[Tensor],
-        operand: Callable[[int, Tensor], Tensor] = lambda value, x: x,
+        narrow: Callable[..., Tensor] | None = None,
         stored: Callable[[int, Tensor], Tensor] = lambda value, y: y,
     ) -> list[Tensor]:
-        """The outputs in torch. The functions see each int8 layer's input, and each result."""
+        """The outputs in torch, exact unless the functions round.
+
+        `narrow(value, *inputs)` computes each narrow layer, and `stored` sees each result.
+        """
         values = dict(enumerate(inputs))
         last_reader = {i: value for value, each in self.operations.items() for i in each.inputs}
         for value, operation in self.operations.items():
             arguments = [values[i] for i in operation.inputs]
-            if value in self.quantized:
-                arguments[0] = operand(value, arguments[0])
-            values[value] = stored(value, operation(*arguments))
+            compute = partial(narrow, value) if narrow and value in self.quantized else operation
+            values[value] = stored(value, compute(*arguments))
             for i in set(operation.inputs) - set(self.outputs):
                 if last_reader[i] == value:
                     del values[i]
         return [values[i] for i in self.outputs]
 
-    def in_bfloat16(self, value: int, y: Tensor) -> Tensor:
-        """`y`, rounded if that is how the value is stored."""
-        return y.bfloat16().to(y.dtype) if self.types[value].element == torch.bfloat16 else y
+    def on_rounded(self, value: int, x: Tensor, *residual: Tensor) -> Tensor:
+        """What a narrow layer computes."""
+        layer, conv = self.quantized[value], self.operations[value]
+        assert isinstance(conv, Conv)
+        weight, bias = conv.weights()
+        spec = conv.spec(shape_of(x), x.dtype, x.device.type)
+        return spec.reference(layer.round_input(x), layer.round_weight(weight), bias, *residual)
+
+    def as_stored(self, value: int, y: Tensor) -> Tensor:
+        """`y`, rounded if the value is stored in half precision."""
+        element = self.types[value].element
+        return y.to(element).to(y.dtype) if element.itemsize == 2 else y
 
     def input_types(self, value: int) -> list[ValueType]:
         return [self.types[source] for source in self.operations[value].inputs]
@@ -80,7 +97,7 @@ class _Layouts:
     """Channels-last spreads from the int8 layers, through every operation that can take it."""
 
     def __init__(
-        self, region: Region, shapes: Sequence[Shape], quantized: Mapping[int, QuantizedLayer]
+        self, region: Region, shapes: Sequence[Shape], quantized: Mapping[int, NarrowLayer]
     ) -> None:
         self.shapes: dict[int, ImageShape] = {v: shape[1:] for v, shape in enumerate(shapes)}
         self.convs = region.convs
@@ -152,7 +169,7 @@ class _Layouts:
 
 
 def _choose_elements(
-    layouts: _Layouts, quantized: Mapping[int, QuantizedLayer]
+    layouts: _Layouts, quantized: Mapping[int, NarrowLayer]
 ) -> dict[int, ValueType]:
     """From the last value to the first, the narrowest element that suits all its readers."""
     types = {value: ValueType(shape) for value, shape in layouts.shapes.items()}
@@ -168,11 +185,11 @@ def _choose_elements(
         if value in layouts.channels_last:
             converts = isinstance(operation, Convert)
             own = _narrowest(layouts.shapes[value], needs[value], converts or value in wide)
-            few_bytes = own.quantization is not None and own.shape[0] <= QUAD
+            few = own.element != torch.float32 and own.shape[0] <= QUAD
             if (slot := slots.get(value)) and replace(own, pitch=slot.pitch) == slot:
                 own = replace(own, pitch=slot.pitch)
-            elif converts and few_bytes and value not in read_by_vector:
-                # An image's three colours: int8 layers take them a quad at a time.
+            elif converts and few and value not in read_by_vector:
+                # An image's three colours, which narrow layers take a word at a time.
                 own = replace(own, pitch=QUAD)
             types[value] = own
             starts = operation.part_starts(shapes) or ()
@@ -215,5 +232,6 @@ def _narrowest(shape: ImageShape, needs: Sequence[_Need], wide: bool) -> ValueTy
     alike = [need for need in needs if isinstance(need, Quantization) and need == needs[0]]
     if needs and len(alike) == len(needs):
         return ValueType.by_pixel(shape, torch.uint8, reduce(Quantization.shared_with, alike))
-    exact = wide or torch.float32 in needs or shape[1:] == (1, 1)
+    only_operand = bool(needs) and all(need is None for need in needs)
+    exact = not only_operand and (wide or torch.float32 in needs or shape[1:] == (1, 1))
     return ValueType.by_pixel(shape, torch.float32 if exact else torch.bfloat16)

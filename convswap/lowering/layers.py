@@ -12,9 +12,10 @@ from torch import Tensor
 
 from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import Target
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import Choice, RegionPlan, Tiling
 from convswap.ir.quantization import QuantizedLayer
-from convswap.ir.spec import ConvSpec, Int8Call
+from convswap.ir.spec import ConvSpec, NarrowCall
 from convswap.kernels import registry
 from convswap.kernels.base import Built
 from convswap.lowering.dataflow import Dataflow
@@ -52,8 +53,12 @@ def layer_specs(
         if value in early:
             batch = min(batch, target.threads)
         specs[value] = conv.spec((batch, channels, height, width), dtype, device)
-        if layer := flow.quantized.get(value):
-            specs[value] = replace(specs[value], int8=Int8Call(layer, inputs, flow.types[value]))
+        if (layer := flow.quantized.get(value)) and layer.planar:
+            specs[value] = replace(specs[value], dtype=layer.element)
+        elif layer:
+            specs[value] = replace(
+                specs[value], narrow=NarrowCall(layer, inputs, flow.types[value])
+            )
     return specs
 
 
@@ -84,11 +89,11 @@ def build_planned(
 
 def still_quantized(
     region: Region, plan: RegionPlan, just_built: Container[int] = ()
-) -> dict[int, QuantizedLayer]:
-    """The plan's int8 layers, but for those whose weights have since left their grid."""
+) -> dict[int, NarrowLayer]:
+    """The plan's narrow layers, but for those whose weights have since left their grid."""
     convs, kept = region.convs, {}
     for value, layer in plan.quantized.items():
-        if value in just_built:
+        if value in just_built or not isinstance(layer, QuantizedLayer):
             kept[value] = layer
             continue
         weight, _ = convs[value].weights()

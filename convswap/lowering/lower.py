@@ -7,12 +7,14 @@ import math
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from convswap.codegen.kernel import CLIPPING_LIMIT, PackedKernel
 from convswap.codegen.target import Target
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.types import ValueType
 from convswap.kernels.base import Built, Step
 from convswap.lowering.dataflow import Dataflow
@@ -74,6 +76,9 @@ def lower(
             if typed:
                 layer = flow.quantized.get(value)
                 step = TypedStep(step, flow.input_types(value), flow.types[value], layer)
+            elif any(layer.planar for layer in flow.quantized.values()):
+                result = torch.float32 if value in flow.outputs else flow.types[value].element
+                step = partial(_in_dtype, step, flow.types[value].element, result)
             frees = [v for v in {*operation.inputs, value} if last[v] == position[value]]
             stages.append(Stage(step, operation.inputs, [value], [value], frees))
     return stages
@@ -86,6 +91,11 @@ def has_kernel(flow: Dataflow, value: int) -> bool:
     return largest < _MOST_ELEMENTS and flow.operations[value].decline(shapes) is None
 
 
+def _in_dtype(step: Step, dtype: torch.dtype, result: torch.dtype, *inputs: Tensor) -> Tensor:
+    """Between two half-precision layers, nothing is converted."""
+    return step(*(x.to(dtype) for x in inputs)).to(result)
+
+
 @dataclass(frozen=True)
 class TypedStep:
     """A step in torch, among kernels that store their values in other types."""
@@ -93,7 +103,7 @@ class TypedStep:
     step: Step
     inputs: Sequence[ValueType]
     output: ValueType
-    layer: QuantizedLayer | None
+    layer: NarrowLayer | None
 
     def __call__(self, *stored: Tensor, counters: array | None = None) -> Tensor:
         arguments = [*map(ValueType.decode, self.inputs, stored)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.spec import Shape, shape_of
 from convswap.ops.base import Operation
 from convswap.ops.conv import Conv
@@ -46,7 +46,7 @@ class Region:
         """The operations for which implementations compete."""
         return {value: each for value, each in self.numbered.items() if isinstance(each, Conv)}
 
-    def int8_layers(self, by_weight: Mapping[str, QuantizedLayer]) -> dict[int, QuantizedLayer]:
+    def narrow_layers(self, by_weight: Mapping[str, NarrowLayer]) -> dict[int, NarrowLayer]:
         """By value. A tied weight is on its grid only in the arrangement that it was rounded in."""
         return {
             value: layer

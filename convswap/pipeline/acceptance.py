@@ -14,7 +14,7 @@ from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
 from convswap.pipeline.baseline import fold
-from convswap.pipeline.int8_parity import check_int8
+from convswap.pipeline.narrow_parity import check_narrow
 from convswap.pipeline.parity import check_parity, distance, parity_inputs
 from convswap.pipeline.planning import ModelPlan
 from convswap.pipeline.precision import fake_quantizer_advice
@@ -89,7 +89,7 @@ def rewrite_and_check(
         )
     if planned.quantized and all(parity.passed for parity in parities):
         fast = as_planned()
-        parities = [check_int8(fast, *each) for each in zip(examples, parities, strict=True)]
+        parities = [check_narrow(fast, *each) for each in zip(examples, parities, strict=True)]
     progress("Checking parity", len(examples), len(examples))
     if failed := next((parity for parity in parities if not parity.passed), None):
         failure = (

@@ -12,11 +12,11 @@ from torch import nn
 
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import with_lazy_setup
-from convswap.frontend.module.wrapper import OptimizedModel, int8_layers, plain_copy, report_of
+from convswap.frontend.module.wrapper import OptimizedModel, narrow_layers, plain_copy, report_of
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.inventory import conv_calls
 from convswap.pipeline.planning import Preferences
-from convswap.pipeline.precision import check_precision
+from convswap.pipeline.precision import check_precision, worth_trying
 from convswap.pipeline.replanning import replanned
 from convswap.pipeline.swap import plain_torch, swap_convolutions
 from convswap.report.public import Report
@@ -26,7 +26,7 @@ from convswap.support.progress import Progress, silent
 
 _EARLIER_STEPS = (
     "The model had been pruned or quantised before. Every figure here is against its weights as "
-    "they are now, in float32, and no earlier int8 layer was kept: give precision for that."
+    "they are now, in float32, and no earlier narrow layer was kept: give precision for that."
 )
 
 
@@ -62,23 +62,24 @@ def optimize(
     valid, and `rules` a rule file. `progress` is True for bars, or a function of the stage, the
     steps done and their total.
 
-    The result is exact unless a lossy option is given: `precision="int8"`, `prune`, `pattern` or
+    The result is exact unless a lossy option is given: `precision`, `prune`, `pattern` or
     `max_drop`, which go with the arguments from `calibration` to `evaluate`; or FFT's
     `compress_rate` and `preserve_energy`. Its `report` says what was chosen, and what that gained
-    and cost.
+    and cost. `precision` is "int8", "bfloat16", "float16" on CUDA, or "auto" for the fastest of
+    them that stays close.
     """
     fft = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
     preferences = Preferences.checked(rules, force, **fft, next_power2=next_power2)
     prunes = not (prune is None and pattern is None and max_drop is None)
     if not prunes and precision is None and (calibration is not None or keep):
         raise InputError(
-            "calibration and keep apply to pruning and int8: "
+            "calibration and keep apply to the lossy modes: "
             "give prune, pattern, max_drop or precision"
         )
     if prune_layers and not prunes:
         raise InputError("prune_layers applies to pruning: give prune, pattern or max_drop")
     if precision is not None and (compress_rate, preserve_energy) != (None, None):
-        raise InputError("int8 has no FFT: give precision or the lossy FFT options, not both")
+        raise InputError(f"{precision} has no FFT: give precision or the lossy FFT options")
     given = model
     with plain_torch(), _reporter(progress) as reporter:
         model = plain_copy(given)
@@ -98,22 +99,25 @@ def optimize(
             options["prune_layers"] = prune_layers
         earlier = [each for each in given.modules() if _has_lossy_weights(each)]
         if precision is not None:
-            from convswap.pipeline.int8 import optimize_int8
+            from convswap.pipeline.narrow import optimize_narrow
 
-            fast = optimize_int8(model, examples, preferences, options | {"precision": precision})
+            fast = optimize_narrow(model, examples, preferences, options | {"precision": precision})
         elif prunes or eval_data is not None or evaluate is not None:
             from convswap.pipeline.pruning import optimize_pruned
 
             fast = optimize_pruned(model, examples, preferences, options)
         elif earlier and isinstance(given, OptimizedModel) and not given.report.weights_changed:
             return replanned(
-                model, examples, preferences, reporter, int8_layers(given), given.report
+                model, examples, preferences, reporter, narrow_layers(given), given.report
             )
         else:
             fast = swap_convolutions(model, examples, preferences, reporter, calls=calls)
             starts = [(step, model) for step in report_of(fast).fft_steps()]
             steps = measure_gains(fast, starts, example, preferences, reporter)
-            fast.report = replace(report_of(fast), steps=steps)
+            report = report_of(fast)
+            plain = not steps and not report.kept_original and report.environment.dtype == "float32"
+            suggestion = worth_trying(example.image.device) if plain else ""
+            fast.report = replace(report, steps=steps, suggestion=suggestion)
     if earlier:
         fast.report = replace(report_of(fast), warnings=(*report_of(fast).warnings, _EARLIER_STEPS))
     return fast

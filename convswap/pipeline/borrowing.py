@@ -12,22 +12,22 @@ from convswap.compress.analysis.examiner import Run
 from convswap.compress.data.batches import Batch
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import assemble, plain_copy
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import RegionPlan
-from convswap.ir.quantization import QuantizedLayer
 from convswap.pipeline.swap import PlannedModel, by_every_name
-from convswap.runtime.notices import Notices
+from convswap.runtime.notices import Silence
 from convswap.runtime.runner import building_at_once, clamping
 
 _MOST_SIZES_BUILT = 4  # further ones run as unplanned sizes do
 
 
 def on_borrowed_plan(
-    model: nn.Module, quantized: Mapping[str, QuantizedLayer], lender: PlannedModel
+    model: nn.Module, quantized: Mapping[str, NarrowLayer], lender: PlannedModel
 ) -> nn.Module:
     """A copy of `model`, of its own class, that shares its weights and gives no warnings."""
     twin = plain_copy(model, share_parameters=True)
     plans = _plans(lender, by_every_name(model, quantized))
-    assemble(twin, lender.captured.traces, plans, lender.examples[0], notices=_Silence())
+    assemble(twin, lender.captured.traces, plans, lender.examples[0], notices=Silence())
     return twin
 
 
@@ -46,15 +46,10 @@ def as_served(native: nn.Module) -> Run:
     return run
 
 
-class _Silence(Notices):
-    def give(self, kind: str, message: str, category: type[Warning] = RuntimeWarning) -> None:
-        """The model that is returned gives its own."""
-
-
-def _plans(lender: PlannedModel, quantized: Mapping[str, QuantizedLayer]) -> list[Plans]:
+def _plans(lender: PlannedModel, quantized: Mapping[str, NarrowLayer]) -> list[Plans]:
     def own(plan: RegionPlan, trace: int, index: int) -> RegionPlan:
         region = lender.inventory.sites[trace, index].region
-        return replace(plan, quantized=region.int8_layers(quantized))
+        return replace(plan, quantized=region.narrow_layers(quantized))
 
     return [
         [[own(plan, trace, index) for plan in sizes] for index, sizes in enumerate(regions)]

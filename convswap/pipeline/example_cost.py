@@ -1,4 +1,4 @@
-"""What int8 costs on the caller's own example, which shows whether calibration was on its like."""
+"""The cost on the caller's own example, which shows whether calibration was on its like."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ _MOST_ERROR, _MOST_ERROR_RATIO = 0.3, 3.0  # the second is to that on calibratio
 _MOST_SCALE_RATIO = 4.0
 
 
-def example_cost(job: CompressionJob, native: nn.Module) -> tuple[float | None, str]:
+def example_cost(
+    job: CompressionJob, native: nn.Module, *, ranged: bool
+) -> tuple[float | None, str]:
     """The error on the example, and any mismatch with the calibration data, in words.
 
-    `native` is the int8 model on its kernels.
+    `native` is the model on its kernels. Unless it is `ranged`, as int8 is, any scale suits it.
     """
     example, usual = job.signature.example, job.calibration.checks[0]()
     if example.noise:
@@ -34,6 +36,8 @@ def example_cost(job: CompressionJob, native: nn.Module) -> tuple[float | None, 
         spread.add(len(batch), outputs(job.original, batch), actual)
         return spread.relative_error()
 
+    if not ranged:
+        return error(example, outputs(native, example)), ""
     with clamping():
         clamped = outputs(native, example)
         like_example = next(usual.split(len(example))) if job.signature.any_batch else usual

@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from weakref import WeakKeyDictionary
+from typing import Any
 
+import torch
 from torch import nn
 
-from convswap.compress.analysis.examiner import Run
 from convswap.compress.analysis.judges import UNCHANGED, Judge, Verdict, within
 from convswap.compress.analysis.stopwatch import LayerSeconds
-from convswap.compress.analysis.summary import Accuracy, OutputChange
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune.costs import int8_costs
 from convswap.compress.quantize.observation import Observation
@@ -24,13 +23,13 @@ from convswap.compress.quantize.quantizer import (
     candidates,
 )
 from convswap.ir.filters import to_filters
-from convswap.kernels.cpu.int8.ellr import sparse_span, sparse_step_cost
+from convswap.ir.quantization import QuantizedLayer
+from convswap.kernels.cpu.narrow.ellr import sparse_span, sparse_step_cost
+from convswap.pipeline.half import half_layers, weights_named, within_error
 from convswap.pipeline.optimiser import Optimiser
 from convswap.pipeline.precision import UNTRAINED
 from convswap.pipeline.stopwatch import PipelineStopwatch
-from convswap.pipeline.storage import needing_wide_maps, weights_named
 from convswap.pipeline.swap import PlannedModel
-from convswap.runtime.runner import building_at_once, clamping
 
 _STORAGE_SHARE = 1 / 3  # of int8's error, that maps in bfloat16 may cause: together, 5% more
 IN_PYTORCH = "it runs in PyTorch, or not at all"
@@ -42,8 +41,8 @@ _BOLDER_ERRORS = (0.3, 0.45, 0.7)  # that the user's own limit may turn out to a
 
 class Int8Step:
     def __init__(self, job: CompressionJob, optimiser: Optimiser, original: PlannedModel) -> None:
-        self._job, self._optimiser = job, optimiser
-        self._original, self._exemptions = original, _exemptions(job, original)
+        self._simulate, self._simulated = optimiser.simulate, optimiser.simulated
+        self._job, self._original, self._exemptions = job, original, exemptions(job, original)
         self._wide_maps: dict[str, bool] = {}  # for each layer that has been in int8
         self._stopwatch = PipelineStopwatch(optimiser)
         self.kernels, self.unpruned = int8_costs(sparse_span(), sparse_step_cost()), UNCHANGED
@@ -52,7 +51,6 @@ class Int8Step:
         self._seen: Observation | None = None  # by the latest walk, until it is used
         self._quantizer: Quantizer | None = None
         self._unpruned: QuantizedModel | None = None
-        self._simulated: WeakKeyDictionary[nn.Module, QuantizedModel] = WeakKeyDictionary()
         self._confirmed: tuple[QuantizedModel, Verdict] | None = None
 
     def fit_unpruned(self, judge: Judge) -> bool:
@@ -102,18 +100,16 @@ class Int8Step:
         """After a search, the very model that it confirmed."""
         return self._confirmed[0] if self._confirmed else self._quantize(pruned)
 
-    def assess(
-        self, quantized: QuantizedModel, native: nn.Module
-    ) -> tuple[OutputChange, Accuracy | None]:
-        """`native` is a copy of it on the kernels that are returned."""
-        with building_at_once(), clamping(False):
-            return self._job.assess(self._simulate(quantized), native=native)
-
-    def run(self, model: nn.Module) -> Run:
-        """In generated code, whether `model` is one of this step's simulations or a float one."""
-        if quantized := self._simulated.get(model):
-            return self._optimiser.run_quantized(quantized.model, quantized.layers, model)
-        return self._optimiser.run(model)
+    def with_half_rest(self, quantized: QuantizedModel) -> QuantizedModel:
+        """With bfloat16 in the layers that are too sensitive for int8, if they can bear it."""
+        sensitive = [name for name, why in quantized.exemptions.items() if why == SENSITIVE]
+        if not sensitive or self._quantizer is None:
+            return quantized
+        layers = {**quantized.layers, **half_layers(self._original, sensitive, torch.bfloat16)}
+        allowed = _STORAGE_SHARE * max(quantized.error, MOST_ERROR / 2)
+        return quantized.with_layers(
+            within_error(self._original, layers, self._quantizer.probes, allowed)
+        )
 
     def __call__(self, pruned: nn.Module) -> nn.Module:
         known = self._unpruned if pruned is self._job.original else None
@@ -128,6 +124,7 @@ class Int8Step:
         assert self._unpruned is not None
         layers = {}
         for name, layer in self._unpruned.layers.items():
+            assert isinstance(layer, QuantizedLayer)
             weight, rounded = model.get_parameter(name), self._unpruned.model.get_parameter(name)
             whole, _ = layer.integers(to_filters(rounded, layer.phases))
             integers = whole * (to_filters(weight, layer.phases) != 0)
@@ -138,10 +135,6 @@ class Int8Step:
     def models(self, models: Sequence[nn.Module]) -> list[float]:
         quantized = [self._simulated[model] for model in models]
         return self._stopwatch.models([q.model for q in quantized], [q.layers for q in quantized])
-
-    def _simulate(self, quantized: QuantizedModel) -> nn.Module:
-        self._simulated[simulation := quantized.simulation()] = quantized
-        return simulation
 
     def _quantize(self, model: nn.Module, most_error: float | None = None) -> QuantizedModel:
         start = time.perf_counter()
@@ -158,14 +151,16 @@ class Int8Step:
             quantized = self._quantizer.quantize(most_error or self._most_error)
             if not quantized.layers.keys() <= self._wide_maps.keys():
                 allowed, probes = _STORAGE_SHARE * quantized.error, self._quantizer.probes
-                wide = needing_wide_maps(self._original, quantized.layers, probes, allowed)
-                self._wide_maps = {name: name in wide for name in quantized.layers}
-            quantized = quantized.with_wide_maps({n for n, wide in self._wide_maps.items() if wide})
+                fitted = within_error(self._original, quantized.layers, probes, allowed)
+                self._wide_maps = {name: layer.wide_maps for name, layer in fitted.items()}
+            layers: dict[str, Any] = quantized.layers
+            wide = {n: replace(each, wide_maps=self._wide_maps[n]) for n, each in layers.items()}
+            quantized = replace(quantized, layers=wide)
         self.seconds = time.perf_counter() - start
         return quantized
 
 
-def _exemptions(job: CompressionJob, original: PlannedModel) -> dict[str, str]:
+def exemptions(job: CompressionJob, original: PlannedModel) -> dict[str, str]:
     """Each weight by name, with the reason to leave it in float32 if there is one."""
     model, sites = original.model, original.inventory.sites.values()
     names = (conv.weight_name for site in sites for conv in site.region.convs.values())

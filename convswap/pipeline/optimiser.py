@@ -6,20 +6,22 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from convswap.compress.analysis.examiner import Run, in_torch
+from convswap.compress.quantize.quantizer import QuantizedModel
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.pipeline.borrowing import as_served, on_borrowed_plan
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import PlannedModel, finish, prepare
 from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
 
-Quantized = Mapping[str, QuantizedLayer]
+Quantized = Mapping[str, NarrowLayer]
 
 
 class Swap:
@@ -42,6 +44,7 @@ class Optimiser:
         self.examples, self.preferences = examples, replace(preferences, options={})
         self._progress = progress
         self._swaps: list[Swap] = []
+        self.simulated: WeakKeyDictionary[nn.Module, QuantizedModel] = WeakKeyDictionary()
 
     def swap(
         self,
@@ -68,24 +71,34 @@ class Optimiser:
         except ParityError:
             return original
 
-    def run(self, model: nn.Module) -> Run:
-        """A float model's outputs, on generated kernels wherever those can give them."""
-        return self.run_quantized(model, {}, model)
+    def simulate(self, quantized: QuantizedModel) -> nn.Module:
+        """It computes the same in torch, and `run` knows what it stands for."""
+        self.simulated[simulation := quantized.simulation()] = quantized
+        return simulation
 
-    def run_quantized(self, model: nn.Module, quantized: Quantized, simulation: nn.Module) -> Run:
-        """Planning takes longer than evaluating, so an earlier model's plan serves if it can."""
-        if self.examples[0].image.is_cpu:
+    def run(self, given: nn.Module) -> Run:
+        """The outputs of a float model or a simulation, on generated kernels where possible.
+
+        Planning takes longer than evaluating, so an earlier model's plan serves if it can.
+        """
+        known = self.simulated.get(given)
+        model, layers = (known.model, known.layers) if known else (given, {})
+        if self.examples[0].image.is_cpu or layers:
             with contextlib.suppress(ParityError):
-                alike = [each for each in self._swaps if each.quantized.keys() == quantized.keys()]
+                alike = [e for e in self._swaps if _precisions(e.quantized) == _precisions(layers)]
                 own = [each for each in alike if each.planned.model is model]
                 lender = next(iter(own + alike), None) or self.swap(
-                    model, quantized, label="to evaluate it", every_size=False
+                    model, layers, label="to evaluate it", every_size=False
                 )
                 if not lender.fast.report.kept_original:
-                    return as_served(on_borrowed_plan(model, quantized, lender.planned))
-        return in_torch(simulation)
+                    return as_served(on_borrowed_plan(model, layers, lender.planned))
+        return in_torch(given)
 
     def labelled(self, label: str) -> Progress:
         if not label:
             return self._progress
         return lambda stage, done, total: self._progress(f"{stage}, {label}", done, total)
+
+
+def _precisions(layers: Quantized) -> dict[str, str]:
+    return {name: layer.precision for name, layer in layers.items()}

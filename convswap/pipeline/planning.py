@@ -9,8 +9,8 @@ from typing import Any
 
 from convswap.frontend.module.forward import Plans, RegionNode
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import LayerDecision, Tiling
-from convswap.ir.quantization import QuantizedLayer
 from convswap.kernels.registry import implementation_names
 from convswap.lowering.layers import Prebuilt
 from convswap.pipeline.inventory import RegionInventory, RegionVisit
@@ -82,7 +82,7 @@ def plan(
     inventory: RegionInventory,
     preferences: Preferences,
     progress: Progress | None,
-    quantized: Mapping[str, QuantizedLayer],
+    quantized: Mapping[str, NarrowLayer],
 ) -> ModelPlan:
     visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
     results = plan_regions(

@@ -11,7 +11,9 @@ from torch import nn
 
 from convswap.compress.analysis.layers import CONVS
 from convswap.support.errors import InputError
+from convswap.support.precisions import PRECISIONS
 from convswap.support.suggest import some_of, unknown
+from convswap.support.torch_internals import cpu_has_bfloat16
 
 UNTRAINED: ContextVar[bool] = ContextVar("untrained", default=False)
 
@@ -46,18 +48,40 @@ def fake_quantizer_advice(model: nn.Module) -> str:
     )
 
 
+def precisions_to_try(precision: str, device: torch.device) -> list[str]:
+    if precision != "auto":
+        return [precision]
+    if device.type != "cpu":
+        return ["float16", "bfloat16"]
+    return ["int8", "bfloat16"] if cpu_has_bfloat16() else ["int8"]
+
+
+def worth_trying(device: torch.device) -> str:
+    """The next mode after an exact run, in one line."""
+    if device.type != "cpu":
+        return 'precision="float16" uses the tensor cores, and needs no calibration'
+    if cpu_has_bfloat16():
+        return 'precision="bfloat16" suits this processor; "auto" also tries int8'
+    return 'precision="int8" is usually the fastest on this processor'
+
+
 def check_precision(precision: object, model: nn.Module, calibration: object) -> None:
-    if precision != "int8":
-        raise InputError(unknown("precision", str(precision), ["int8"]))
-    if isinstance(calibration, str) and calibration == "none":
-        raise InputError("int8 needs images to find each layer's range: calibration cannot be none")
+    if precision not in PRECISIONS:
+        raise InputError(unknown("precision", str(precision), PRECISIONS))
     for module in model.modules():
         if isinstance(module, (*CONVS, nn.Linear)):
-            device, dtype = module.weight.device.type, module.weight.dtype
-            if device != "cpu":
-                raise InputError(f"int8 runs only on the CPU, and this model is on {device}")
+            device, dtype = module.weight.device, module.weight.dtype
+            if precision == "int8" and device.type != "cpu":
+                raise InputError(f"int8 runs only on the CPU, and this model is on {device.type}")
+            if precision == "float16" and device.type == "cpu":
+                raise InputError('float16 runs only on CUDA: on the CPU, use "bfloat16"')
             if dtype != torch.float32:
                 raise InputError(
-                    f"int8 starts from float32 weights, and this model's are "
+                    f"{precision} starts from float32 weights, and this model's are "
                     f"{str(dtype).removeprefix('torch.')}: use model.float() or --dtype float32"
+                )
+            without_data = isinstance(calibration, str) and calibration == "none"
+            if without_data and "int8" in precisions_to_try(str(precision), device):
+                raise InputError(
+                    "int8 needs images to find each layer's range: calibration cannot be none"
                 )

@@ -9,7 +9,7 @@ from torch import nn
 
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel, report_of
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import swap_convolutions
 from convswap.report.public import Report
@@ -22,7 +22,7 @@ def replanned(
     examples: Sequence[Example],
     preferences: Preferences,
     progress: Progress,
-    quantized: Mapping[str, QuantizedLayer],
+    quantized: Mapping[str, NarrowLayer],
     earlier: Report,
 ) -> OptimizedModel:
     """`earlier` is the report on these very weights."""

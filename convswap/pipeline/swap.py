@@ -13,7 +13,7 @@ from torch import nn
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.tracer import Capture, capture
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.pipeline.acceptance import rewrite_and_check
 from convswap.pipeline.inventory import ConvCalls, RegionInventory, conv_calls
 from convswap.pipeline.planning import ModelPlan, Preferences, plan
@@ -43,7 +43,7 @@ def swap_convolutions(
     examples: Sequence[Example],
     preferences: Preferences,
     progress: Progress,
-    quantized: Mapping[str, QuantizedLayer] | None = None,
+    quantized: Mapping[str, NarrowLayer] | None = None,
     calls: ConvCalls | None = None,
 ) -> OptimizedModel:
     """The pipeline. `model` is in `eval()` mode, and the result shares its parameters.
@@ -59,7 +59,7 @@ def prepare(
     examples: Sequence[Example],
     preferences: Preferences,
     progress: Progress,
-    quantized: Mapping[str, QuantizedLayer] | None = None,
+    quantized: Mapping[str, NarrowLayer] | None = None,
 ) -> PlannedModel:
     start = time.perf_counter()
     if examples[0].image.is_cpu:
@@ -88,9 +88,7 @@ def finish(
     return checked.model
 
 
-def by_every_name(
-    model: nn.Module, quantized: Mapping[str, QuantizedLayer]
-) -> dict[str, QuantizedLayer]:
+def by_every_name(model: nn.Module, quantized: Mapping[str, NarrowLayer]) -> dict[str, NarrowLayer]:
     """A graph may know a tied weight by any of its names."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     layers = {id(weights[name]): layer for name, layer in quantized.items() if name in weights}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from convswap.compress.analysis.summary import PruningSummary
 from convswap.compress.quantize.summary import QuantizationSummary
-from convswap.report.steps import FFT, LossyStep, pruning_steps
+from convswap.report.steps import FFT, Alternative, LossyStep, pruning_steps
 from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
 
@@ -253,6 +253,8 @@ class ReportData:
     native_share: float | None = None  # of a call's time, in generated code; None on a GPU
     torch_costs: tuple[TorchCost, ...] = ()  # largest first
     weights_changed: bool = False  # since `optimize`, so that nothing has been measured on them
+    alternatives: tuple[Alternative, ...] = ()  # with `precision`, the exact model first
+    suggestion: str = ""  # after an exact run, the mode to try next
 
     @property
     def speedup(self) -> float:

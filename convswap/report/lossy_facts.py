@@ -67,6 +67,21 @@ def search_facts(summary: PruningSummary | None) -> list[Fact]:
     return [Fact("Search", text, alarming=not search.confirmed)]
 
 
+def alternative_facts(report: ReportData) -> list[Fact]:
+    """Only where there was a choice among lossy modes. The other lines tell of a single one."""
+    facts = []
+    for each in report.alternatives if len(report.alternatives) > 2 else ():
+        parts = [each.description]
+        if each.seconds is not None and each.gain is not None:
+            parts.insert(0, f"{milliseconds(each.seconds)} ms, {each.gain:.2f}x")
+        if each.accuracy:
+            parts.append(accuracy_text(each.accuracy, briefly=True))
+        elif each.change and each.change.relative_error is not None:
+            parts.append(f"outputs move by {each.change.relative_error:.1%}")
+        facts.append(Fact(f"  {each.precision}", "; ".join(parts) + " (chosen)" * each.chosen))
+    return [Fact("Modes", "timed in turns, each over the exact model"), *facts] if facts else []
+
+
 def search_rows(search: Search) -> list[tuple[str, ...]]:
     return [
         (

@@ -51,7 +51,7 @@ def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
 
 def _unmeasured(step: LossyStep) -> LossyStep:
     if step.kind == QUANTISATION:
-        return LossyStep(step.kind, "int8 only in those layers whose weights are as they were")
+        return LossyStep(step.kind, "half precision as planned, and int8 where its ranges hold")
     return LossyStep(step.kind, step.description)
 
 

@@ -37,6 +37,19 @@ class LossyStep:
         return cls(kind, description, None, change if telling else None, accuracy)
 
 
+@dataclass(frozen=True)
+class Alternative:
+    """A mode that was tried. One that came to nothing has no time."""
+
+    precision: str
+    description: str
+    seconds: float | None
+    gain: float | None  # in speed, over the exact model
+    change: OutputChange | None = None
+    accuracy: Accuracy | None = None
+    chosen: bool = False
+
+
 def pruning_steps(summary: PruningSummary | None) -> list[LossyStep]:
     """One step, or none if no weight was changed."""
     if summary is None or summary.method == "none" or not (summary.amount or summary.pattern):

@@ -10,6 +10,7 @@ from convswap.report.data import Parity, ReportData, SizeResult
 from convswap.report.facts import shapes
 from convswap.report.lossy_facts import (
     accuracy_text,
+    alternative_facts,
     is_assessed,
     search_facts,
     step_cost,
@@ -46,10 +47,10 @@ def verdict(report: ReportData) -> list[Fact]:
         facts += _cost(step, report)
     if accuracy := _accuracy_without_a_step(report):
         facts.append(Fact("Accuracy", f"with no pruning, {accuracy_text(accuracy)}"))
-    facts += [*search_facts(report.pruning), _parity(report)]
+    facts += [*search_facts(report.pruning), *alternative_facts(report), _parity(report)]
     if report.native_share is not None:
         facts.append(Fact("Native", f"{report.native_share:.0%} of the time is in generated code"))
-    return facts
+    return facts + [Fact("Try next", report.suggestion)] * bool(report.suggestion)
 
 
 def _gain(step: LossyStep, report: ReportData) -> str:
@@ -58,8 +59,9 @@ def _gain(step: LossyStep, report: ReportData) -> str:
     if not (precision := _precision(step, report)):
         return f"adds {step.gain:.2f}x"
     points = report.pruning.search.points if report.pruning and report.pruning.search else ()
-    in_int8 = next((f"{point.speedup:.2f}x" for point in points if point.chosen), "not measured")
-    return f"adds {step.gain:.2f}x{precision} (in int8: {in_int8})"
+    chosen = next((each.precision for each in report.alternatives if each.chosen), "int8")
+    gains = (f"{point.speedup:.2f}x" for point in points if point.chosen and chosen == "int8")
+    return f"adds {step.gain:.2f}x{precision} (in {chosen}: {next(gains, 'not measured')})"
 
 
 def _precision(step: LossyStep, report: ReportData) -> str:

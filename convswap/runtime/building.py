@@ -13,8 +13,9 @@ from torch import Tensor
 
 from convswap.codegen.kernel import PackedKernel, compiling_ahead
 from convswap.codegen.target import Target
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import RegionPlan
-from convswap.ir.quantization import Quantization, QuantizedLayer
+from convswap.ir.quantization import Quantization
 from convswap.ir.spec import Shape
 from convswap.kernels.base import Built, Step
 from convswap.kernels.cpu import any_size
@@ -52,7 +53,7 @@ class Blueprint:
 
     region: Region
     plan: RegionPlan
-    quantized: Mapping[int, QuantizedLayer]
+    quantized: Mapping[int, NarrowLayer]
     dtype: torch.dtype
     device: torch.device
 
@@ -127,7 +128,9 @@ class Blueprint:
         for value, at_size in layers.items():
             step = at_size(convs[value].spec(shapes[convs[value].inputs[0]], self.dtype, "cpu"))
             layer = self.quantized.get(value)
-            steps[value] = partial(_on_rounded, step, layer.input) if layer else step
+            steps[value] = (
+                partial(_on_rounded, step, layer.input) if layer and layer.input else step
+            )
         executable = Executable(flow, steps, target, in_torch=flow.operations)
         names = dict.fromkeys(steps, GENERAL)
         return Ready(shapes, executable, Schedule(), names, self.dtype, self.device)

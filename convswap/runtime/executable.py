@@ -41,6 +41,7 @@ class Executable:
         store: ConstantStore | None = None,
     ) -> None:
         self.flow = flow
+        self.clips = any(layer.input for layer in flow.quantized.values())
         self._default_pass = images_in_cache(flow, target)
         inputs = range(flow.region.input_count)
         self._replay = Replay([(flow.batch, *flow.types[value].shape) for value in inputs])

@@ -41,3 +41,10 @@ class Notices:
             "inputs are scaled as the calibration data was, and time the model on real images "
             "rather than on torch.randn or zeros.",
         )
+
+
+class Silence(Notices):
+    """For a copy that is only measured. The model that is returned gives its own warnings."""
+
+    def give(self, kind: str, message: str, category: type[Warning] = RuntimeWarning) -> None:
+        pass

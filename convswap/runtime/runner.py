@@ -132,7 +132,7 @@ class RegionRunner:
         self, ready: Ready, inputs: Sequence[Tensor], channels_last: bool
     ) -> tuple[Tensor, ...]:
         executable = ready.executable
-        counters = array("q", bytes(8 * len(inputs[0]))) if executable.flow.quantized else None
+        counters = array("q", bytes(8 * len(inputs[0]))) if executable.clips else None
         with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             outputs = executable(inputs, ready.schedule, counters=counters)
             if counters and max(counters) >= CLIPPING_LIMIT and not _CLAMPING.get():
@@ -227,7 +227,8 @@ class RegionRunner:
             sample, _ = next(iter(convs.values())).weights()
             just_built = {value for value, _ in self._prebuilt.get(number, ())}
             on_grid = still_quantized(self.region, plan, just_built)
-            quantized = {v: layer for v, layer in on_grid.items() if v not in self._uncalibrated}
+            lost = self._uncalibrated
+            quantized = {v: each for v, each in on_grid.items() if not (each.input and v in lost)}
             if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
                 self._notices.in_float32(moved)
             self._blueprints[number] = Blueprint(

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from convswap.codegen.target import Target
 from convswap.ir.activations import IDENTITY
-from convswap.ir.spec import ConvSpec, Int8Call
+from convswap.ir.spec import ConvSpec, NarrowCall
 from convswap.ir.types import ValueType
 from convswap.kernels.base import Built, Step
+from convswap.kernels.registry import in_dtype
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.lower import has_kernel
 from convswap.ops.base import Operation
@@ -25,6 +26,7 @@ from convswap.support import gpu
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 _DOUBLE_TOLERANCE = 1e-10
+_BFLOAT16_TOLERANCE = 2**-6  # Winograd rounds transformed operands, and so differently
 # Random values repeat after this many: a prime, so that no stride of a map lines up with it.
 _PERIOD = 262_139
 
@@ -33,14 +35,15 @@ class Probe:
     """Signed random inputs for one layer, with the answer that is expected of it."""
 
     def __init__(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None) -> None:
+        weight, bias = in_dtype(spec, weight, bias)
         # Outputs near 1 exercise every part of an activation, and cannot overflow in float16.
         rows = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
         gain = rows.norm(dim=1).max().nan_to_num(1, 1).item()
         x = random_tensor(spec.in_shape, spec, 1 / min(max(gain, 1e-3), 1e3))
         self.inputs = [x, *([random_tensor(spec.out_shape, spec)] if spec.residual else [])]
-        self._output = spec.int8 and spec.int8.output
-        if spec.int8:
-            x, *_ = self.inputs = _as_int8_sees(spec.int8, self.inputs)
+        self._output = spec.narrow and spec.narrow.output
+        if spec.narrow:
+            x, *_ = self.inputs = _as_stored(spec.narrow, self.inputs)
 
         linear = replace(spec, activation=IDENTITY)
         summed = linear.reference(x, weight, bias, *self.inputs[1:])
@@ -49,6 +52,8 @@ class Probe:
         sums_scale, scale = _largest(summed), _largest(self._expected)
         self._scale = max(sums_scale, scale)
         self.tolerance = _DOUBLE_TOLERANCE if spec.dtype == torch.float64 else LAYER_TOLERANCE
+        if spec.operands == "bfloat16":
+            self.tolerance = _BFLOAT16_TOLERANCE
         if tf32 := gpu.uses_tf32(spec.dtype, spec.device):
             # cuDNN may pass over TF32 on a layer where a candidate takes it up.
             self.tolerance = gpu.TF32_EPSILON
@@ -117,8 +122,10 @@ def operation_error(operation: Operation, step: NativeStep, maps: Sequence[Tenso
     return scaled_error(actual, expected)
 
 
-def _as_int8_sees(call: Int8Call, inputs: list[Tensor]) -> list[Tensor]:
-    """Mostly a fraction of each channel's range, as real values are, and a few beyond it."""
+def _as_stored(call: NarrowCall, inputs: list[Tensor]) -> list[Tensor]:
+    """For int8, mostly a fraction of each channel's range, as real values are, and a few beyond."""
+    if call.layer.input is None:
+        return [t.decode(t.encode(x)) for t, x in zip(call.inputs, inputs, strict=True)]
     gain, unit = call.layer.input.gain[:, None, None], inputs[0] / inputs[0].abs().max()
     spread = [(40 * unit + 260 * unit**63) / gain, *inputs[1:]]
     x, *residual = (t.decode(t.encode(each)) for t, each in zip(call.inputs, spread, strict=True))

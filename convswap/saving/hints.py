@@ -14,8 +14,8 @@ from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import Choice, RegionPlan
-from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.ops.conv import Conv
 from convswap.ops.region import Region
@@ -83,7 +83,7 @@ def plans_for(
     trace: Trace,
     module: nn.Module,
     hints: Sequence[RegionHint],
-    quantized: Mapping[str, QuantizedLayer],
+    quantized: Mapping[str, NarrowLayer],
 ) -> Plans:
     """No plans, which leave the graph as it was traced, if the file has none for this module."""
     own = [hint for hint in hints if hint.module == trace.path]
@@ -96,11 +96,11 @@ def plans_for(
     return plans
 
 
-def _int8_in(region: Region, quantized: Mapping[str, QuantizedLayer]) -> dict[int, QuantizedLayer]:
-    layers, convs = region.int8_layers(quantized), region.convs
+def _int8_in(region: Region, quantized: Mapping[str, NarrowLayer]) -> dict[int, NarrowLayer]:
+    layers, convs = region.narrow_layers(quantized), region.convs
     for value, layer in layers.items():
         conv = convs[value]
-        if len(layer.input.gain) != conv.weight_shape[1] * conv.groups:
+        if layer.input and len(layer.input.gain) != conv.weight_shape[1] * conv.groups:
             raise InputError(f"the gains of {conv.name[:80]!r} do not fit its input channels")
     return layers
 

@@ -42,7 +42,7 @@ def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tenso
         if (part := stored.get(key + ending)) is None or part.dtype != dtype:
             raise InputError(f"its {ending[1:]}s are missing")
     step, gain, zero = (stored[key + ending].to(torch.float32, copy=True) for ending in _PARTS)
-    phases = _phases(transposed, whole) if transposed else None
+    phases = checked_phases(transposed, whole) if transposed else None
     shape = phases.filter_shape(whole.shape) if phases else to_filters(whole).shape
     if step.shape != shape[:1] or not (step >= 0).all():
         raise InputError("it needs one step for each output channel, from 0 up")
@@ -65,7 +65,7 @@ def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tenso
     return weight.view(whole.shape).detach(), replace(layer, wide_maps=entry.wide_maps)
 
 
-def _phases(transposed: Transposed, whole: Tensor) -> Phases:
+def checked_phases(transposed: Transposed, whole: Tensor) -> Phases:
     sane = all(0 < each < _LARGEST_SETTING for each in (*transposed.stride, *transposed.dilation))
     if (
         not sane

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from convswap.codegen.target import host_target
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import capture, run_or_explain, with_lazy_setup
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
-from convswap.ir.quantization import QuantizedLayer
-from convswap.pipeline.int8_parity import compare_regions
+from convswap.ir.narrow import HalfLayer, NarrowLayer
+from convswap.pipeline.narrow_parity import compare_regions
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.replanning import replanned
 from convswap.pipeline.reporting import environment
@@ -60,16 +61,14 @@ def load(
         tensors = found.tensors()
         loaded, quantized = weights.unpack(manifest.weights, tensors)
         model, call = _restore(manifest, loaded, tensors, model)
-        quantized = by_every_name(model, quantized)
-        if quantized and not call.image.is_cpu:
-            raise InputError("it has int8 layers, which run only on the CPU")
+        here = environment(call.image.dtype, call.image.device)
+        quantized = _runnable(by_every_name(model, quantized), report.environment, here)
         if retune:
             probe.check(model, call, manifest.probe, tensors)
             return _retuned(model, list(map(call.resized, shapes)), manifest, report, quantized)
         fast, replaced = _planned(model, call, manifest, tensors, quantized)
     if call.image.is_cpu:
         warn_of_quota()
-    here = environment(call.image.dtype, call.image.device)
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
     fast.report = replace(report, notes=(*report.notes, *notes))
     for note in notes:
@@ -117,12 +116,27 @@ def _restore(
     return with_lazy_setup(model, call), call
 
 
+def _runnable(
+    layers: Mapping[str, NarrowLayer], saved: Environment, here: Environment
+) -> dict[str, NarrowLayer]:
+    """Half-precision layers have their float32 weights, and use those where they would be slow."""
+    on_cpu = here.device == "cpu"
+    if not on_cpu and any(layer.input for layer in layers.values()):
+        raise InputError("it has int8 layers, which run only on the CPU")
+    pays = host_target().has_bfloat16 or saved.hardware == here.hardware
+    return {
+        name: replace(layer, planar=not on_cpu) if isinstance(layer, HalfLayer) else layer
+        for name, layer in layers.items()
+        if layer.input or not on_cpu or (pays and layer.element == torch.bfloat16)
+    }
+
+
 def _planned(
     model: nn.Module,
     call: Example,
     manifest: schema.Manifest,
     tensors: dict[str, Tensor],
-    quantized: Mapping[str, QuantizedLayer],
+    quantized: Mapping[str, NarrowLayer],
 ) -> tuple[OptimizedModel, int]:
     """The model on its saved plan, and how many of its layers could not follow that."""
     traces = capture(model, call).traces
@@ -137,7 +151,7 @@ def _planned(
     fast = checked if twin is None else assemble(model, traces, plans, call)
     if quantized and not (found := compare_regions(fast, call)).passed:
         raise ParityError(
-            f"its int8 layers are off by {found.largest:.1e} here, and {found.bound:.1e} is allowed"
+            f"narrow layers are off by {found.largest:.1e} here, and {found.bound:.1e} is allowed"
         )
     with trial(fast):
         ran = call.run(partial(implementations, fast))
@@ -178,7 +192,7 @@ def _retuned(
     examples: list[Example],
     manifest: schema.Manifest,
     saved: Report,
-    quantized: Mapping[str, QuantizedLayer],
+    quantized: Mapping[str, NarrowLayer],
 ) -> OptimizedModel:
     lossy: dict[str, Any] = {}
     for hint in manifest.plan:

@@ -29,6 +29,7 @@ class Weight:
     transposed: Transposed | None = None  # for the integers of such a convolution
     most_clipping: float = 1.0
     wide_maps: bool = False
+    half: str = ""  # "bfloat16" or "float16", if its layer runs in that
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from convswap.frontend.capture.state import derived_weights
+from convswap.ir.narrow import HalfLayer, NarrowLayer
 from convswap.ir.quantization import QuantizedLayer
 from convswap.saving import integers
 from convswap.saving.arguments import DTYPES
@@ -40,7 +41,7 @@ def _held(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def pack(
-    model: nn.Module, quantized: Mapping[str, QuantizedLayer], caches: Container[str] = ()
+    model: nn.Module, quantized: Mapping[str, NarrowLayer], caches: Container[str] = ()
 ) -> tuple[tuple[Weight, ...], dict[str, Tensor]]:
     """`caches` are left out, since the keys that go with them are no tensors."""
     weights: dict[tuple[int, str], Weight] = {}
@@ -56,7 +57,8 @@ def pack(
             raise InputError(f"{name} is not a plain dense tensor")
         if tensor.dtype not in DTYPES.values():
             raise InputError(f"{name} is {tensor.dtype}, which a file cannot hold")
-        found = integers.split(tensor, quantized[name]) if name in quantized else None
+        layer = quantized.get(name)
+        found = integers.split(tensor, layer) if isinstance(layer, QuantizedLayer) else None
         dense, scales = found or (tensor.detach(), {})
         encoding, parts = _encoded(
             dense.to("cpu", memory_format=torch.contiguous_format, copy=True), bool(scales)
@@ -66,12 +68,12 @@ def pack(
         weight = Weight(
             (name,), role, tuple(tensor.shape), encoding, tensor.requires_grad, bool(scales)
         )
-        if scales:
-            layer = quantized[name]
+        if layer and (scales or not layer.input):
             weight = replace(
                 weight,
                 transposed=Transposed(**vars(layer.phases)) if layer.phases else None,
-                most_clipping=layer.input.most_clipping,
+                most_clipping=layer.input.most_clipping if layer.input else 1.0,
+                half="" if layer.input else layer.precision,
                 wide_maps=layer.wide_maps,
             )
         weights[id(tensor), role] = weight
@@ -104,23 +106,32 @@ def _pack_bits(bits: Tensor) -> Tensor:
 
 def unpack(
     weights: Sequence[Weight], stored: dict[str, Tensor]
-) -> tuple[WeightTensors, dict[str, QuantizedLayer]]:
-    """With the int8 layers, by each name of their weight."""
+) -> tuple[WeightTensors, dict[str, NarrowLayer]]:
+    """With the narrow layers, by each name of their weight."""
     names = [name for weight in weights for name in weight.names]
     if len(set(names)) != len(names) or not all(weight.names for weight in weights):
         raise InputError("its weights do not have distinct names")
     loaded: WeightTensors = []
-    layers: dict[str, QuantizedLayer] = {}
+    layers: dict[str, NarrowLayer] = {}
     for weight in weights:
         try:
             tensor = _unpack(weight, stored)
             if weight.quantized:
                 tensor, layer = integers.join(tensor, weight, stored)
                 layers |= dict.fromkeys(weight.names, layer)
+            elif weight.half:
+                layers |= dict.fromkeys(weight.names, _half_layer(weight, tensor))
             loaded.append((weight, tensor))
         except InputError as error:
             raise InputError(f"the weight {weight.names[0][:80]!r} is malformed: {error}") from None
     return loaded, layers
+
+
+def _half_layer(weight: Weight, tensor: Tensor) -> HalfLayer:
+    if weight.half not in ("bfloat16", "float16") or tensor.dtype != torch.float32:
+        raise InputError("it is not that of a half-precision layer")
+    phases = integers.checked_phases(weight.transposed, tensor) if weight.transposed else None
+    return HalfLayer(DTYPES[weight.half], phases, weight.wide_maps)
 
 
 def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:

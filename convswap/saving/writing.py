@@ -18,7 +18,7 @@ from convswap.frontend.module.wrapper import (
     check_weights,
     example_of,
     graphs_of,
-    int8_layers,
+    narrow_layers,
     plain_copy,
 )
 from convswap.pipeline.swap import by_every_name, plain_torch
@@ -67,17 +67,17 @@ def write(fast: nn.Module, path: Path) -> str:
 
 def _version_for(weight: schema.Weight) -> int:
     """The lowest that can hold it, so that as many releases as possible open the file."""
+    if weight.wide_maps or weight.half:
+        return container.VERSION
     if not weight.quantized:
         return container.FLOAT_VERSION
-    if weight.wide_maps:
-        return container.VERSION
     plain = weight.transposed is None and len(weight.shape) < 5
     return container.INT8_VERSION if plain else container.ANY_CONV_VERSION
 
 
 def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
-    quantized = by_every_name(model, int8_layers(fast))
+    quantized = by_every_name(model, narrow_layers(fast))
     caches = [name for each in graphs_of(fast) for name in each.trace.caches]
     saved_weights, tensors = weights.pack(model, quantized, caches)
     shapes, device = _current_call(fast, report.environment)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,9 +46,10 @@ _X86 = {
     "avx512bw": _X86Feature("AVX-512BW", 7, 0, _EBX, 30, _ZMM),
     "avx512vl": _X86Feature("AVX-512VL", 7, 0, _EBX, 31, _ZMM),
     "avx512vnni": _X86Feature("AVX-512 VNNI", 7, 0, _ECX, 11, _ZMM),
+    "avx512bf16": _X86Feature("AVX-512 BF16", 7, 1, _EAX, 5, _ZMM),
 }
 _ARM = {"neon": ("NEON", 1), "dotprod": ("NEON dot products", 20)}  # bits of AT_HWCAP
-_FOR_BYTES = ("avxvnni", "avx512vnni", "dotprod")
+_ONLY_FOR = {"avxvnni": "int8", "avx512vnni": "int8", "dotprod": "int8", "avx512bf16": "bfloat16"}
 
 # As bytes, since llvmlite can assemble only for the machine that it runs on.
 _CPUID_CODE = bytes.fromhex(
@@ -76,12 +78,13 @@ def chosen_target(name: str | None) -> Target:
     return host
 
 
-def checkable(target: Target, *, int8: bool) -> Target:
+def checkable(target: Target, precisions: Container[str]) -> Target:
     """`target` with only instructions that are checked for, and that the model can have use of.
 
     Its `cpu` then only says what to tune for.
     """
-    known = [name for name in (_X86 if target.x86 else _ARM) if int8 or name not in _FOR_BYTES]
+    names = _X86 if target.x86 else _ARM
+    known = [name for name in names if name not in _ONLY_FOR or _ONLY_FOR[name] in precisions]
     if target.lanes == 16 and "avxvnni" in known:  # it is for vectors of 256 bits
         known.remove("avxvnni")
     features = ",".join(f"+{name}" for name in known if target.has(name))

@@ -72,11 +72,11 @@ class Layer:
                 self._proposals = {"torch": {}, wanted: options(wanted)}
             else:
                 self._untimed[wanted], self._note = refusal, f"{wanted} declined: {refusal}"
-        if self.spec.int8:
-            self._propose_int8()
+        if self.spec.narrow:
+            self._propose_narrow()
 
-    def _propose_int8(self) -> None:
-        """torch only simulates int8, so it is no rival. Dense kernels take any sparsity."""
+    def _propose_narrow(self) -> None:
+        """torch only simulates narrow operands, so it is no rival. Dense kernels take any zeros."""
         if self._required is None:
             for name in ("shift", "depthwise"):
                 if not self._kernels_accept():

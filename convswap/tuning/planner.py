@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from convswap.codegen.target import host_target
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import LayerDecision, RegionPlan, Tiling
-from convswap.ir.quantization import QuantizedLayer
 from convswap.ir.spec import Shape
 from convswap.kernels.registry import implementation_names
 from convswap.lowering.dataflow import Dataflow
@@ -60,7 +60,7 @@ def plan_regions(
     force: str | None = None,
     options: Mapping[str, Tiling] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
-    quantized: Mapping[str, QuantizedLayer] | None = None,
+    quantized: Mapping[str, NarrowLayer] | None = None,
 ) -> list[PlannedRegion]:
     """`quantized` has the layers that run in int8, by the name of their weight."""
     if force is not None and force not in implementation_names():
@@ -101,9 +101,9 @@ def plan_regions(
     return results
 
 
-def _flow(call: RegionCall, quantized: Mapping[str, QuantizedLayer]) -> Dataflow:
+def _flow(call: RegionCall, quantized: Mapping[str, NarrowLayer]) -> Dataflow:
     shapes = call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes])
-    return Dataflow.of(call.region, shapes, call.region.int8_layers(quantized))
+    return Dataflow.of(call.region, shapes, call.region.narrow_layers(quantized))
 
 
 def _folding_once(region: Region) -> dict[int, Conv]:
@@ -170,10 +170,11 @@ def _decide(
     return decisions, {(value, layers[value].spec): kernels[value] for value in passed}
 
 
-def _evict_bytes(calls: Sequence[RegionCall], quantized: Container[str]) -> int:
+def _evict_bytes(calls: Sequence[RegionCall], quantized: Mapping[str, NarrowLayer]) -> int:
     """Roughly what passes through the CPU's caches between two runs of a layer."""
     weights = sum(
-        math.prod(conv.weight_shape) * (1 if conv.weight_name in quantized else call.dtype.itemsize)
+        math.prod(conv.weight_shape)
+        * (layer.element if (layer := quantized.get(conv.weight_name)) else call.dtype).itemsize
         for call in calls
         if call.device == "cpu"
         for conv in call.region.convs.values()

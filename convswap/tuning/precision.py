@@ -1,4 +1,4 @@
-"""Finds the layers that gain nothing from int8, and so need not lose accuracy to it."""
+"""Finds the layers that gain nothing from narrow operands, and so need not lose accuracy."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from collections.abc import Iterable
 
 from convswap.ir.plan import LayerDecision
 
-# A float32 layer among int8 ones also has its input and output converted, at about this rate.
+# A float32 layer among narrow ones also has its input and output converted, at about this rate.
 _CONVERTED_PER_SECOND = 4e9
 
 
-def no_faster_in_int8(
-    in_float: Iterable[LayerDecision], in_int8: Iterable[LayerDecision]
+def no_faster_when_narrow(
+    in_float: Iterable[LayerDecision], in_narrow: Iterable[LayerDecision]
 ) -> set[str]:
     """The names of their weights. Both arguments are decisions for the same calls."""
     saved: dict[str, float] = defaultdict(float)
-    for wide, narrow in zip(in_float, in_int8, strict=True):
-        if narrow.spec.int8 is None:
+    for wide, narrow in zip(in_float, in_narrow, strict=True):
+        if narrow.spec.narrow is None:
             continue
-        if narrow.seconds is None or narrow.choice.implementation == "torch":
+        if narrow.seconds is None or narrow.choice.method == "eager":
             saved[narrow.weight_name] = -float("inf")
         elif wide.seconds is not None:
-            types = (*narrow.spec.int8.inputs, narrow.spec.int8.output)
+            types = (*narrow.spec.narrow.inputs, narrow.spec.narrow.output)
             converted = narrow.spec.batch * sum(t.shape[0] * t.pixels for t in types)
             conversion = converted / _CONVERTED_PER_SECOND
             saved[narrow.weight_name] += wide.seconds + conversion - narrow.seconds

@@ -14,13 +14,14 @@ from convswap.codegen.kernel import CLIPPING_WORD
 from convswap.codegen.target import host_target
 from convswap.kernels.cpu import any_size
 from convswap.kernels.cpu.generated import Generated, distinct
-from convswap.kernels.cpu.int8 import IMPLEMENTATIONS as INT8
+from convswap.kernels.cpu.narrow import IMPLEMENTATIONS as INT8
 from convswap.kernels.registry import implementations, refusal
 from convswap.ops.registry import operators
 from convswap.runtime.verification import sample_maps
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import CASES, exact, random_layer, small_target
 from tests.cases.int8 import int8_layer
+from tests.cases.narrow import bfloat16_layer
 from tests.cases.operations import ELEMENTS, typed_examples
 
 GUARD = 64 * mmap.PAGESIZE
@@ -76,7 +77,12 @@ def steps(target):
     for implementation, case in itertools.product(INT8, CASES.values()):
         kernel = implementation(target)
         if kernel.decline(case) is None:
-            spec, weight, bias, inputs = int8_layer(case, next(elements), ELEMENTS[case.batch % 3])
+            source, result = next(elements), ELEMENTS[case.batch % 3]
+            if kernel.operands == ("int8",):
+                spec, weight, bias, inputs = int8_layer(case, source, result)
+            else:
+                source = torch.bfloat16 if source == torch.uint8 else source
+                spec, weight, bias, inputs = bfloat16_layer(case, source, result)
             step = kernel.build(spec, weight, bias, kernel.tilings(spec, 1.0)[0])
             yield spec, step, inputs, exact(spec, weight, bias, inputs)
     for spec in filter(any_size.takes, CASES.values()):
@@ -95,7 +101,8 @@ if __name__ == "__main__":
     for target in (host_target(), small_target(lanes=8, registers=16)):
         for case, step, inputs, exactly in steps(target):
             print(case, flush=True)
+            tolerance = 8e-3 if getattr(case, "operands", "") == "bfloat16" else 1e-4
             for at_end in (False, True):
                 actual = run_guarded(step, inputs, at_end)
                 expected = step.kernel.output.rounded_towards(exactly, actual)
-                assert scaled_error(actual, expected) < 1e-4
+                assert scaled_error(actual, expected) < tolerance

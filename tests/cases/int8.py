@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from convswap.ir.quantization import Quantization, QuantizedLayer, in_quads, longest_run
-from convswap.ir.spec import Int8Call
+from convswap.ir.spec import NarrowCall
 from convswap.ir.types import ValueType
 from tests.cases.operations import by_pixel
 
@@ -38,5 +38,5 @@ def int8_layer(spec, source=torch.uint8, result=torch.float32, run=16, integers=
     if spec.batch > 1:
         whole[0] = 255
     inputs = [rounding.decode(whole), torch.randn(spec.out_shape).bfloat16().float()]
-    call = Int8Call(layer, types, by_pixel(spec.out_shape[1:], result))
-    return replace(spec, int8=call), weight, torch.randn(spec.out_channels), inputs[: len(types)]
+    call = NarrowCall(layer, types, by_pixel(spec.out_shape[1:], result))
+    return replace(spec, narrow=call), weight, torch.randn(spec.out_channels), inputs[: len(types)]

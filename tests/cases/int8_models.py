@@ -1,7 +1,7 @@
 """A small model optimised in int8, whatever its timings."""
 
 import convswap
-from convswap.frontend.module.wrapper import int8_layers
+from convswap.frontend.module.wrapper import narrow_layers
 from tests.cases.pruning import images
 
 
@@ -11,4 +11,4 @@ def in_int8(model, **options):
 
 
 def int8_names(fast):
-    return {name.removesuffix(".weight") for name in int8_layers(fast)}
+    return {name.removesuffix(".weight") for name in narrow_layers(fast)}

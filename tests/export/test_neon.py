@@ -85,14 +85,18 @@ def accepted(implementation):
     return [replace(spec, activation=activation) for spec, activation in pairs]
 
 
-@pytest.mark.parametrize("implementation", [i for i in GENERATED if i.takes_floats], ids=label)
+@pytest.mark.parametrize(
+    "implementation", [i for i in GENERATED if i.operands == ("float",)], ids=label
+)
 def test_float32_convolutions(implementation, tmp_path):
     specs = enumerate(accepted(implementation))
     cases = [conv_case(implementation, i, spec, *random_layer(spec)) for i, spec in specs]
     check_kernels(tmp_path, cases, LAYER_TOLERANCE)
 
 
-@pytest.mark.parametrize("implementation", [i for i in GENERATED if i.takes_int8], ids=label)
+@pytest.mark.parametrize(
+    "implementation", [i for i in GENERATED if i.operands == ("int8",)], ids=label
+)
 def test_int8_convolutions(implementation, tmp_path):
     variants = itertools.cycle(itertools.product((16, 0), ELEMENTS, ELEMENTS))
     cases = []

@@ -69,6 +69,6 @@ def test_a_child_forked_during_a_call_can_call(folder):
 def test_avx_vnni_is_asked_for_only_where_it_is_used():
     def asked(features):
         target = Target.of("x86_64-unknown-linux-gnu", "x86-64", f"+avx2,+avxvnni{features}")
-        return requirements(checkable(target, int8=True))
+        return requirements(checkable(target, {"int8"}))
 
     assert "AVX-VNNI" in asked("") and "AVX-VNNI" not in asked(",+avx512f,+avx512vnni")

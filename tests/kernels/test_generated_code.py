@@ -41,7 +41,7 @@ def test_each_target_compiles_to_its_own_instructions(name):
     for implementation in (each for each in implementations(target) if isinstance(each, Generated)):
         specs = (CASES[case] for case in ("narrow_map", "depthwise", "linear"))
         spec = next((each for each in specs if not refusal(implementation, each)), None)
-        if implementation.takes_floats:
+        if implementation.operands == ("float",):
             weight, bias, _ = random_layer(spec)
             step = implementation.build(spec, weight, bias, implementation.tilings(spec, 0.5)[0])
             text = assembly(step.kernel.source, target)

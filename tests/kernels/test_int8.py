@@ -17,10 +17,10 @@ from convswap.codegen.target import host_target, named_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.quantization import Quantization
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.cpu.int8 import IMPLEMENTATIONS
-from convswap.kernels.cpu.int8.ellr import Int8Ellr
-from convswap.kernels.cpu.int8.shift import Int8Shift
-from convswap.kernels.cpu.int8.winograd import Int8Winograd
+from convswap.kernels.cpu.narrow import IMPLEMENTATIONS as NARROW
+from convswap.kernels.cpu.narrow.ellr import Int8Ellr
+from convswap.kernels.cpu.narrow.shift import Int8Shift
+from convswap.kernels.cpu.narrow.winograd import Int8Winograd
 from convswap.runtime.steps import build_step
 from convswap.runtime.verification import Probe
 from convswap.support.errors import InputError
@@ -42,6 +42,7 @@ TARGETS = {
         "neon": (4, 32, "signed"),
     }.items()
 }
+IMPLEMENTATIONS = [kind for kind in NARROW if kind.operands == ("int8",)]
 SQUARE = ConvSpec(2, 80, 80, (9, 10), (3, 3), padding=padded(1))
 every_kernel = pytest.mark.parametrize("kind", IMPLEMENTATIONS, ids=lambda kind: kind.__name__)
 every_kernel_and_target = pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def check(implementation, layer, tilings=slice(None)):
     expected = exact(spec, weight, bias, inputs)
     for tiling in implementation.tilings(spec, 1.0)[tilings]:
         actual = build_step(implementation, spec, weight, bias, tiling)(*inputs)
-        error = scaled_error(actual, spec.int8.output.rounded_towards(expected, actual))
+        error = scaled_error(actual, spec.narrow.output.rounded_towards(expected, actual))
         assert error < 2e-6, (spec, tiling, error)
 
 
@@ -100,7 +101,7 @@ def test_ellr_ends_each_run_of_16_bit_sums_before_it_overflows(sign, largest):
     magnitudes = torch.randint(1, largest + 1, spec.weight_shape)
     integers = sign * magnitudes * (torch.rand(spec.weight_shape) < 0.5)
     spec, weight, bias, (x,) = int8_layer(spec, integers=integers)
-    brightest = spec.int8.layer.input.decode(torch.full_like(x, 255))
+    brightest = spec.narrow.layer.input.decode(torch.full_like(x, 255))
     check(Int8Ellr(TARGETS["avx2"]), (spec, weight, bias, [brightest]), slice(1))
 
 
@@ -157,7 +158,7 @@ def test_winograd_takes_the_inputs_and_weights_that_its_transforms_enlarge_most(
     integers = (127 * signs[:, None] * signs).expand(SQUARE.weight_shape)
     spec, weight, bias, (x,) = int8_layer(SQUARE, integers=integers)
     checkers = (torch.arange(9)[:, None] // 2 + torch.arange(10) // 2) % 2 * 255.0
-    x[1:] = spec.int8.layer.input.decode(checkers.expand(1, 80, 9, 10))
+    x[1:] = spec.narrow.layer.input.decode(checkers.expand(1, 80, 9, 10))
     check(Int8Winograd(host_target()), (spec, weight, bias, [x]))
 
 
@@ -233,16 +234,16 @@ def test_each_image_counts_what_is_clipped_from_its_input_and_its_output(kind, t
     implementation = kind(TARGETS[target])
     shape = square_for(implementation, batch=3, activation=Activation(activation))
     spec, weight, bias, (x,) = int8_layer(shape, torch.float32, torch.uint8)
-    layer = replace(spec.int8.layer, input=sensitive(spec.int8.layer.input))
-    stored = spec.int8.output.quantization
+    layer = replace(spec.narrow.layer, input=sensitive(spec.narrow.layer.input))
+    stored = spec.narrow.output.quantization
     rounding = sensitive(Quantization(stored.gain * 8, stored.zero * (activation != "relu")))
-    output = replace(spec.int8.output, quantization=rounding)
-    spec = replace(spec, int8=replace(spec.int8, layer=layer, output=output))
+    output = replace(spec.narrow.output, quantization=rounding)
+    spec = replace(spec, narrow=replace(spec.narrow, layer=layer, output=output))
     x[1, :, 0, 0] += 300 / layer.input.gain
     step = build_step(implementation, spec, weight, bias, implementation.tilings(spec, 1.0)[0])
     expected = layer.input.clipping(x) + rounding.clipping(exact(spec, weight, bias, [x]).float())
     x[2, 5, 4, 4] = math.nan
     counters = array("q", [0, 0, 0])
-    step.program([spec.int8.inputs[0].encode(x)], counters=counters)
+    step.program([spec.narrow.inputs[0].encode(x)], counters=counters)
     counted = [count / CLIPPING_LIMIT for count in counters]
     assert counted[:2] == pytest.approx(expected[:2].tolist(), rel=0.01) and counted[2] >= 1

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from convswap.kernels.cpu.int8.sparse_runs import PickingSteps, in_safe_runs
+from convswap.kernels.cpu.narrow.sparse_runs import PickingSteps, in_safe_runs
 
 ROWS, SPAN, SPANS, CHUNKS = 5, 16, 7, 4
 

@@ -11,7 +11,7 @@ from torch import nn
 import convswap
 from convswap.codegen.target import host_target
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import int8_layers, noting_runs, plain_copy
+from convswap.frontend.module.wrapper import narrow_layers, noting_runs, plain_copy
 from convswap.ir.types import ValueType
 from convswap.lowering.dataflow import Dataflow
 from convswap.ops.gather import Gather
@@ -83,7 +83,7 @@ def test_only_the_ends_are_converted(forward, between):
     fast = convswap.optimize(model, data[:1], precision="int8", calibration=data, force="shift")
     with noting_runs() as runs:
         actual = fast(data[:3])
-    expected = simulation(plain_copy(fast), int8_layers(fast))(data[:3])
+    expected = simulation(plain_copy(fast), narrow_layers(fast))(data[:3])
     assert (actual - expected).norm() < 0.02 * expected.norm()
     ((node, shapes, _, _),) = runs
     flow = Dataflow.of(node.region, node.region.shapes(shapes), node.runner.plans[0].quantized)

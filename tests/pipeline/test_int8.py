@@ -11,8 +11,8 @@ from torch import nn
 
 import convswap
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import int8_layers, plain_copy
-from convswap.pipeline import int8, int8_step
+from convswap.frontend.module.wrapper import narrow_layers, plain_copy
+from convswap.pipeline import int8_step, narrow
 from convswap.pipeline.precision import untrained_weights
 from convswap.report.public import Report
 from convswap.runtime.runner import RegionRunner, clamping
@@ -35,7 +35,7 @@ def test_it_computes_in_int8_and_stays_close(optimised, launches):
     assert launches and result.dtype == torch.float32
     assert relative_error(result, model(x)) < 0.15
     # Only rounded inputs saturate.
-    bright, simulated = 50 * x, simulation(fast, int8_layers(fast))
+    bright, simulated = 50 * x, simulation(fast, narrow_layers(fast))
     with clamping():
         assert relative_error(fast(bright), simulated(bright)) < 0.05
         assert relative_error(fast(bright), plain_copy(fast)(bright)) > 0.5
@@ -98,20 +98,20 @@ def test_the_users_measure_is_of_the_returned_kernels():
 @pytest.mark.parametrize("refuted", [False, True])
 def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
     def slow(wide, narrow):
-        return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.int8}
+        return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.narrow}
 
-    monkeypatch.setattr(int8, "no_faster_in_int8", slow)
+    monkeypatch.setattr(narrow, "no_faster_when_narrow", slow)
     monkeypatch.setattr(int8.Preferences, "insist_on", lambda *_: False)
-    monkeypatch.setattr(int8, "_faster", lambda *_: refuted)
+    monkeypatch.setattr(narrow, "_faster", lambda *_: refuted)
     model = Net(blocks=1)
     fast = in_int8(model)
-    expected = {} if refuted else {int8.NO_FASTER: ["stem.0"]}
+    expected = {} if refuted else {narrow.NO_FASTER: ["stem.0"]}
     assert fast.report.quantization.float_layers() == expected
     assert torch.equal(fast.stem[0].weight, model.stem[0].weight) != refuted
 
 
 def test_the_exact_model_is_returned_if_int8_is_no_faster(monkeypatch):
-    monkeypatch.setattr(int8, "_faster", lambda *_: False)
+    monkeypatch.setattr(narrow, "_faster", lambda *_: False)
     model, x = Net(blocks=0), images(2)
     fast = in_int8(model, force=None)
     assert not fast.report.steps and not int8_names(fast)

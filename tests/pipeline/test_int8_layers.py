@@ -8,7 +8,7 @@ from torch import nn
 
 import convswap
 from convswap.compress.quantize.simulation import simulation
-from convswap.frontend.module.wrapper import int8_layers, plain_copy
+from convswap.frontend.module.wrapper import narrow_layers, plain_copy
 from convswap.ir.filters import Phases, from_filters, to_filters
 from convswap.runtime.runner import clamping
 from convswap.support.errors import InputError
@@ -57,7 +57,7 @@ def test_it_runs_in_int8_and_loads(kind, launches, tmp_path):
     actual, rounded = fast(x), plain_copy(fast)
     assert len(launches) == 1 and distance(actual, model(x)) < 0.05
     # Only the int8 kernels round their inputs.
-    simulated = simulation(rounded, int8_layers(fast))
+    simulated = simulation(rounded, narrow_layers(fast))
     assert distance(actual, simulated(x)) < distance(actual, rounded(x)) / 2
     with clamping():
         assert distance(fast(3 * x), simulated(3 * x)) < distance(fast(3 * x), rounded(3 * x)) / 10
@@ -81,7 +81,7 @@ def test_each_weight_is_in_one_filter(stride, dilation):
 def test_keep_names_them_and_pruning_passes_them_by():
     model = nn.Sequential(nn.Conv2d(8, 16, 3), *(nn.ConvTranspose2d(16, 16, 2, 2) for _ in "ab"))
     fast = in_int8(model, torch.randn(32, 8, 5, 5), keep="2", prune=0.3)
-    assert set(int8_layers(fast)) == {"0.weight", "1.weight"}
+    assert set(narrow_layers(fast)) == {"0.weight", "1.weight"}
     assert torch.equal(fast.state_dict()["2.weight"], model[2].weight)
     assert [layer.name for layer in fast.report.pruning.layers] == ["0"]
 

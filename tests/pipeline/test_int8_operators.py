@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convswap
-from convswap.frontend.module.wrapper import int8_layers
+from convswap.frontend.module.wrapper import narrow_layers
 from tests.cases.graphs import Net
 
 
@@ -37,5 +37,5 @@ def test_whole_models(forward, launches):
     with torch.no_grad():
         actual, expected = fast(data[:3]), model(data[:3])
     assert len(launches) == 1
-    assert "a.weight" in int8_layers(fast)
+    assert "a.weight" in narrow_layers(fast)
     assert 0 < (actual - expected).norm() < 0.05 * expected.norm()

@@ -19,7 +19,7 @@ from convswap.compress.quantize.observation import Observation
 from convswap.compress.quantize.quantizer import Quantizer
 from convswap.compress.quantize.rounding import WeightRounding
 from convswap.frontend.module.wrapper import implementations
-from convswap.kernels.cpu.int8.ellr import sparse_span
+from convswap.kernels.cpu.narrow.ellr import sparse_span
 from convswap.pipeline import int8_step
 from convswap.pipeline.stopwatch import PipelineStopwatch
 from tests.cases.int8_models import in_int8, int8_names

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import convswap
 from convswap.compress.job import open_job
 from convswap.compress.options import CompressionOptions
-from convswap.frontend.module.wrapper import int8_layers, plain_copy
+from convswap.frontend.module.wrapper import narrow_layers, plain_copy
 from convswap.runtime.runner import building_at_once
 from tests.cases.graphs import Net
 from tests.export.tools import binding, needs, on_linux
@@ -112,7 +112,7 @@ def test_layers_after_a_changed_weight_run_in_float32(gain):
         each.state_dict()["1.weight"].mul_(gain)
     with pytest.warns(RuntimeWarning, match="1 int8 layers in float32"):
         assert error(fast(x), model(x)) < 0.05
-    assert set(int8_layers(fast)) == set(int8_layers(copy.deepcopy(fast))) == {"0.weight"}
+    assert set(narrow_layers(fast)) == set(narrow_layers(copy.deepcopy(fast))) == {"0.weight"}
 
 
 @pytest.mark.parametrize("scale", [5, 1 / 255])
@@ -140,7 +140,7 @@ def test_a_stream_with_an_offset_is_stored_wide(offset, tmp_path):
     true_error = error(fast(x), model(x))
     assert true_error < 0.05
     assert fast.report.steps[0].change.relative_error == pytest.approx(true_error, rel=0.2)
-    assert int8_layers(fast)["a.weight"].wide_maps == bool(offset)
+    assert narrow_layers(fast)["a.weight"].wide_maps == bool(offset)
     convswap.save(fast, tmp_path / "saved")
     assert torch.equal(convswap.load(tmp_path / "saved")(x), fast(x))
 
@@ -236,7 +236,7 @@ def test_optimising_again_keeps_int8_and_its_record():
 def test_one_calibration_image_is_called_what_it_is():
     x = torch.rand(1, 3, 24, 24)
     fast = in_int8(two_layers(), x, x)
-    assert len(int8_layers(fast)) == 2 and "is one input" in fast.report.quantization.warnings[0]
+    assert len(narrow_layers(fast)) == 2 and "is one input" in fast.report.quantization.warnings[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"prune": 0.5}, {"force": None}])
@@ -262,7 +262,7 @@ def test_weights_that_forward_overwrites_are_left_alone():
     ).eval()
     x = torch.rand(24, 32, 12, 12)
     fast = in_int8(model, x[:1], x)
-    assert set(int8_layers(fast)) == {"last.weight"} and error(fast(x), model(x)) < 0.05
+    assert set(narrow_layers(fast)) == {"last.weight"} and error(fast(x), model(x)) < 0.05
     assert (
         "merged"
         in fast.report.quantization.float_layers()["the model overwrites its weights as it runs"]

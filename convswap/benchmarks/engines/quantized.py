@@ -27,6 +27,7 @@ from convswap.support.files import write_text
 
 # Preprocessed calibration images, as one batch. They are read only if a peer needs them.
 Photographs = Callable[[], Tensor]
+_NOT_RELU = {"Sigmoid", "Swish", "HSwish", "HardSigmoid", "Gelu", "Erf", "Elu", "Mish", "PRelu"}
 
 
 def int8_peers(export: OnnxExport, photographs: Photographs, folder: Path | None) -> list[Engine]:
@@ -55,14 +56,19 @@ class _NncfQuantizer(_Quantizer):
     file_name, modules = "model.xml", ("openvino", "nncf")
 
     def __init__(self) -> None:
-        self.settings = {}
+        self.settings = {"preset": "MIXED, unless every activation is ReLU"}
 
     def write(self, source: str, images: Sequence[np.ndarray], target: Path) -> None:
         openvino, nncf = map(import_peer, self.modules)
         model = openvino.Core().read_model(source)
         model.reshape(list(images[0].shape))
+        # Symmetric ranges waste half their steps on an activation that dips just below zero.
+        dipping = any(each.get_type_name() in _NOT_RELU for each in model.get_ops())
+        preset = nncf.QuantizationPreset.MIXED if dipping else None
         with contextlib.redirect_stdout(io.StringIO()):  # its progress bars
-            quantized = nncf.quantize(model, nncf.Dataset(images), subset_size=len(images))
+            quantized = nncf.quantize(
+                model, nncf.Dataset(images), subset_size=len(images), preset=preset
+            )
         openvino.save_model(quantized, target, compress_to_fp16=False)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +24,7 @@ from convswap.compress.quantize.simulation import simulation
 from convswap.compress.quantize.statistics import InputStatistics
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.ir.filters import to_filters
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.quantization import Quantization, QuantizedLayer
 
 SENSITIVE = "int8 would change the outputs too much"
@@ -34,10 +35,10 @@ _ATTEMPTS, _HOPEFUL_ATTEMPTS = 7, 3
 
 @dataclass(frozen=True)
 class QuantizedModel:
-    """`model` holds float32 weights, which lie on a grid in each of `layers`."""
+    """`model` holds float32 weights, which lie on a grid in each int8 layer."""
 
     model: nn.Module
-    layers: dict[str, QuantizedLayer]  # by the name of the weight
+    layers: dict[str, NarrowLayer]  # by the name of the weight
     exemptions: dict[str, str]  # why each other weight is as it was
     source: nn.Module
     error: float = 0.0  # from `quantize`, which would choose otherwise if allowed any less
@@ -52,9 +53,11 @@ class QuantizedModel:
         }
         return _assemble(self.source, rounded, self.exemptions | dropped)
 
-    def with_wide_maps(self, names: Container[str]) -> QuantizedModel:
-        layers = {n: replace(layer, wide_maps=n in names) for n, layer in self.layers.items()}
-        return replace(self, layers=layers)
+    def with_layers(self, layers: dict[str, NarrowLayer]) -> QuantizedModel:
+        """For half-precision layers, whose weights stay as they are."""
+        exemptions = {name: why for name, why in self.exemptions.items() if name not in layers}
+        model = plain_copy(self.model, share_parameters=True)
+        return replace(self, model=model, layers=layers, exemptions=exemptions)
 
     def simulation(self) -> nn.Module:
         return simulation(self.model, self.layers)
@@ -63,7 +66,7 @@ class QuantizedModel:
 @torch.no_grad()
 def _assemble(
     source: nn.Module,
-    rounded: Mapping[str, tuple[Tensor, QuantizedLayer]],
+    rounded: Mapping[str, tuple[Tensor, NarrowLayer]],
     exemptions: dict[str, str],
 ) -> QuantizedModel:
     model = plain_copy(source)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from convswap.compress.quantize.interception import LayerCall
 from convswap.frontend.module.wrapper import plain_copy
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 
 
-def simulation(model: nn.Module, layers: Mapping[str, QuantizedLayer]) -> nn.Module:
+def simulation(model: nn.Module, layers: Mapping[str, NarrowLayer]) -> nn.Module:
     """A copy for inference, which shares the model's weights."""
     copied = plain_copy(model, share_parameters=True)
     rounding = {
@@ -30,10 +30,10 @@ def simulation(model: nn.Module, layers: Mapping[str, QuantizedLayer]) -> nn.Mod
 class _RoundingWeight(nn.Parameter):
     """Unlike a module's hook, it acts wherever the weight is used."""
 
-    layer: QuantizedLayer
+    layer: NarrowLayer
 
     @classmethod
-    def of(cls, weight: Tensor, layer: QuantizedLayer) -> _RoundingWeight:
+    def of(cls, weight: Tensor, layer: NarrowLayer) -> _RoundingWeight:
         rounding = cls(weight.data, requires_grad=False)
         rounding.layer = layer
         return rounding
@@ -45,6 +45,6 @@ class _RoundingWeight(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = LayerCall.of(func, args, kwargs)
         if call and isinstance(weight := call.weight, cls) and call.phases == weight.layer.phases:
-            rounded = weight.layer.input.round(call.input, call.channel_axis)
-            return call.run(input=rounded, weight=weight.data)
+            rounded = weight.layer.round_input(call.input, call.channel_axis)
+            return call.run(input=rounded, weight=weight.layer.round_weight(weight.data))
         return super().__torch_function__(func, types, args, kwargs or {})

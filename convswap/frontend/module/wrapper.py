@@ -18,7 +18,7 @@ from convswap.frontend.module.calibrated import Calibrated
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
 from convswap.frontend.module.watch import Reach, reach_of
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.runtime.notices import Notices
 from convswap.support.checksum import weights_checksum
 from convswap.support.errors import InputError
@@ -181,7 +181,7 @@ def assemble(
     notices = notices or Notices()
     every_plan = [plan for regions in plans for sizes in regions for plan in sizes]
     lossy, calibration = any(plan.lossy for plan in every_plan), None
-    if any(plan.quantized for plan in every_plan):
+    if any(layer.input for plan in every_plan for layer in plan.quantized.values()):
         calibration = Calibrated(model, traces)
     try:
         graphs = [
@@ -227,7 +227,7 @@ def check_weights(fast: OptimizedModel) -> None:
         graph.review(thoroughly=True)
 
 
-def int8_layers(fast: OptimizedModel) -> dict[str, QuantizedLayer]:
+def narrow_layers(fast: OptimizedModel) -> dict[str, NarrowLayer]:
     """By the name of their weight, without those whose calibration no longer holds."""
     layers = {}
     for graph in graphs_of(fast):
@@ -239,7 +239,8 @@ def int8_layers(fast: OptimizedModel) -> dict[str, QuantizedLayer]:
         regions = (each.region for each in placed if isinstance(each, PlacedRegion))
         for region, sizes in zip(regions, graph.plans, strict=True):
             for value, layer in sizes[0].quantized.items():
-                if (name := region.convs[value].weight_name) not in review.uncalibrated:
+                name = region.convs[value].weight_name
+                if not (layer.input and name in review.uncalibrated):
                     layers[name] = layer
     return layers
 

@@ -76,8 +76,8 @@ def within_memory_bound(kernel: Kernel) -> Kernel:
 
 
 def conv_builder(spec: ConvSpec, target: Target) -> KernelBuilder:
-    if spec.int8:
-        return KernelBuilder(target, spec.int8.inputs, spec.int8.output)
+    if spec.narrow:
+        return KernelBuilder(target, spec.narrow.inputs, spec.narrow.output)
     source, result = ValueType(spec.in_shape[1:]), ValueType(spec.out_shape[1:])
     return KernelBuilder(target, [source, result][: 1 + spec.residual], result)
 

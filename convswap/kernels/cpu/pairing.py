@@ -61,7 +61,7 @@ def channel_scales(weight: Floats) -> Floats:
 
 
 def divided(weights: Floats, scales: Floats) -> Floats:
-    return weights / np.where(scales > 0, scales, 1)
+    return np.divide(weights, np.where(scales > 0, scales, 1), dtype=np.float32)
 
 
 def scaled_filters(weights: Floats, firsts: Sequence[int]) -> Floats:

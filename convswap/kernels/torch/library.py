@@ -24,24 +24,25 @@ class Eager(Implementation):
     """Plain `F.conv2d`. Valid for everything, so it is also the fallback."""
 
     name, method, rank = "torch", "eager", 0
-    takes_int8 = True  # by rounding its input, which is no faster than float32
+    operands = ("float", "bfloat16", "int8")  # by rounding them, which is no faster than float32
 
     def decline(self, spec: ConvSpec) -> str | None:
         return None
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        layouts = ["nchw"] if spec.int8 or spec.linear else MEMORY_FORMATS
+        layouts = ["nchw"] if spec.narrow or spec.linear else MEMORY_FORMATS
         return [{"layout": layout} for layout in layouts]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Step:
         layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
         inner = torch.contiguous_format if breaks_channels_last(spec) else layout
+        weight = spec.narrow.layer.round_weight(weight) if spec.narrow else weight
         weight = weight.contiguous(memory_format=inner)
         padding, pad_rest = split_padding(spec)
         geometry = (spec.stride, padding, spec.dilation, spec.groups)
 
         def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            x = spec.int8.layer.input.round(x) if spec.int8 else x
+            x = spec.narrow.layer.round_input(x) if spec.narrow else x
             if spec.linear:
                 y = F.linear(x.flatten(1), weight.flatten(1), bias)[:, :, None, None]
             else:

@@ -32,12 +32,12 @@ _NUMBERS: dict[str, Callable[[ConvSpec, float], tuple[float, ...]]] = {
 _WORDS: dict[str, Callable[[ConvSpec], str]] = {
     "dtype": lambda spec: str(spec.dtype).removeprefix("torch."),
     "device": lambda spec: spec.device.partition(":")[0],
-    "precision": lambda spec: "int8" if spec.int8 else "float",
+    "precision": lambda spec: spec.operands,
 }
 _ALLOWED_WORDS = {
     "dtype": ("float32", "float16", "bfloat16", "float64"),
     "device": ("cpu", "cuda"),
-    "precision": ("float", "int8"),
+    "precision": ("float", "bfloat16", "int8"),
 }
 CONDITION_KEYS = (*_NUMBERS, *_WORDS, "depthwise")
 

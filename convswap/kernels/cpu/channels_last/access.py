@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from convswap.codegen.kernel import CLIPPING_LIMIT, KernelBuilder
-from convswap.codegen.values import ROUNDER, Flag, Index, Int, Integers, Pointer, Vector
+from convswap.codegen.values import ROUNDER, Flag, Index, Int, Integers, Pointer, Value, Vector
 from convswap.ir.quantization import LARGEST_BYTE, Quantization
 from convswap.ir.types import CHANNEL_MULTIPLE, ValueType
 from convswap.kernels.cpu.generated import Floats, pad_axis
@@ -136,16 +136,36 @@ def load_stored(address: Pointer, element: torch.dtype) -> Vector:
     return words.to_floats() if element == torch.uint8 else (words << 16).as_floats()
 
 
-def store_floats(address: Pointer, element: torch.dtype, values: Sequence[Vector]) -> None:
+def store_floats(
+    address: Pointer, element: torch.dtype, values: Sequence[Vector], *, natively: bool = False
+) -> None:
     """Side by side, as float32 or bfloat16."""
-    lanes = address.builder.lanes
     for start in _runs(len(values), 4 // element.itemsize):
-        run, at = values[start], address + start.start * lanes
+        run, at = values[start], address + start.start * address.builder.lanes
         if element == torch.float32:
             at.store(run[0])
         else:
-            halves = [(value.bits() + 0x8000).regrouped(16) for value in run]
-            at.store_integers(halves[0].shuffle(range(1, 2 * len(run) * lanes, 2), halves[-1]))
+            at.store_integers(as_bfloat16(run, natively=natively))
+
+
+def as_bfloat16(values: Sequence[Vector], *, natively: bool) -> Integers:
+    """Of one or two vectors. Unless `natively`, ties round alike on every processor.
+
+    Without the instruction, a NaN whose top 16 bits of fraction are all set would become 0.
+    """
+    b, count = values[0].builder, len(values) * values[0].builder.lanes
+    if not (natively and b.target.has_bfloat16):
+        halves = [(value.bits() + 0x8000).regrouped(16) for value in values]
+        return halves[0].shuffle(range(1, 2 * count, 2), halves[-1])
+    name = f"llvm.x86.avx512bf16.cvtne{'2' * (len(values) - 1)}ps2bf16.512"
+    rounded = b.call(Value, f"<{count} x bfloat>", name, *reversed(values))
+    return b.emit(Integers, f"<{count} x i16>", f"bitcast {rounded} to <{count} x i16>")
+
+
+def plain_nan(value: Vector) -> Vector:
+    """For values from outside, whose NaN may have any bits."""
+    b = value.builder
+    return b.select(value.compare("uno", value), b.splat(math.nan), value)
 
 
 def _vector(table: Pointer, number: int) -> Vector:

@@ -18,6 +18,7 @@ from convswap.kernels.cpu.generated import Floats
 
 MOST_TAPS = 256  # a window is unrolled
 _MEAN_VECTORS = 4
+_MINUS_INFINITY = 0xFF80
 
 
 def largest(spec: ConvSpec, source: ValueType, result: ValueType, target: Target) -> PackedKernel:
@@ -51,7 +52,11 @@ def _largest_stored(values: list[Integers]) -> Integers:
         return reduce("umax")
     highest = reduce("smax")
     all_negative = highest >> 15
-    return highest ^ (highest ^ reduce("smin")) & all_negative
+    # A NaN with its sign set, as x86 makes them, lies beyond minus infinity.
+    lowest = reduce("umax")
+    nan = lowest.intrinsic("usub.sat", _MINUS_INFINITY).nonzero()
+    largest = highest ^ (highest ^ reduce("smin")) & all_negative
+    return lowest.builder.select(nan, lowest, largest)
 
 
 def average(

@@ -1,4 +1,4 @@
-"""The `depthwise` kernel for int8, with channels in the lanes.
+"""The narrow `depthwise` kernel, with channels in the lanes.
 
 A dot product sums within a lane, so each lane keeps the last few pixels of its channel. The kernel
 moves along a stack of rows, shifts each new pixel into its row's words, and multiplies those by a
@@ -12,7 +12,6 @@ import math
 import numpy as np
 
 from convswap.codegen.builder import Variable
-from convswap.codegen.dot import dot_for
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.values import Index, Integers, Pointer
@@ -20,55 +19,56 @@ from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.generated import distinct, tiling_number
-from convswap.kernels.cpu.int8.bands import Band, Bands, Window, band_tiling
-from convswap.kernels.cpu.int8.base import Int8Native, IntegerLayer
-from convswap.kernels.cpu.int8.chunks import Chunks
-from convswap.kernels.cpu.int8.epilogue import Epilogue
+from convswap.kernels.cpu.narrow.bands import Band, Bands, Window, band_tiling
+from convswap.kernels.cpu.narrow.base import NarrowNative, Operands
+from convswap.kernels.cpu.narrow.chunks import Chunks
+from convswap.kernels.cpu.narrow.epilogue import Epilogue
 
 _MOST_TAPS = 128
 _TALLEST_STACK = 8
 
 
-class Int8Depthwise(Int8Native):
+class Int8Depthwise(NarrowNative):
     name, method = "depthwise", "words"
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         if not spec.groups == spec.in_channels == spec.out_channels or spec.pointwise:
-            return "in int8, needs one channel in each group and more than one tap"
+            return f"in {self.operands[0]}, needs one channel in each group and more than one tap"
         if math.prod(spec.kernel) > _MOST_TAPS or spec.stride[1] > _MOST_TAPS:
             return f"has more than {_MOST_TAPS} taps, or as long a stride"
         if min(spec.stride[1], spec.dilation[1]) > 1:
-            return "in int8, takes a stride or a dilation but not both"
+            return f"in {self.operands[0]}, takes a stride or a dilation but not both"
         return None
 
     @property
     def _tap_bits(self) -> int:
         """Bytes need 32-bit sums, since these weights are not bounded."""
-        return 8 if dot_for(self.target).sum_width == 32 else 16
+        return 8 * self.element_bytes if self.dot.sum_width == 32 else 16
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         target, (height, width) = self.target, spec.out_size
         words = ceil_div(spec.kernel[1] * self._tap_bits, 32)
         rows = (target.registers - 4) // words - 2 * spec.kernel[0]
         stack = balanced(height, min(rows // spec.stride[0] + 1, _TALLEST_STACK))
-        fitting = target.l2_bytes // 8 // (spec.in_channels * math.prod(spec.stride))
+        staged = spec.in_channels * self.element_bytes * math.prod(spec.stride)
+        fitting = target.l2_bytes // 8 // staged
         pixels = min(fitting, ceil_div(height, target.threads) * width)
         stacks = (stack, balanced(height, ceil_div(stack, 2)))
         return distinct([{"stack": n, **band_tiling(spec, pixels, n)} for n in stacks])
 
-    def generate(self, b: KernelBuilder, layer: IntegerLayer, tiling: Tiling) -> None:
-        spec, dot, bits = layer.spec, dot_for(b.target), self._tap_bits
+    def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
+        spec, dot, bits = layer.spec, self.dot, self._tap_bits
         stack = tiling_number(tiling, "stack", _TALLEST_STACK)
         bands, chunks = Bands.of(spec, tiling, (stack, 1)), Chunks(spec.out_channels, 1, b.lanes)
         window, epilogue = (
-            Window(b, bands, layer.rounding.input, self.flip),
+            Window(b, bands, layer.rounding, self.flip),
             Epilogue(b, layer, b.lanes),
         )
-        multiply_add = dot.of_bytes if bits == 8 else dot.of_words
+        multiply_add = dot.of_elements if bits == 8 else dot.of_words
         (height, width), (rows, columns) = spec.out_size, spec.kernel
         words = ceil_div(columns * bits, 32)
         # The newest pixel is in the lowest bits of the first word.
-        taps = layer.weights[:, 0].flip(2).numpy().astype(f"int{bits}")
+        taps = layer.stored(layer.weights)[:, 0].flip(2).numpy().astype(f"int{bits}")
         taps = np.pad(taps, ((0, 0), (0, 0), (0, words * 32 // bits - columns)))
         all_weights = b.carry(chunks.interleave(taps.reshape(len(taps), rows * words, -1)))
         read = [
@@ -85,7 +85,8 @@ class Int8Depthwise(Int8Native):
             def shift_in(x: Index) -> None:
                 for y, row_words in recent.items():
                     pixel = corner + (y * window.row_step + x * window.pixel_step)
-                    _shift_in(row_words, pixel.load_integers(b.lanes, 8).resized(32), bits)
+                    stored = pixel.load_integers(b.lanes, 8 * layer.element_bytes)
+                    _shift_in(row_words, stored.resized(32), bits)
 
             # With a dilation, every so many outputs share their pixels.
             for phase in b.range(min(dilation, width)):
@@ -112,8 +113,12 @@ class Int8Depthwise(Int8Native):
                     line = image * window.image_step + y * (bands.stride[0] * window.row_step)
                     first_pixel = band.first_pixel + (image * height + y) * width
                     for chunk in b.range(first_chunk, end_chunk):
-                        corner = window.start + (line + chunk * b.lanes)
+                        corner = window.start + (line + chunk * (b.lanes * layer.element_bytes))
                         along_rows(corner, chunk, first_pixel, band.rows - y)
+
+
+class Bfloat16Depthwise(Int8Depthwise):
+    method, operands = "bfloat16", ("bfloat16",)
 
 
 def _shift_in(words: list[Variable[Integers]], pixel: Integers, bits: int) -> None:

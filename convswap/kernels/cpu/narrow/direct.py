@@ -1,4 +1,4 @@
-"""The frame of the int8 kernels that have output channels in the lanes: `shift` and `ellr`.
+"""The frame of the narrow `shift` and `ellr` kernels.
 
 A block of pixels keeps its sums in registers through all the steps of one chunk of channels. What a
 step multiplies is up to the implementation.
@@ -17,12 +17,12 @@ from convswap.codegen.values import Index, Int, Pointer
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.generated import distinct, tiling_number
-from convswap.kernels.cpu.int8.bands import Band, Bands, band_tiling
-from convswap.kernels.cpu.int8.base import Int8Native, IntegerLayer
-from convswap.kernels.cpu.int8.chunks import Chunks, Lookahead
-from convswap.kernels.cpu.int8.epilogue import Epilogue
-from convswap.kernels.cpu.int8.product import Sums
-from convswap.kernels.cpu.int8.source import Source
+from convswap.kernels.cpu.narrow.bands import Band, Bands, band_tiling
+from convswap.kernels.cpu.narrow.base import NarrowNative, Operands
+from convswap.kernels.cpu.narrow.chunks import Chunks, Lookahead
+from convswap.kernels.cpu.narrow.epilogue import Epilogue
+from convswap.kernels.cpu.narrow.product import Sums
+from convswap.kernels.cpu.narrow.source import Source
 
 MOST_PIXELS = 10  # each has its address in a general register
 _MOST_VECTORS = 8
@@ -45,37 +45,36 @@ class Steps(Protocol):
     def add(self, block: Block) -> None: ...
 
 
-class Direct(Int8Native):
+class Direct(NarrowNative):
     @property
     @abstractmethod
     def span(self) -> int:
-        """How many of a pixel's channels a step loads."""
+        """How many bytes of a pixel's channels a step loads."""
 
     @abstractmethod
     def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
         """The pixels and vectors that fill the registers best, out of `area` pixels."""
 
     @abstractmethod
-    def steps(
-        self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source
-    ) -> Steps: ...
+    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps: ...
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         spec = _upright(spec)
         target, total = self.target, max(spec.batch, 1) * math.prod(spec.out_size)
         pixels, vectors = self.block(spec, total if spec.linear else math.prod(spec.out_size))
-        staged = spec.in_channels * math.prod(map(min, spec.stride, spec.kernel))
+        pixel_bytes = spec.in_channels * self.element_bytes
+        staged = pixel_bytes * math.prod(map(min, spec.stride, spec.kernel))
         # Long bands go over the weights less often; short ones keep pixels in the nearest cache.
-        long, short = target.l2_bytes // 4 // staged, target.l1_bytes // 2 // spec.in_channels
+        long, short = target.l2_bytes // 4 // staged, target.l1_bytes // 2 // pixel_bytes
         shared = ceil_div(total, target.threads)
         lengths = [min(long, shared), long]
-        if math.prod(spec.weight_shape) <= target.l2_bytes // 2:
+        if math.prod(spec.weight_shape) * self.element_bytes <= target.l2_bytes // 2:
             lengths = [min(short, shared), min(4 * pixels, shared), min(long, shared)]
         multiple = pixels if spec.pointwise else 1
         block = {"pixels": pixels, "vectors": vectors}
         return distinct([{**block, **band_tiling(spec, max(n, pixels), multiple)} for n in lengths])
 
-    def generate(self, b: KernelBuilder, layer: IntegerLayer, tiling: Tiling) -> None:
+    def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
         spec = _upright(layer.spec)
         layer = replace(layer, spec=spec, weights=layer.weights.reshape(spec.weight_shape))
         bands = Bands.of(spec, tiling)

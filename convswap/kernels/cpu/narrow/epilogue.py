@@ -1,4 +1,4 @@
-"""From a pixel's integer sums to its stored output: scale, bias, residual, activation, rounding."""
+"""From a pixel's sums to its stored output: scale, bias, residual, activation, rounding."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from convswap.codegen.values import Index, Integers, Pointer, Vector
 from convswap.ir.types import CHANNEL_MULTIPLE
 from convswap.kernels.cpu.channels_last.access import Bytes, load_stored, per_channel, store_floats
 from convswap.kernels.cpu.generated import pad_axis
-from convswap.kernels.cpu.int8.base import IntegerLayer
+from convswap.kernels.cpu.narrow.base import Operands
 
 
 class Epilogue:
     """Its tables are padded to chunks of `width` channels. Sums come `scale` times too large."""
 
-    def __init__(self, b: KernelBuilder, layer: IntegerLayer, width: int, scale: int = 1) -> None:
+    def __init__(self, b: KernelBuilder, layer: Operands, width: int, scale: int = 1) -> None:
         self._b, self._spec, self._width = b, layer.spec, width
         self._starts = b.carry(pad_axis((layer.start * scale).numpy().astype(np.int32), 0, width))
         self._low = self._high = self._gains = self._zeros = None
+        self._of_floats = layer.rounding.input is None
         step, bias, rounding = layer.step / scale, layer.bias, b.output_type.quantization
         limits, rectified = layer.spec.activation.limits, False
         # Clamping commutes with scaling, so one multiply-add can do for both scales.
@@ -31,7 +32,8 @@ class Epilogue:
         if rounding and limits and self._folded:
             step, bias = step * rounding.gain, bias * rounding.gain + rounding.zero
             low, high = (limit * rounding.gain + rounding.zero for limit in limits)
-            rectified = not low.any()  # so that storing bytes clamps as the activation would
+            # Storing bytes then clamps as the activation would. Float sums may be NaN.
+            rectified = not low.any() and not self._of_floats
             self._low = self._table(low) if low.isfinite().any() and not rectified else None
             self._high = self._table(high) if high.isfinite().any() else None
         elif rounding:
@@ -64,10 +66,13 @@ class Epilogue:
         if self._bytes:
             self._bytes.store(output, channel, values)
         else:
-            store_floats(output, b.output_type.element, values)
+            store_floats(output, b.output_type.element, values, natively=self._of_floats)
 
     def _finish(self, pixel: Index, channel: Index, sums: Integers) -> Vector:
-        y = sums.to_floats() * (self._steps + channel).load() + (self._biases + channel).load()
+        y = sums.as_floats() if self._of_floats else sums.to_floats()
+        if self._folded or not self._of_floats:
+            y *= (self._steps + channel).load()
+        y += (self._biases + channel).load()
         if self._spec.residual:
             residual = self._b.input_types[1]
             address = self._b.input(1, 0) + (pixel * residual.pitch + channel)

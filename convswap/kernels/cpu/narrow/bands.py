@@ -1,7 +1,7 @@
-"""Cuts the output into bands, and stages each band's input as bytes.
+"""Cuts the output into bands, and stages each band's input in the layer's element.
 
 A band is some rows of one image, or some whole images. Its window is [image][row][column][channel]
-in scratch. Staging quantises, and fills the padding with each channel's zero, so the code after it
+in scratch. Staging rounds, and fills the padding with each channel's zero, so the code after it
 has no edges.
 """
 
@@ -17,11 +17,13 @@ import torch
 from convswap.codegen.kernel import KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.values import Index, Int, Pointer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.plan import Tiling
-from convswap.ir.quantization import Quantization
+from convswap.ir.quantization import QUAD
 from convswap.ir.spec import ConvSpec, Pair
+from convswap.ir.types import ValueType
 from convswap.kernels.cpu.channel_lanes.segments import balanced
-from convswap.kernels.cpu.channels_last.access import Bytes, load_stored, per_channel
+from convswap.kernels.cpu.channels_last.access import Bytes, load_stored, per_channel, store_floats
 from convswap.kernels.cpu.generated import tiling_number
 
 _MOST_IMAGES = 64
@@ -104,6 +106,11 @@ class Band:
         self.first_pixel = (self.first_image * height + self.top) * width
 
 
+def has_stray_channel(stored: ValueType, layer: NarrowLayer) -> bool:
+    """Whether a pixel's last pair of floats ends in padding, whose NaN no zero weight cancels."""
+    return layer.input is None and stored.shape[0] % 2 == 1 and stored.pitch != QUAD
+
+
 class Window:
     """Distances are in bytes. Beyond its last pixel, a register's worth may be read.
 
@@ -114,18 +121,22 @@ class Window:
         self,
         b: KernelBuilder,
         bands: Bands,
-        rounding: Quantization,
+        layer: NarrowLayer,
         flip: int,
         gapless: bool = False,
     ) -> None:
         self._b, self._bands, self._source, self._flip = b, bands, b.input_types[0], flip
-        self._gapless = gapless
-        self.pixel_step = bands.spec.in_channels if gapless else self._source.padded_channels
+        self._gapless, self._size = gapless, layer.element.itemsize
+        self._rounds, rounding = self._source.element != layer.element, layer.input
+        channels = bands.spec.in_channels if gapless else self._source.padded_channels
+        self.pixel_step = channels * self._size
+        self._stray_channel = has_stray_channel(self._source, layer)
         self.row_step = bands.window[1] * self.pixel_step
         self.image_step = bands.window[0] * self.row_step
         self.start = b.scratch(bands.images * self.image_step + b.target.vector_bytes, "i8")
-        self._padding = b.carry(per_channel(rounding.zero).astype(np.uint8))
-        if self._source.element != torch.uint8:
+        zeros = rounding.zero if rounding else torch.zeros(self.pixel_step, device="cpu")
+        self._padding, self._bytes = b.carry(per_channel(zeros).astype(np.uint8)), None
+        if rounding and self._rounds:
             self._gains, self._zeros = map(
                 b.carry, map(per_channel, (rounding.gain, rounding.zero))
             )
@@ -154,14 +165,17 @@ class Window:
                         self._stage_pixels(source + at, line + first * self.pixel_step, end - first)
 
     def _stage_pixels(self, source: Pointer, line: Pointer, count: int) -> None:
-        step, element = self._bands.sampling[1] * self._source.pitch, self._source.element
-        if element == torch.uint8 and step == self.pixel_step:
-            self._copy(source, line, count * step)
-            return
-        done = self._close_gaps(source, line, count, step) if self._gapless else 0
-        for x in self._b.range(done, count):
-            stage = self._copy if element == torch.uint8 else self._quantize
-            stage(source + x * step, line + x * self.pixel_step, self.pixel_step)
+        b, step = self._b, self._bands.sampling[1] * self._source.pitch
+        if not self._rounds and step * self._size == self.pixel_step:
+            self._copy(source, line, count * self.pixel_step)
+        else:
+            done = self._close_gaps(source, line, count, step) if self._gapless else 0
+            for x in b.range(done, count):
+                stage = self._round if self._rounds else self._copy
+                stage(source + x * step, line + x * self.pixel_step, self.pixel_step)
+        for x in b.range(count * self._stray_channel):
+            stray = line + (x * self.pixel_step + self._source.shape[0] * self._size)
+            stray.store_integers(b.zeros(16).shuffle([0]))
 
     def _close_gaps(self, source: Pointer, line: Pointer, count: int, step: int) -> int:
         """Stages whole vectors of pixels, and says how many pixels that was."""
@@ -174,20 +188,24 @@ class Window:
 
     def _copy(self, source: Pointer, copy: Pointer, size: int) -> None:
         def piece(at: Index, count: int) -> None:
-            (copy + at).store_integers((source + at).load_integers(count, 8) ^ self._flip)
+            (copy + at).store_integers((source.of("i8") + at).load_integers(count, 8) ^ self._flip)
 
         self._in_registers(size, piece)
 
-    def _quantize(self, source: Pointer, copy: Pointer, channels: int) -> None:
+    def _round(self, source: Pointer, copy: Pointer, size: int) -> None:
         def piece(at: Index, count: int) -> None:
+            channels = [at // self._size + c for c in range(0, count // self._size, self._b.lanes)]
+            values = [load_stored(source + c, self._source.element) for c in channels]
+            if self._bytes is None:
+                store_floats((copy + at).of("i16"), torch.bfloat16, values, natively=True)
+                return
             scaled = [
-                load_stored(source + channel, self._source.element) * (self._gains + channel).load()
-                + (self._zeros + channel).load()
-                for channel in (at + lane for lane in range(0, count, self._b.lanes))
+                value * (self._gains + c).load() + (self._zeros + c).load()
+                for value, c in zip(values, channels, strict=True)
             ]
             self._bytes.store(copy + at, at, scaled, self._flip, self._counted_image)
 
-        self._in_registers(channels, piece)
+        self._in_registers(size, piece)
 
     def _in_registers(self, size: int, piece: Callable[[Index, int], None]) -> None:
         register = self._b.target.vector_bytes

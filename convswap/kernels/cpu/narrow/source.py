@@ -14,36 +14,38 @@ from convswap.codegen.memory import ceil_div
 from convswap.codegen.values import Index, Pointer
 from convswap.ir.quantization import QUAD
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.cpu.int8.bands import Band, Bands, Window
-from convswap.kernels.cpu.int8.base import IntegerLayer
+from convswap.kernels.cpu.narrow.bands import Band, Bands, Window, has_stray_channel
+from convswap.kernels.cpu.narrow.base import Operands
 
 
 class Source:
     """A band's bytes: in a window, or where they lie if they need no staging."""
 
     def __init__(
-        self, b: KernelBuilder, bands: Bands, layer: IntegerLayer, flip: int, span: int
+        self, b: KernelBuilder, bands: Bands, layer: Operands, flip: int, span: int
     ) -> None:
-        """The kernel reads a pixel's channels `span` at a time."""
+        """The kernel reads a pixel's channels `span` bytes at a time."""
         self._b, spec, stored = b, bands.spec, b.input_types[0]
         self._window, stride = None, spec.stride
-        self.pixel_step, self.row_step = stored.pitch, stored.pitch * spec.in_size[1]
+        self.pixel_step = stored.pitch * layer.element_bytes
+        self.row_step = self.pixel_step * spec.in_size[1]
         image_step = stored.image_bytes
         # In bytes fetched, for sharing out: each thread that has part of a band stages all of it.
-        self.cost = bands.images * math.prod(bands.window) * spec.in_channels
+        self.cost = bands.images * math.prod(bands.window) * spec.in_channels * layer.element_bytes
         self.abutting_taps = _abutting_taps(b, spec) if span == QUAD else 1
         gapless = self.abutting_taps > 1
         if (
             gapless
-            or stored.element != torch.uint8
+            or stored.element != layer.rounding.element
+            or has_stray_channel(stored, layer.rounding)
             or any(spec.padding)
             or flip
             or stored.padded_channels % span
         ):
-            window = self._window = Window(b, bands, layer.rounding.input, flip, gapless)
+            window = self._window = Window(b, bands, layer.rounding, flip, gapless)
             self.pixel_step, self.row_step = window.pixel_step, window.row_step
             image_step, stride = window.image_step, bands.stride
-            self.cost *= stored.element.itemsize**2
+            self.cost *= (stored.element.itemsize // layer.element_bytes) ** 2
         self._band_row_step = stride[0] * self.row_step
         self._corners = None
         if not spec.pointwise:
@@ -61,7 +63,7 @@ class Source:
 
     def stage(self, band: Band) -> Pointer:
         if self._window is None:
-            return self._b.input(0, band.first_image) + band.top * self._band_row_step
+            return self._b.input(0, band.first_image).of("i8") + band.top * self._band_row_step
         self._window.stage(band)
         return self._window.start
 

@@ -1,4 +1,4 @@
-"""Compares each region that has int8 layers with its simulation in torch.
+"""Compares each region that has narrow layers with its simulation in torch.
 
 The two cannot agree closely. Sums in another order flip a few roundings, and each flip makes more
 in the next layer. So the bound is what flipped roundings do to the simulation itself. Each kernel
@@ -17,7 +17,7 @@ from torch import Tensor
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.narrow import NarrowLayer
 from convswap.ir.spec import shape_of
 from convswap.lowering.dataflow import Dataflow
 from convswap.ops.region import Region
@@ -28,11 +28,12 @@ from convswap.support.tolerance import scaled_error
 
 _LEAST_BOUND = 2**-7  # two roundings to bfloat16
 _ALLOWANCE = 2
+_HALF_STEP = 2**-6  # of a value: two of bfloat16's, since Winograd rounds sums of four
 _MOST_DRAWS = 16  # with a handful of outputs, one draw may move them little by chance
-_NOTE = "The limit is twice what flipped int8 roundings do to that model's simulation in torch"
+_NOTE = "The limit is twice what flipped roundings do to that model's simulation in torch"
 
 
-def check_int8(fast: OptimizedModel, example: Example, exact: Parity) -> Parity:
+def check_narrow(fast: OptimizedModel, example: Example, exact: Parity) -> Parity:
     """`exact` is the parity of the same graphs with every layer in float32."""
     found = compare_regions(fast, example, fresh_inputs(example))
     note = ". ".join(filter(None, [_NOTE, exact.note]))
@@ -85,7 +86,7 @@ class _Checked:
 
 def _compare(
     region: Region,
-    layers: Mapping[int, QuantizedLayer],
+    layers: Mapping[int, NarrowLayer],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> list[Difference]:
@@ -106,18 +107,19 @@ def _compare(
 
 def _simulate(
     region: Region,
-    layers: Mapping[int, QuantizedLayer],
+    layers: Mapping[int, NarrowLayer],
     inputs: Sequence[Tensor],
     flips: torch.Generator | None = None,
 ) -> list[Tensor]:
-    """With `flips`, each layer's input first moves by up to half a byte, at random."""
+    """With `flips`, each layer's input first moves by up to half a step, at random."""
     flow = Dataflow.of(region, region.shapes([*map(shape_of, inputs)]), layers)
 
-    def operand(value: int, x: Tensor) -> Tensor:
-        rounding = layers[value].input
+    def narrow(value: int, x: Tensor, *residual: Tensor) -> Tensor:
         if flips is not None:
-            noise = torch.rand(x.shape, generator=flips, dtype=x.dtype).sub_(0.5)
-            x = x.addcdiv(noise, rounding.gain[:, None, None])
-        return rounding.round(x)
+            noise = torch.rand(x.shape, generator=flips, dtype=x.dtype).sub_(0.5).to(x.device)
+            rounding = layers[value].input
+            step = 1 / rounding.gain[:, None, None] if rounding else _HALF_STEP * x.abs()
+            x = x.addcmul(noise, step)
+        return flow.on_rounded(value, x, *residual)
 
-    return flow.simulate(inputs, operand, flow.in_bfloat16)
+    return flow.simulate(inputs, narrow, flow.as_stored)

@@ -1,8 +1,8 @@
-"""The `shift` kernel for int8.
+"""The narrow `shift` kernel.
 
-    sums[pixel][vector] += dot(four channels of x[pixel + tap], w[tap, quad][vector])
+    sums[pixel][vector] += dot(a quad of x[pixel + tap], w[tap, quad][vector])
 
-A step is one quad of channels at one tap. A chunk of a grouped layer reads every group that it
+A step is a quad of bytes at one tap. A chunk of a grouped layer reads every group that it
 spans, with zeros for the weights between groups. In a stem, a quad may run across taps.
 """
 
@@ -23,11 +23,11 @@ from convswap.codegen.values import Index, Pointer
 from convswap.ir.quantization import QUAD, in_quads, longest_run
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.channel_lanes.segments import balanced
-from convswap.kernels.cpu.int8.base import IntegerLayer
-from convswap.kernels.cpu.int8.chunks import Chunks
-from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
-from convswap.kernels.cpu.int8.product import add_products, block_length, narrow_sums, unrolling
-from convswap.kernels.cpu.int8.source import Source
+from convswap.kernels.cpu.narrow.base import Operands
+from convswap.kernels.cpu.narrow.chunks import Chunks
+from convswap.kernels.cpu.narrow.direct import MOST_PIXELS, Block, Direct, Steps
+from convswap.kernels.cpu.narrow.product import add_products, block_length, narrow_sums, unrolling
+from convswap.kernels.cpu.narrow.source import Source
 
 # Each column of taps that leaves out the padding is code of its own.
 _WIDEST_TRIMMED_KERNEL = 3
@@ -43,17 +43,19 @@ class Int8Shift(Direct):
         if spec.linear:  # its weights come from memory, so one pass should take many images
             widest = min(widest, (self.target.registers - 2) // (min(area, MOST_PIXELS) + 1))
         vectors = balanced(group_vectors, widest)
-        return block_length(area, vectors, MOST_PIXELS, self.target), vectors
+        return block_length(area, vectors, MOST_PIXELS, self.target, self.dot), vectors
 
-    def steps(self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source) -> Steps:
+    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps:
         return _DenseSteps(b, layer, chunks, source)
 
 
+class Bfloat16Shift(Int8Shift):
+    method, operands = "bfloat16", ("bfloat16",)
+
+
 class _DenseSteps:
-    def __init__(
-        self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source
-    ) -> None:
-        self._b, self._dot, self._spec = b, dot_for(b.target), layer.spec
+    def __init__(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> None:
+        self._b, self._dot, self._spec = b, dot_for(b.target, layer.spec.operands), layer.spec
         quads, first_channels = _ungrouped(layer, chunks)
         self._per_tap = quads.shape[1] // math.prod(layer.spec.kernel)
         offsets = source.offsets(layer.spec, self._per_tap, QUAD)
@@ -70,8 +72,9 @@ class _DenseSteps:
         self._weights = b.carry(chunks.interleave(quads.numpy())).of("i8")
         self._step_bytes = chunks.width * QUAD
         self.chunk_bytes = self._count * self._step_bytes
+        rounding = layer.rounding.input
         self._can_skip_padding = (
-            not (layer.rounding.input.zero - self._dot.flip).any()
+            not (rounding and (rounding.zero - self._dot.flip).any())
             and layer.spec.kernel[1] <= _WIDEST_TRIMMED_KERNEL
             and source.abutting_taps == 1
         )
@@ -138,11 +141,11 @@ class _DenseSteps:
             for i in range(neighbours):
                 quads = [corner + offset + i * QUAD for corner in block.corners]
                 row = weights + (start + i) * self._step_bytes
-                add_products(block.sums, quads, row, self._dot.of_bytes)
+                add_products(block.sums, quads, row, self._dot, self._dot.of_elements)
 
 
 def _across_taps(
-    layer: IntegerLayer, tap_offsets: NDArray[np.int64], taps: int
+    layer: Operands, tap_offsets: NDArray[np.int64], taps: int
 ) -> tuple[Tensor, NDArray[np.int64]]:
     """Weights and offsets, when each run of `taps` is read as one tap with all their channels."""
     length = taps * layer.spec.in_channels
@@ -150,17 +153,17 @@ def _across_taps(
     return in_quads(runs.mT), (tap_offsets[::taps, None] + np.arange(0, length, QUAD)).ravel()
 
 
-def _ungrouped(layer: IntegerLayer, chunks: Chunks) -> tuple[Tensor, list[int]]:
-    """Weights as [output][step][channel], and the first channel that each chunk reads."""
-    spec, weights = layer.spec, layer.weights
+def _ungrouped(layer: Operands, chunks: Chunks) -> tuple[Tensor, list[int]]:
+    """Weights as [output][step][channel], and the first byte of a pixel that each chunk reads."""
+    spec, weights, per_word = layer.spec, layer.stored(layer.weights), layer.per_word
     if spec.groups == 1:
-        return in_quads(weights), [0]
+        return in_quads(weights, per_word), [0]
     outputs, inputs = torch.arange(spec.out_channels), weights.shape[1]
     starts = outputs // (spec.out_channels // spec.groups) * inputs
-    firsts = starts[:: chunks.width] // QUAD * QUAD
-    span = round_up(int((starts - firsts[outputs // chunks.width]).max()) + inputs, QUAD)
-    firsts = firsts.clamp(max=round_up(spec.in_channels, QUAD) - span)
+    firsts = starts[:: chunks.width] // per_word * per_word
+    span = round_up(int((starts - firsts[outputs // chunks.width]).max()) + inputs, per_word)
+    firsts = firsts.clamp(max=round_up(spec.in_channels, per_word) - span)
     places = (starts - firsts[outputs // chunks.width])[:, None] + torch.arange(inputs)
     spread = weights.new_zeros((spec.out_channels, span, *spec.kernel))
     spread[outputs[:, None], places] = weights
-    return in_quads(spread), firsts.tolist()
+    return in_quads(spread, per_word), (firsts * layer.element_bytes).tolist()

@@ -20,12 +20,12 @@ from convswap.ir.quantization import QUAD
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.generated import pad_axis
-from convswap.kernels.cpu.int8.base import IntegerLayer
-from convswap.kernels.cpu.int8.chunks import Chunks
-from convswap.kernels.cpu.int8.direct import MOST_PIXELS, Block, Direct, Steps
-from convswap.kernels.cpu.int8.product import Sums, best_length, narrow_sums
-from convswap.kernels.cpu.int8.source import Source
-from convswap.kernels.cpu.int8.sparse_runs import PickingSteps, in_safe_runs
+from convswap.kernels.cpu.narrow.base import Operands
+from convswap.kernels.cpu.narrow.chunks import Chunks
+from convswap.kernels.cpu.narrow.direct import MOST_PIXELS, Block, Direct, Steps
+from convswap.kernels.cpu.narrow.product import Sums, best_length, narrow_sums
+from convswap.kernels.cpu.narrow.source import Source
+from convswap.kernels.cpu.narrow.sparse_runs import PickingSteps, in_safe_runs
 
 
 def sparse_span() -> int:
@@ -55,7 +55,7 @@ class Int8Ellr(Direct):
         # Each vector also holds its weights and their positions.
         return best_length(area, min((registers - 2) // vectors - 2, MOST_PIXELS, area)), vectors
 
-    def steps(self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source) -> Steps:
+    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps:
         return _SparseSteps(b, layer, chunks, source, self.span)
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
@@ -66,7 +66,7 @@ class _SparseSteps:
     """A step is stored as a chunk's weights and then their positions."""
 
     def __init__(
-        self, b: KernelBuilder, layer: IntegerLayer, chunks: Chunks, source: Source, span: int
+        self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source, span: int
     ) -> None:
         self._b, self._dot, self._width = b, dot_for(b.target), chunks.width
         steps = _needed_steps(layer, chunks, source, span)
@@ -107,12 +107,12 @@ class _SparseSteps:
         for corner, totals in zip(corners, sums, strict=True):
             span = load_span(corner + offset)
             for total, weight, at in zip(totals, weights, positions, strict=True):
-                total.value = self._dot.of_bytes(total.value, pick(span, at), weight)
+                total.value = self._dot.of_elements(total.value, pick(span, at), weight)
                 if self._dot.sum_width == 16:
                     total.value = total.value.settled()
 
 
-def _needed_steps(layer: IntegerLayer, chunks: Chunks, source: Source, span: int) -> PickingSteps:
+def _needed_steps(layer: Operands, chunks: Chunks, source: Source, span: int) -> PickingSteps:
     by_tap = layer.weights.flatten(2).mT.numpy()
     padded = pad_axis(pad_axis(by_tap, 0, chunks.width), 2, span)
     spans = padded.reshape(chunks.count, chunks.width, -1, span).transpose(0, 2, 1, 3)

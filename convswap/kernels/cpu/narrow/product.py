@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from convswap.codegen.builder import Variable
-from convswap.codegen.dot import MultiplyAdd, dot_for, widened
+from convswap.codegen.dot import Dot, MultiplyAdd, widened
 from convswap.codegen.memory import ceil_div
 from convswap.codegen.target import Target
 from convswap.codegen.values import Integers, Pointer
@@ -17,12 +17,12 @@ _SMALL_BLOCK = 10
 
 
 def add_products(
-    sums: Sums, words: Sequence[Pointer], weights: Pointer, multiply_add: MultiplyAdd
+    sums: Sums, words: Sequence[Pointer], weights: Pointer, dot: Dot, multiply_add: MultiplyAdd
 ) -> None:
     """sums[i][v] += the word at words[i] times weights[v]. Weights with no register reload."""
     b, vectors = weights.builder, len(sums[0])
     addresses = [weights.of("i32") + v * b.lanes for v in range(vectors)]
-    room = _free_registers(b.target) - len(sums) * vectors
+    room = b.target.registers - dot.spare_registers - len(sums) * vectors
     held = [address.load_integers(b.lanes, 32) for address in addresses[: max(room, 0)]]
     for address, totals in zip(words, sums, strict=True):
         word = address.broadcast_word()
@@ -49,18 +49,14 @@ def unrolling(sums: Sums, steps: int) -> int:
     return math.gcd(steps, 2) if sums[0][0].value.builder.target.issue_bound else 1
 
 
-def block_length(count: int, vectors: int, most: int, target: Target) -> int:
+def block_length(count: int, vectors: int, most: int, target: Target, dot: Dot) -> int:
     """How many of `count` pixels or tiles to take together, so that least is wasted."""
     # x86 can multiply straight from memory, though that may be issued as two instructions.
     held = vectors - (vectors > 2 and target.x86 and not target.issue_bound)
-    most = max(min((_free_registers(target) - held) // vectors, most, count), 1)
+    most = max(min((target.registers - dot.spare_registers - held) // vectors, most, count), 1)
     return best_length(count, most)
 
 
 def best_length(count: int, most: int) -> int:
     """Loading a block's weights counts as half a pixel more."""
     return min(range(most, 0, -1), key=lambda length: ceil_div(count, length) * (length + 0.5))
-
-
-def _free_registers(target: Target) -> int:
-    return target.registers - dot_for(target).spare_registers
