@@ -274,13 +274,6 @@ class Integers(Value):
         """Keeps the sign."""
         return self._apply("ashr", bits)
 
-    def largest_lane(self) -> Integers:
-        """The largest, read as unsigned, in every lane."""
-        largest, lanes = self, range(self.count)
-        for level in range(self.count.bit_length() - 1):
-            largest = largest.intrinsic("umax", largest.shuffle([i ^ 1 << level for i in lanes]))
-        return largest
-
     def nonzero(self) -> Flag:
         return self.builder.emit(Flag, f"<{self.count} x i1>", f"icmp ne {self}, zeroinitializer")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -11,12 +12,25 @@ from convswap.codegen.kernel import PackedKernel
 from convswap.codegen.target import Target
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
+from convswap.ir.types import ValueType
 
 # Called with the input, and the residual if the spec has one. It takes any batch size and any
 # strides, leaves its arguments alone and returns a new tensor.
 Step = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A library's sums for a narrow layer, between kernels that round its input and its result."""
+
+    inputs: tuple[ValueType, ...]
+    before: PackedKernel | None  # to the layer's element, unless the input is stored in that
+    sums: Step  # from and to channels-last values, as kernels store them
+    after: PackedKernel  # takes the sums and the residual
+
+
 # Generated code is returned as data, so that it can join a program.
-Built = Step | PackedKernel
+Built = Step | PackedKernel | LibraryCall
 
 # Transformed weights, and one call's workspace, may each take this much.
 MEMORY_BOUND = 256 * 2**20
@@ -29,6 +43,8 @@ class Implementation(ABC):
     method: str
     # Ties in timing go to the lower rank.
     rank: int = 1
+    # Its measured time is multiplied by this, where a timing on a busy host understates it.
+    discount: float = 1.0
     # Keys that rules may add to a tiling, and those of them that make the result inexact.
     options: tuple[str, ...] = ()
     lossy_options: tuple[str, ...] = ()

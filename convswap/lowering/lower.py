@@ -16,7 +16,7 @@ from convswap.codegen.kernel import CLIPPING_LIMIT, PackedKernel
 from convswap.codegen.target import Target
 from convswap.ir.narrow import NarrowLayer
 from convswap.ir.types import ValueType
-from convswap.kernels.base import Built, Step
+from convswap.kernels.base import Built, LibraryCall, Step
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.layers import takes_whole_batch
 from convswap.lowering.liveness import last_reads
@@ -28,12 +28,13 @@ _MOST_ELEMENTS = 2**30  # lane masks count in 32 bits
 
 @dataclass(frozen=True)
 class Stage:
-    work: Program | Step
+    work: Program | Step | LibraryCall
     inputs: Sequence[int]
     outputs: Sequence[int]
     values: Sequence[int]  # that its kernel calls, or its one step, work towards
     frees: Sequence[int]
     whole_batch: bool = False  # in one pass, as its weights would not stay in cache between passes
+    counts: bool = False  # whether its step takes `counters`, as every program does
 
 
 def lower(
@@ -73,14 +74,16 @@ def lower(
         for value in values:
             operation = flow.operations[value]
             step: Step = convs.get(value, operation)  # type: ignore[assignment]
-            if typed:
+            if isinstance(step, LibraryCall):
+                pass
+            elif typed:
                 layer = flow.quantized.get(value)
                 step = TypedStep(step, flow.input_types(value), flow.types[value], layer)
             elif any(layer.planar for layer in flow.quantized.values()):
                 result = torch.float32 if value in flow.outputs else flow.types[value].element
                 step = partial(_in_dtype, step, flow.types[value].element, result)
             frees = [v for v in {*operation.inputs, value} if last[v] == position[value]]
-            stages.append(Stage(step, operation.inputs, [value], [value], frees))
+            stages.append(Stage(step, operation.inputs, [value], [value], frees, counts=typed))
     return stages
 
 

@@ -7,19 +7,20 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import cast
 
 from torch import Tensor
 
 from convswap.codegen.target import Target
-from convswap.kernels.base import Built
+from convswap.kernels.base import Built, LibraryCall, Step
 from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.liveness import images_in_cache
-from convswap.lowering.lower import Stage, TypedStep, lower
+from convswap.lowering.lower import Stage, lower
 from convswap.lowering.program import Program
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.cuda_graph import Replay
 from convswap.runtime.loading import LoadedProgram
+from convswap.runtime.steps import LibraryStep
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class Executable:
             passes = (0, False) if stage.whole_batch else scheduled
             if not isinstance(work, LoadedProgram):
                 start = time.perf_counter()
-                step = partial(work, counters=counters) if isinstance(work, TypedStep) else work
-                results, spent = [step(*arguments)], [time.perf_counter() - start]  # type: ignore[operator]
+                step = cast(Step, work)
+                result = step(*arguments, counters=counters) if stage.counts else step(*arguments)
+                results, spent = [result], [time.perf_counter() - start]
             elif seconds is None:
                 results = work(arguments, *passes, counters)
             else:
@@ -99,6 +101,8 @@ class Executable:
 
 def _loaded(stage: Stage, store: ConstantStore | None) -> Stage:
     """The program's own copy of the weights is dropped with it."""
+    if isinstance(stage.work, LibraryCall):
+        return replace(stage, work=LibraryStep(stage.work).on_stored)
     if not isinstance(stage.work, Program):
         return stage
     return replace(stage, work=LoadedProgram(stage.work, store))  # type: ignore[arg-type]

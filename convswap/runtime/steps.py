@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from functools import cached_property
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from convswap.ir.plan import Choice, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
 from convswap.kernels import registry
-from convswap.kernels.base import Built, Implementation, Step
+from convswap.kernels.base import Built, Implementation, LibraryCall, Step
 from convswap.lowering.layers import build_choice
 from convswap.lowering.program import Program
 from convswap.runtime.constants import ConstantStore
@@ -34,7 +35,26 @@ class NativeStep:
         return LoadedProgram(Program.alone(PackedKernel(self.kernel, self.constants)), self._store)
 
 
+class LibraryStep:
+    """A `LibraryCall`, loaded. It too takes and gives ordinary float maps."""
+
+    def __init__(self, call: LibraryCall) -> None:
+        self.types, self._sums = (*call.inputs, call.after.kernel.output), call.sums
+        self._before = call.before and LoadedProgram(Program.alone(call.before))
+        self._after = LoadedProgram(Program.alone(call.after))
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.types[-1].decode(self.on_stored(*map(ValueType.encode, self.types, inputs)))
+
+    def on_stored(self, x: Tensor, *residual: Tensor, counters: array | None = None) -> Tensor:
+        if self._before:
+            (x,) = self._before([x], counters=counters)
+        return self._after([self._sums(x), *residual], counters=counters)[0]
+
+
 def as_step(built: Built) -> Step:
+    if isinstance(built, LibraryCall):
+        return LibraryStep(built)
     return NativeStep(built) if isinstance(built, PackedKernel) else built
 
 

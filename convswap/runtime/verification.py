@@ -21,7 +21,7 @@ from convswap.lowering.dataflow import Dataflow
 from convswap.lowering.lower import has_kernel
 from convswap.ops.base import Operation
 from convswap.ops.conv import Conv
-from convswap.runtime.steps import NativeStep, as_step
+from convswap.runtime.steps import LibraryStep, NativeStep, as_step
 from convswap.support import gpu
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
@@ -69,7 +69,7 @@ class Probe:
     def error(self, step: Step) -> float:
         actual, expected = step(*self.inputs), self._expected
         # Generated code also rounds its output, which torch's simulation leaves to the runtime.
-        if self._output and isinstance(step, NativeStep):
+        if self._output and isinstance(step, NativeStep | LibraryStep):
             expected = self._output.rounded_towards(expected, actual)
         return scaled_error(actual, expected, self._scale)
 

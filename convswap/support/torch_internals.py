@@ -153,3 +153,17 @@ def onednn_reorder_weight(weight: Tensor, *geometry_and_input_shape: Any) -> Ten
 def onednn_convolution() -> Any:
     """The operator with post-ops. Its `binary` overload takes a residual."""
     return torch.ops.mkldnn._convolution_pointwise
+
+
+def onednn_pack_integers(weight: Tensor, scales: Tensor, *geometry: Any) -> Tensor:
+    """`geometry` is the stride, padding, dilation and groups."""
+    return torch.ops.onednn.qconv_prepack(weight, scales, 1.0, 0, *geometry, None)
+
+
+def onednn_integer_sums(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, *geometry: Any
+) -> Tensor:
+    result: tuple[Any, ...] = (1.0, 0, torch.float32, "none", [], "")
+    return torch.ops.onednn.qconv_pointwise(
+        x, 1.0, 0, packed, scales, zeros, None, *geometry, *result
+    )

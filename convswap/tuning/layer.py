@@ -76,12 +76,13 @@ class Layer:
             self._propose_narrow()
 
     def _propose_narrow(self) -> None:
-        """torch only simulates narrow operands, so it is no rival. Dense kernels take any zeros."""
+        """Without AMX, torch is no rival on narrow operands. Dense kernels take any sparsity."""
         if self._required is None:
             for name in ("shift", "depthwise"):
                 if not self._kernels_accept():
                     self._proposals.setdefault(name, {})
-        if self._kernels_accept():
+        libraries, _ = registry.accepting("torch", self.spec)
+        if self._kernels_accept() and [each.method for each in libraries] == ["eager"]:
             del self._proposals["torch"]
 
     def _kernels_accept(self) -> bool:
@@ -198,4 +199,4 @@ class Layer:
 
 def handicap(choice: Choice) -> float:
     implementation = registry.find(choice.implementation, choice.method)
-    return 1 + _TIE * (implementation.rank if implementation else 0)
+    return (1 + _TIE * implementation.rank) * implementation.discount if implementation else 1

@@ -16,8 +16,11 @@ def no_faster_when_narrow(
 ) -> set[str]:
     """The names of their weights. Both arguments are decisions for the same calls."""
     saved: dict[str, float] = defaultdict(float)
-    for wide, narrow in zip(in_float, in_narrow, strict=True):
-        if narrow.spec.narrow is None:
+    by_call = {(each.name, each.spec.in_shape): each for each in in_float}
+    for narrow in in_narrow:
+        if narrow.spec.narrow is None or not (
+            wide := by_call.get((narrow.name, narrow.spec.in_shape))
+        ):
             continue
         if narrow.seconds is None or narrow.choice.method == "eager":
             saved[narrow.weight_name] = -float("inf")

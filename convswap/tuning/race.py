@@ -17,7 +17,7 @@ from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
 from convswap.kernels.base import Step
 from convswap.runtime.cuda_graph import without_launch_cost
-from convswap.runtime.steps import NativeStep
+from convswap.runtime.steps import LibraryStep, NativeStep
 from convswap.runtime.verification import Probe
 from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
@@ -76,6 +76,8 @@ class Race:
                     in_arena(step.kernel.tensors),
                     functools.partial(native_seconds, step),
                 )
+            elif isinstance(step, LibraryStep):
+                tensors, call = in_arena(step.types)[:-1], step.on_stored
             else:
                 tensors = channels_last() if wants_channels_last(choices[number]) else probe.inputs
                 call = functools.partial(step)

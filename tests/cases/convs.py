@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import torch
+from hypothesis import strategies as st
 
 from convswap.codegen.target import host_target
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
@@ -131,3 +132,23 @@ def small_target(lanes, registers):
 def check_every_tiling(implementation, spec, zeros=0.5, tilings=None):
     for tiling in tilings or implementation.tilings(spec, 1 - zeros):
         check(implementation, spec, tiling, zeros)
+
+
+@st.composite
+def drawn_specs(draw):
+    def pair(low, high):
+        return draw(st.tuples(st.integers(low, high), st.integers(low, high)))
+
+    groups, group_inputs = draw(st.sampled_from([(1, 3), (1, 18), (2, 4), (3, 5), (17, 1)]))
+    group_outputs = draw(st.sampled_from([group_inputs, 1, 7]))
+    kernel, stride, dilation = pair(1, 5), pair(1, 5), pair(1, 3)
+    if draw(st.booleans()):
+        kernel, stride, dilation = (3, 3), (1, 1), (1, 1)
+    padding = (*pair(0, 4), *pair(0, 4))
+    size = tuple(
+        max((kernel[i] - 1) * dilation[i] + 1 - sum(padding[2 * i : 2 * i + 2]), 1) + extra
+        for i, extra in enumerate(pair(0, 36))
+    )
+    channels = (groups * group_inputs, groups * group_outputs)
+    geometry = (size, kernel, stride, padding, dilation, groups)
+    return ConvSpec(draw(st.integers(1, 3)), *channels, *geometry, residual=draw(st.booleans()))

@@ -18,7 +18,7 @@ from convswap.ops.convert import Convert
 from convswap.ops.pool import Pool
 from convswap.runtime.steps import NativeStep, build_step
 from convswap.support.tolerance import scaled_error
-from tests.cases.convs import CASES, exact, padded, random_specs
+from tests.cases.convs import CASES, drawn_specs, exact, padded
 from tests.cases.narrow import bfloat16_layer
 
 KINDS = [kind for kind in IMPLEMENTATIONS if kind.operands == ("bfloat16",)]
@@ -56,7 +56,7 @@ def test_cases(kind, target):
 
 
 @settings(max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(random_specs(), st.sampled_from(list(TARGETS)), st.sampled_from(ELEMENTS[:2]))
+@given(drawn_specs(), st.sampled_from(list(TARGETS)), st.sampled_from(ELEMENTS[:2]))
 def test_random_layers(spec, target, source):
     for kind in KINDS:
         if (implementation := kind(TARGETS[target])).decline(spec) is None:

@@ -21,6 +21,7 @@ from tests.cases.convs import (
     RELU,
     check,
     check_every_tiling,
+    drawn_specs,
     exact,
     padded,
     random_layer,
@@ -95,28 +96,8 @@ def test_sizes_around_tile_edges(implementation, edge):
             check(implementation, spec, implementation.tilings(spec, 0.5)[0])
 
 
-@st.composite
-def random_specs(draw):
-    def pair(low, high):
-        return draw(st.tuples(st.integers(low, high), st.integers(low, high)))
-
-    groups, group_inputs = draw(st.sampled_from([(1, 3), (1, 18), (2, 4), (3, 5), (17, 1)]))
-    group_outputs = draw(st.sampled_from([group_inputs, 1, 7]))
-    kernel, stride, dilation = pair(1, 5), pair(1, 5), pair(1, 3)
-    if draw(st.booleans()):
-        kernel, stride, dilation = (3, 3), (1, 1), (1, 1)
-    padding = (*pair(0, 4), *pair(0, 4))
-    size = tuple(
-        max((kernel[i] - 1) * dilation[i] + 1 - sum(padding[2 * i : 2 * i + 2]), 1) + extra
-        for i, extra in enumerate(pair(0, 36))
-    )
-    channels = (groups * group_inputs, groups * group_outputs)
-    geometry = (size, kernel, stride, padding, dilation, groups)
-    return ConvSpec(draw(st.integers(1, 3)), *channels, *geometry, residual=draw(st.booleans()))
-
-
 @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(random_specs(), st.integers(0, 11))
+@given(drawn_specs(), st.integers(0, 11))
 def test_random_layers(spec, pick):
     for implementation in ON_CPU:
         if refusal(implementation, spec) is None:

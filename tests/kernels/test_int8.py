@@ -25,10 +25,9 @@ from convswap.runtime.steps import build_step
 from convswap.runtime.verification import Probe
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
-from tests.cases.convs import CASES, exact, padded
+from tests.cases.convs import CASES, drawn_specs, exact, padded
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS
-from tests.kernels.test_conformance import random_specs
 
 TARGETS = {
     name: replace(
@@ -186,7 +185,7 @@ def test_inputs_beyond_the_range_clamp_and_nan_is_the_lowest(target):
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(random_specs(), st.sampled_from(list(TARGETS)), st.sampled_from(ELEMENTS), st.integers(1, 5))
+@given(drawn_specs(), st.sampled_from(list(TARGETS)), st.sampled_from(ELEMENTS), st.integers(1, 5))
 def test_random_layers(spec, target, source, threads):
     for kind in IMPLEMENTATIONS:
         implementation = kind(replace(TARGETS[target], threads=threads))

@@ -1,19 +1,28 @@
+import itertools
 import math
 
 import pytest
 import torch
 
+from convswap.codegen.target import host_target
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
 from convswap.kernels.torch.common import MEMORY_FORMATS
+from convswap.kernels.torch.narrow import OneDnnNarrow
 from convswap.runtime.steps import build_step
+from convswap.support.tolerance import scaled_error
 from tests.cases.convs import (
     ACTIVATIONS,
+    CASES,
     TOLERANCES,
     check_every_tiling,
+    exact,
     random_layer,
     random_specs,
 )
+from tests.cases.int8 import int8_layer
+from tests.cases.narrow import bfloat16_layer
+from tests.cases.operations import ELEMENTS
 
 
 def steps(spec, weight, bias):
@@ -66,3 +75,25 @@ def test_nan_survives_the_epilogue(activation, residual):
 def test_shapes_that_onednn_gets_wrong(spec):
     for method in registry.accepting("torch", spec)[0]:
         check_every_tiling(method, spec)
+
+
+NARROW_CASES = [spec for spec in CASES.values() if spec.groups == 1]
+
+
+@pytest.mark.skipif(not host_target().x86, reason="needs oneDNN for x86")
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_onednn_computes_narrow_layers(precision):
+    library, tried = OneDnnNarrow(host_target()), 0
+    sources = [torch.float32, torch.bfloat16, *[torch.uint8] * (precision == "int8")]
+    elements = itertools.cycle(itertools.product(sources, ELEMENTS))
+    for number, case in enumerate(NARROW_CASES):
+        if precision == "int8":
+            spec, weight, bias, inputs = int8_layer(case, *next(elements), run=number % 2 * 16)
+        else:
+            spec, weight, bias, inputs = bfloat16_layer(case, *next(elements))
+        if library.decline(spec) is None:
+            inputs[0] = spec.narrow.inputs[0].decode(spec.narrow.inputs[0].encode(inputs[0]))
+            actual, tried = build_step(library, spec, weight, bias, {})(*inputs), tried + 1
+            expected = spec.narrow.output.rounded_towards(exact(spec, weight, bias, inputs), actual)
+            assert scaled_error(actual, expected) < (1e-5 if precision == "int8" else 2**-7), spec
+    assert tried > 8

@@ -11,7 +11,7 @@ from convswap.codegen.target import host_target
 from convswap.ir.activations import Activation
 from convswap.ir.spec import ConvSpec
 from convswap.kernels import registry
-from convswap.kernels.cpu.pairing import Paired
+from convswap.kernels.cpu.shift import PairedStrips
 from convswap.runtime.steps import build_step
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import exact, padded
@@ -23,15 +23,12 @@ SPECS = {
         2, 101, 37, (7, 11), (1, 1), residual=True, activation=Activation("silu")
     ),
     "strided": ConvSpec(2, 64, 48, (9, 10), (1, 1), (2, 2)),
-    "linear": ConvSpec(5, 70, 33, (1, 1), (1, 1)),
-    "3x3": ConvSpec(2, 35, 40, (9, 10), (3, 3), padding=padded(1)),
-    "5x5": ConvSpec(1, 32, 32, (12, 9), (5, 5), (2, 2), padded(2)),
+    "padded": ConvSpec(2, 35, 40, (9, 23), (1, 1), padding=padded(1)),
+    "tokens": ConvSpec(1, 300, 33, (1, 197), (1, 1)),
 }
 CASES = [
-    pytest.param(each, spec, id=f"{each.name} {each.method}, {name}, {target}")
-    for target, (name, spec) in itertools.product(TARGETS, SPECS.items())
-    for each in registry.implementations(TARGETS[target])
-    if isinstance(each, Paired) and each.decline(spec) is None
+    pytest.param(PairedStrips(TARGETS[target]), SPECS[name], id=f"{name}, {target}")
+    for target, name in itertools.product(TARGETS, SPECS)
 ]
 
 
@@ -59,14 +56,12 @@ def test_any_scale_of_inputs_pixels_and_channels(implementation, spec):
     assert scaled_error(*layer(implementation, spec, weight)[0](x)) < 2e-5
 
 
-@pytest.mark.parametrize(
-    ("implementation", "spec"), [c for c in CASES if c.values[0].name == "shift"]
-)
+@pytest.mark.parametrize(("implementation", "spec"), CASES)
 def test_a_small_pixel_keeps_its_digits_beside_large_ones(implementation, spec):
     x = torch.randn(spec.in_shape) * 1e6
     x[-1, :, :5, :5] /= 1e6
     actual, expected = layer(implementation, spec)[0](x)
-    assert scaled_error(actual[-1, :, 0, 0], expected[-1, :, 0, 0]) < 2e-5
+    assert scaled_error(actual[-1, :, :2, :2], expected[-1, :, :2, :2]) < 2e-5
 
 
 @pytest.mark.parametrize(("implementation", "spec"), CASES)
@@ -77,7 +72,8 @@ def test_zeros_give_exactly_the_bias_and_what_is_not_finite_stays_so(implementat
     run, bias = layer(implementation, spec, weight)
     expected = bias[:, None, None].expand(spec.out_shape)
     assert torch.equal(run(torch.zeros(spec.in_shape))[0], expected)
-    assert torch.equal(run(x := torch.randn(spec.in_shape))[0][:, 3], expected[:, 3])
+    x = torch.randn(spec.in_shape)
+    assert torch.equal(run(x)[0][:, 3], expected[:, 3])
     for value in (math.nan, math.inf, -math.inf):
         x[0, 2, 0, 0] = value
         actual, exactly = run(x)
@@ -89,4 +85,4 @@ def test_they_are_timed_only_where_adders_are_idle():
         offered, _ = registry.accepting("shift", SPECS["pointwise"], target=replace(HOST, cpu=cpu))
         return {each.method for each in offered}
 
-    assert methods("znver3") - methods("icelake-server") == {"paired strips", "paired channels"}
+    assert methods("znver3") - methods("icelake-server") == {"paired"}

@@ -101,11 +101,11 @@ def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
         return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.narrow}
 
     monkeypatch.setattr(narrow, "no_faster_when_narrow", slow)
-    monkeypatch.setattr(int8.Preferences, "insist_on", lambda *_: False)
+    monkeypatch.setattr(narrow.Preferences, "insist_on", lambda *_: False)
     monkeypatch.setattr(narrow, "_faster", lambda *_: refuted)
     model = Net(blocks=1)
     fast = in_int8(model)
-    expected = {} if refuted else {narrow.NO_FASTER: ["stem.0"]}
+    expected = {} if refuted else {"int8 is no faster there": ["stem.0"]}
     assert fast.report.quantization.float_layers() == expected
     assert torch.equal(fast.stem[0].weight, model.stem[0].weight) != refuted
 

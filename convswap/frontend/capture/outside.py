@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dis
 import functools
+import gc
 import operator
 import os
 import sys
@@ -152,12 +153,15 @@ def noting_reads(module: nn.Module) -> Iterator[list[_Path]]:
             called[code, type(owner)] = frame.f_globals
 
     found: list[_Path] = []
-    profiler = sys.getprofile()
+    profiler, collecting = sys.getprofile(), gc.isenabled()
+    gc.disable()  # its callbacks and finalisers are not the model's code
     sys.setprofile(note)
     try:
         yield found
     finally:
         _restore_profiler(profiler)
+        if collecting:
+            gc.enable()
     cells = _cells(module)
     for (code, kind), names in called.items():
         for scope, name, steps in _chains(code):

@@ -25,7 +25,7 @@ from convswap.codegen.values import Int, Pointer
 from convswap.ir.activations import Activation
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
-from convswap.kernels.cpu.channel_lanes.product import Product, in_chunks
+from convswap.kernels.cpu.channel_lanes.product import in_chunks, most_pixels
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.generated import pad_axis
 
@@ -104,7 +104,7 @@ def _generate(target: Target, vectors: int, residual: bool, activation: Activati
     b = KernelBuilder(target, [unsized] * (1 + residual), unsized)
     all_weights, bias, zeros = (b.constant(position) for position in range(3))
     s = _Sizes(*(b.constant(3, "i64")[field] for field in range(len(_Sizes._fields))))
-    length, width = min(Product.most_pixels(vectors, 1, target), _MOST_PIXELS), vectors * b.lanes
+    length, width = min(most_pixels(vectors, 1, target), _MOST_PIXELS), vectors * b.lanes
     chunks, chunk_floats = (
         (s.outputs + (width - 1)) // width,
         s.rows * s.columns * s.channels * width,

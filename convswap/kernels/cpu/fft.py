@@ -14,12 +14,10 @@ from convswap.codegen.target import Target
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.base import MEMORY_BOUND
-from convswap.kernels.cpu.channel_lanes.product import PairedProduct
 from convswap.kernels.cpu.channel_lanes.real_fourier import RealFourier, whole_size
 from convswap.kernels.cpu.channel_lanes.segments import Segment, Segments
 from convswap.kernels.cpu.channel_lanes.transformed import Grid, Transformed
 from convswap.kernels.cpu.generated import Floats, Generated, conv_builder, distinct, pad_axis
-from convswap.kernels.cpu.pairing import Paired
 from convswap.support.errors import InputError
 
 # Even, with small prime factors. Longer transforms compile slowly and spill their registers.
@@ -150,8 +148,4 @@ def _cheapest_shapes(
     return sorted((s for s in distinct(shapes) if weight_bytes(s) <= MEMORY_BOUND), key=cost)
 
 
-class PairedFourier(Paired, TiledFourier):
-    method, product = "paired tiles", PairedProduct
-
-
-IMPLEMENTATIONS = [TiledFourier, PairedFourier, DepthwiseFourier]
+IMPLEMENTATIONS = [TiledFourier, DepthwiseFourier]

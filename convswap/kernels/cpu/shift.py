@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.memory import ceil_div
+from convswap.codegen.target import Target
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.cpu.channel_lanes import direct
 from convswap.kernels.cpu.channel_lanes.direct import DirectLayout
-from convswap.kernels.cpu.channel_lanes.product import PairedProduct, Product
 from convswap.kernels.cpu.channel_lanes.segments import balanced
 from convswap.kernels.cpu.generated import Floats, Generated, distinct, tiling_number
-from convswap.kernels.cpu.pairing import Paired
 from convswap.kernels.cpu.pixel_lanes import paired
 from convswap.kernels.cpu.pixel_lanes.implementation import Strips
 from convswap.kernels.cpu.pixel_lanes.layout import Grouping, StripLayout
@@ -43,7 +42,6 @@ class DenseChannels(Generated[DirectLayout]):
 
     name = "shift"
     method = "channels"
-    product = Product
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         return None if spec.groups == 1 else "channels in the lanes need groups of 1"
@@ -55,9 +53,7 @@ class DenseChannels(Generated[DirectLayout]):
         return distinct([{"vectors": balanced(vectors, width)} for width in widths])
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> DirectLayout:
-        return DirectLayout.fitting(
-            spec, self.target, tiling_number(tiling, "vectors", 8), self.product
-        )
+        return DirectLayout.fitting(spec, self.target, tiling_number(tiling, "vectors", 8))
 
     def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return direct.pack(layout, weight, bias)
@@ -66,16 +62,27 @@ class DenseChannels(Generated[DirectLayout]):
         return direct.generate(layout)
 
 
-class PairedStrips(Paired, DenseStrips):
-    method = "paired strips"
+class PairedStrips(DenseStrips):
+    """Pixels in the lanes, with a third of the multiplications done by the adders."""
+
+    method = "paired"
+    _LEAST_CHANNELS = 32  # with fewer, scaling costs more than pairing saves
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.last_resort = not target.has_spare_adders
+        # While a core's other hardware thread is busy it only ties, and otherwise it gains 1.25x.
+        self.discount = 0.9 if target.registers > 16 else 1.0
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
-        if spec.kernel != (1, 1):
-            return "each pixel of a paired strip has a scale of its own, so it takes only one tap"
+        if spec.kernel != (1, 1) or spec.groups > 1:
+            return "paired products need a 1x1 kernel and groups of 1"
+        if min(spec.in_channels, spec.out_channels) < self._LEAST_CHANNELS:
+            return f"paired products need {self._LEAST_CHANNELS} channels on each side"
         return super().decline_shape(spec)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        shapes = ((4, 4), (6, 3), (5, 4)) if self.target.registers > 16 else ((4, 2), (3, 2))
+        shapes = ((4, 4), (6, 3)) if self.target.registers > 16 else ((4, 2), (3, 2))
         return distinct([self.tiling(spec, Grouping.DENSE, *shape) for shape in shapes])
 
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
@@ -85,12 +92,4 @@ class PairedStrips(Paired, DenseStrips):
         return paired.generate(layout)
 
 
-class PairedChannels(Paired, DenseChannels):
-    method, product = "paired channels", PairedProduct
-
-    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        vectors, widths = ceil_div(spec.out_channels, self.target.lanes), (4, 3, 2)
-        return distinct([{"vectors": balanced(vectors, width)} for width in widths])
-
-
-IMPLEMENTATIONS = [DenseStrips, DenseChannels, PairedStrips, PairedChannels]
+IMPLEMENTATIONS = [DenseStrips, DenseChannels, PairedStrips]

@@ -11,10 +11,8 @@ from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.kernels.base import MEMORY_BOUND
 from convswap.kernels.cpu.channel_lanes.cook_toom import CookToom, RowCookToom, tiles_for
-from convswap.kernels.cpu.channel_lanes.product import PairedProduct
 from convswap.kernels.cpu.channel_lanes.transformed import Transform, Transformed
 from convswap.kernels.cpu.generated import distinct
-from convswap.kernels.cpu.pairing import Paired
 from convswap.support.errors import InputError
 
 _LONGEST_ROW = 64  # taps are unrolled
@@ -90,8 +88,4 @@ def _taps(spec: ConvSpec) -> int:
     return 3 if spec.kernel[0] == 1 else ceil_div(spec.kernel[0], spec.stride[0])
 
 
-class PairedWinograd(Paired, Winograd):
-    method, product = "paired tiles", PairedProduct
-
-
-IMPLEMENTATIONS = [Winograd, PairedWinograd]
+IMPLEMENTATIONS = [Winograd]

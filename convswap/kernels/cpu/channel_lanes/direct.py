@@ -16,13 +16,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convswap.codegen.builder import Variable
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.target import Target
-from convswap.codegen.values import Pointer
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.cpu.channel_lanes.product import Product, ProductShape, in_chunks
+from convswap.kernels.cpu.channel_lanes.product import Product, ProductShape, in_chunks, most_pixels
 from convswap.kernels.cpu.channel_lanes.segments import Segment, Segments, balanced
 from convswap.kernels.cpu.generated import Floats, conv_builder, pad_axis
 from convswap.kernels.torch.taps import live_taps
@@ -39,16 +37,13 @@ class DirectLayout:
     band: int  # segments
     vectors: int
     original: ConvSpec
-    product: type[Product]
 
     @classmethod
-    def fitting(
-        cls, original: ConvSpec, target: Target, vectors: int, product: type[Product]
-    ) -> DirectLayout:
+    def fitting(cls, original: ConvSpec, target: Target, vectors: int) -> DirectLayout:
         spec = original
         if spec.pointwise:
             spec = replace(spec, in_size=(1, math.prod(spec.in_size)))
-        (height, width), most = spec.out_size, product.most_pixels(vectors, 1, target)
+        (height, width), most = spec.out_size, most_pixels(vectors, 1, target)
         pixel_bytes = 4 * round_up(spec.in_channels, target.lanes) * math.prod(spec.stride)
         pixels = min(max(target.l2_bytes // 2 // pixel_bytes, most), _MOST_BAND_PIXELS)
 
@@ -61,21 +56,18 @@ class DirectLayout:
         batch_segments = max(spec.batch, 1) * segments.per_image
         band = balanced(batch_segments, pixels // math.prod(segments.window))
         block = (balanced(band, most // (block_rows * block_columns)), block_rows, block_columns)
-        return cls(segments, target, block, round_up(band, block[0]), vectors, original, product)
+        return cls(segments, target, block, round_up(band, block[0]), vectors, original)
 
 
 def pack(layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-    """The product's two, the bias, and the count and offsets of the taps that can add anything."""
+    """Weights, bias, and the count and window offsets of the taps that can add anything."""
     spec, lanes = layout.segments.spec, layout.target.lanes
-    # With no tap at all, a paired product would leave its sums unwritten.
-    rows, columns = np.array(live_taps(spec, torch.from_numpy(weight)) or [(0, 0)], np.int64).T
+    rows, columns = np.array(live_taps(spec, torch.from_numpy(weight)), np.int64).reshape(-1, 2).T
     offsets = rows * spec.dilation[0] * layout.segments.window[1] + columns * spec.dilation[1]
     width = layout.vectors * lanes
     weights = in_chunks(weight, width)
-    if len(rows) < weights.shape[1]:
-        weights = weights[:, rows * spec.kernel[1] + columns]
     return (
-        *layout.product.pack(weights, weight, layout.target),
+        weights if len(rows) == weights.shape[1] else weights[:, rows * spec.kernel[1] + columns],
         pad_axis(bias, 0, width),
         np.array([len(offsets), *(offsets * lanes)], np.int64),
     )
@@ -84,12 +76,11 @@ def pack(layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, .
 def generate(layout: DirectLayout) -> Kernel:
     segments, spec = layout.segments, layout.segments.spec
     b = conv_builder(layout.original, layout.target)
-    (all_weights, table, bias), taps = map(b.constant, range(3)), b.constant(3, "i64")
+    all_weights, bias, taps = b.constant(0), b.constant(1), b.constant(2, "i64")
     width = layout.vectors * b.lanes
     in_floats, out_floats = segments.input_floats(b.lanes), segments.output_floats(b.lanes)
     in_vectors = ceil_div(spec.in_channels, b.lanes)
-    room = layout.product.input_vectors(spec.in_channels, layout.target)
-    inputs = b.scratch(room * layout.band * in_floats)
+    inputs = b.scratch(in_vectors * layout.band * in_floats)
     outputs = b.scratch(layout.vectors * layout.band * out_floats)
 
     def input_offset(member, row, column):  # type: ignore[no-untyped-def]
@@ -107,21 +98,7 @@ def generate(layout: DirectLayout) -> Kernel:
         channel_vector_step=layout.band * in_floats,
         passes=layout.band * math.prod(segments.size) // len(block),
     )
-    product = layout.product(b, shape)
-    total, tap_floats = b.batch * segments.per_image, product.weight_floats
-
-    def multiply(
-        corner: Pointer, weights: Pointer, upcoming: Variable[Pointer], sums: Pointer
-    ) -> None:
-        product.multiply(
-            (
-                (corner + taps[t + 1], weights + t * tap_floats, t.equals(0))
-                for t in b.range(taps[0])
-            ),
-            upcoming,
-            lambda i, v, _: sums + (v * layout.band * out_floats + output_offset(*block[i])),
-        )
-
+    total, tap_floats = b.batch * segments.per_image, spec.in_channels * width
     for band, first_chunk, end_chunk in b.share_rows(
         (total + layout.band - 1) // layout.band,
         ceil_div(spec.out_channels, width),
@@ -133,7 +110,6 @@ def generate(layout: DirectLayout) -> Kernel:
             segment = Segment(b, segments, band * layout.band + member)
             for vector in b.range(in_vectors):
                 segment.read(inputs + (vector * layout.band + member) * in_floats, vector * b.lanes)
-        product.prepare(inputs, members * math.prod(segments.window), table)
 
         for chunk in b.range(first_chunk, end_chunk):
             weights = all_weights + chunk * taps[0] * tap_floats
@@ -141,9 +117,17 @@ def generate(layout: DirectLayout) -> Kernel:
             for member in b.range(0, members, layout.block[0]):
                 for row in b.range(0, segments.size[0], layout.block[1]):
                     for column in b.range(0, segments.size[1], layout.block[2]):
+                        product = Product(b, shape)
                         corner = inputs + input_offset(member, row, column)
-                        sums = outputs + output_offset(member, row, column)
-                        multiply(corner, weights, upcoming, sums)
+                        for tap in b.range(taps[0]):
+                            view, tap_weights = corner + taps[tap + 1], weights + tap * tap_floats
+                            upcoming.value = product.add(view, tap_weights, upcoming.value)
+                        corner = outputs + output_offset(member, row, column)
+                        for (i, pixel), v in itertools.product(
+                            enumerate(block), range(shape.vectors)
+                        ):
+                            at = v * layout.band * out_floats + output_offset(*pixel)
+                            (corner + at).store(product.result(i, v))
 
             channels = b.min(width, spec.out_channels - chunk * width)
             for member in b.range(members):

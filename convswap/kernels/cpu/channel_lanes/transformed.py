@@ -10,6 +10,7 @@ output channels at a time. Threads that share a band each transform it, so none 
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from typing import Protocol
 import torch
 from numpy.typing import NDArray
 
-from convswap.codegen.builder import Variable
 from convswap.codegen.kernel import Kernel, KernelBuilder
 from convswap.codegen.memory import ceil_div, round_up
 from convswap.codegen.target import Target
@@ -26,7 +26,7 @@ from convswap.codegen.values import Index, Int, Pointer
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
 from convswap.kernels.base import MEMORY_BOUND
-from convswap.kernels.cpu.channel_lanes.product import Product, ProductShape, in_chunks
+from convswap.kernels.cpu.channel_lanes.product import Product, ProductShape, in_chunks, most_pixels
 from convswap.kernels.cpu.channel_lanes.segments import Segment, Segments, balanced
 from convswap.kernels.cpu.generated import Floats, Generated, conv_builder, pad_axis, tiling_number
 from convswap.support.errors import InputError
@@ -76,14 +76,12 @@ class TransformedLayout:
     band: int  # segments
     block: int  # tiles that are multiplied together
     vectors: int
-    product: type[Product]
 
 
 class Transformed(Generated[TransformedLayout]):
     """Tilings name a `transform` by their own keys, and add `vectors` and `band`."""
 
     method = "tiles"
-    product = Product
     widest_segment: int  # in pixels
 
     @abstractmethod
@@ -136,26 +134,22 @@ class Transformed(Generated[TransformedLayout]):
             tiling_number(tiling, "band", _LONGEST_BAND),
         )
         segments, tiles = self._segments(spec, transform)
-        most = self.product.most_pixels(vectors, transform.parts, self.target)
+        most = most_pixels(vectors, transform.parts, self.target)
         lengths = (
             range(most, most // 2 - 1, -1) if band * tiles > most > 1 else [min(most, band * tiles)]
         )
         block = min(lengths, key=lambda length: round_up(band * tiles, length))
-        return TransformedLayout(
-            transform, segments, self.target, tiles, band, block, vectors, self.product
-        )
+        return TransformedLayout(transform, segments, self.target, tiles, band, block, vectors)
 
     def pack(self, layout: TransformedLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         width = layout.vectors * layout.target.lanes
         matrix = torch.from_numpy(layout.transform.weight_matrix())
-        weight = _unshuffled(weight, layout.segments.unshuffle)
-        chunks = torch.from_numpy(in_chunks(weight, width))
+        chunks = torch.from_numpy(in_chunks(_unshuffled(weight, layout.segments.unshuffle), width))
         planes = chunks.new_empty((len(chunks), len(matrix), chunks[0, 0].numel()))
         taps, product = matrix.new_empty(chunks[0].shape), matrix.new_empty(planes[0].shape)
         for chunk, transformed in zip(chunks, planes, strict=True):
             transformed.copy_(torch.mm(matrix, taps.copy_(chunk).flatten(1), out=product))
-        by_channel = planes.unflatten(2, (-1, width)).numpy()
-        return *self.product.pack(by_channel, weight, layout.target), pad_axis(bias, 0, width)
+        return planes.numpy(), pad_axis(bias, 0, width)
 
     def generate(self, layout: TransformedLayout) -> Kernel:
         return _generate(layout)
@@ -178,12 +172,12 @@ def _unshuffled(weight: Floats, side: int) -> Floats:
 def _generate(layout: TransformedLayout) -> Kernel:
     transform, segments, spec = layout.transform, layout.segments, layout.segments.spec
     b = conv_builder(spec, layout.target)
-    all_weights, table, bias = map(b.constant, range(3))
+    all_weights, bias = b.constant(0), b.constant(1)
     parts, planes = transform.parts, transform.points * transform.parts
     width, in_vectors = layout.vectors * b.lanes, ceil_div(segments.channels, b.lanes)
     band_tiles = round_up(layout.band * layout.segment_tiles, layout.block)
     # An odd number of vectors between planes spreads a tile's planes over the cache's sets.
-    in_step = (layout.product.input_vectors(segments.channels, b.target) * band_tiles | 1) * b.lanes
+    in_step = (in_vectors * band_tiles | 1) * b.lanes
     out_step = (layout.vectors * band_tiles | 1) * b.lanes
     spectra = Grid(b.scratch(planes * in_step), in_step)
     products = Grid(b.scratch(planes * out_step), out_step)
@@ -197,15 +191,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
         parts=parts,
         part_step=in_step,
     )
-    product = layout.product(b, shape)
-    total, point_floats = b.batch * segments.per_image, product.weight_floats
-
-    def multiply(point: Int, tile: Int, weights: Pointer, upcoming: Variable[Pointer]) -> None:
-        product.multiply(
-            [(spectra.at(point * parts, tile), weights, True)],
-            upcoming,
-            lambda i, v, part: products.at(point * parts + part, tile + (v * band_tiles + i)),
-        )
+    total, point_floats = b.batch * segments.per_image, parts * segments.channels * width
 
     def in_window(tile: Int, stride: int) -> Pointer:
         number, phase = tile.split(transform.phases)
@@ -228,15 +214,21 @@ def _generate(layout: TransformedLayout) -> Kernel:
                     transform.forward(
                         b, Grid(pixels, segments.window[1] * b.lanes), Grid(slot, in_step)
                     )
-        for plane in b.range(planes):
-            product.prepare(spectra.at(plane), members * layout.segment_tiles, table)
 
         for chunk in b.range(first_chunk, end_chunk):
             for point in b.range(transform.points):
                 weights = all_weights + (chunk * transform.points + point) * point_floats
                 upcoming = b.variable(weights + max(point_floats, 1024))
                 for tile in b.range(0, members * layout.segment_tiles, layout.block):
-                    multiply(point, tile, weights, upcoming)
+                    product = Product(b, shape)
+                    upcoming.value = product.add(
+                        spectra.at(point * parts, tile), weights, upcoming.value
+                    )
+                    for i, v, part in itertools.product(
+                        *map(range, (layout.block, layout.vectors, parts))
+                    ):
+                        slot = products.at(point * parts + part, tile + (v * band_tiles + i))
+                        slot.store(product.result(i, v, part))
 
             for lane in b.range(0, b.min(width, spec.out_channels - chunk * width), b.lanes):
                 channel = chunk * width + lane

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.values import Flag, Index, Int, Pointer
 from convswap.kernels.cpu.generated import Floats, conv_builder, pad_axis, store_result
-from convswap.kernels.cpu.pairing import (
+from convswap.kernels.cpu.pixel_lanes.kernel import Outputs, Sums, prefetch_results
+from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
+from convswap.kernels.cpu.pixel_lanes.pairing import (
     add_terms,
     channel_scales,
     divided,
@@ -24,8 +26,6 @@ from convswap.kernels.cpu.pairing import (
     scaled_filters,
     step_length,
 )
-from convswap.kernels.cpu.pixel_lanes.kernel import Outputs, Sums, prefetch_results
-from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
 from convswap.kernels.cpu.pixel_lanes.panel import Strip
 
 _WEIGHT_PREFETCH_FLOATS = 512

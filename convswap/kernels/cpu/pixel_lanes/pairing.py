@@ -21,35 +21,15 @@ import torch
 from convswap.codegen.builder import Variable
 from convswap.codegen.target import Target
 from convswap.codegen.values import Integers, Vector
-from convswap.ir.spec import ConvSpec
-from convswap.kernels.cpu.generated import Floats, Native
+from convswap.kernels.cpu.generated import Floats
 from convswap.support.errors import InputError
 
-_LEAST_CHANNELS = 32  # with fewer, scaling costs more than pairing saves
 _EXPONENT_BITS, _ONE_EXPONENT = 0x7F800000, 1 << 23
-
-
-class Paired(Native):
-    """Put before an implementation's class, to make its paired method."""
-
-    @property
-    def last_resort(self) -> bool:  # type: ignore[override]
-        return not self.target.has_spare_adders
-
-    def decline_shape(self, spec: ConvSpec) -> str | None:
-        if spec.groups > 1 or min(spec.in_channels, spec.out_channels) < _LEAST_CHANNELS:
-            return f"paired products need groups of 1, and {_LEAST_CHANNELS} channels on each side"
-        return super().decline_shape(spec)
 
 
 def step_length(target: Target) -> int:
     """The channels in a step, whose last two are a pair. With 16 registers, two plain ones pay."""
     return 3 if target.registers > 16 else 4
-
-
-def most_broadcasts(vectors: int, target: Target) -> int:
-    """How many rows of sums fit in registers beside a pair's operands."""
-    return max((target.registers - 4) // vectors - 2, 1)
 
 
 def channel_scales(weight: Floats) -> Floats:
