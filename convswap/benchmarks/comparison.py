@@ -19,6 +19,7 @@ from convswap.benchmarks.cells import (
 )
 from convswap.benchmarks.engines.base import Engine, Run, output_tensors, wait_until_idle
 from convswap.pipeline.parity import mean_relative_error
+from convswap.runtime.runner import clamping
 from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
 from convswap.support.timer import Key, Spread, time_interleaved
@@ -65,13 +66,14 @@ def compare(
     runs: dict[Engine, Run] = {}
     for done, (engine, row) in enumerate(rows.items()):
         progress("Preparing engines", done, len(rows))
-        with reason_into(row):
+        with reason_into(row), clamping():
             runs[engine] = _best_checked_run(engine, x, reference, row)
     progress("Preparing engines", len(rows), len(rows))
     if not runs:
         return list(rows.values())
 
-    seconds = _time_settled(runs, x.device.type, budget, percent_of(progress, "Timing"))
+    with clamping():  # `x` is noise, which an int8 model might compute again in float32
+        seconds = _time_settled(runs, x.device.type, budget, percent_of(progress, "Timing"))
     eager = next((spread for engine, spread in seconds.items() if engine.name == "eager"), None)
     for engine, spread in seconds.items():
         rows[engine] |= timing_fields(spread, eager, len(x))

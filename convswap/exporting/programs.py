@@ -131,9 +131,8 @@ def _generated(
         adapted, built = build_nearest(choice, spec, weight, bias, target)
         if isinstance(built, PackedKernel):
             return adapted, built
-    refusals = (
-        registry.refusal(each, spec) for each in _generators(target) if each.name == "shift"
-    )
+    dense = (e for e in _generators(target) if e.name == "shift" and spec.operands in e.operands)
+    refusals = (registry.refusal(each, spec) for each in dense)
     reason = "; ".join(dict.fromkeys(filter(None, refusals))) or "each failed when it was tried"
     raise InputError(
         f"no generated kernel can run {conv.name or 'a convolution'}: {reason}. {REMEDY}"

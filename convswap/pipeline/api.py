@@ -73,13 +73,13 @@ def optimize(
     prunes = not (prune is None and pattern is None and max_drop is None)
     if not prunes and precision is None and (calibration is not None or keep):
         raise InputError(
-            "calibration and keep apply to the lossy modes: "
+            "calibration and keep apply to pruning and precision: "
             "give prune, pattern, max_drop or precision"
         )
     if prune_layers and not prunes:
         raise InputError("prune_layers applies to pruning: give prune, pattern or max_drop")
     if precision is not None and (compress_rate, preserve_energy) != (None, None):
-        raise InputError(f"{precision} has no FFT: give precision or the lossy FFT options")
+        raise InputError(f"{precision} has no FFT: give it or the lossy FFT options, not both")
     given = model
     with plain_torch(), _reporter(progress) as reporter:
         model = plain_copy(given)

@@ -58,6 +58,7 @@ CASES = {
     "depthwise_multiplier": ConvSpec(1, 4, 8, (6, 6), (3, 3), groups=4),
 }
 CASES["linear"] = ConvSpec(19, 70, 13, (1, 1), (1, 1), residual=True, activation=RELU)
+CASES["wide_pointwise"] = ConvSpec(2, 35, 33, (5, 7), (1, 1), residual=True, activation=RELU)
 
 
 def random_specs(count, largest=12, **fixed):

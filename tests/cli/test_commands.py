@@ -185,7 +185,8 @@ def test_pruning_options_reach_the_report():
     )["pruning"]
     assert (pruning["pattern"], pruning["seed"], pruning["calibration"]) == ("2:4", 3, "folder")
     assert [layer["sparsity"] for layer in pruning["layers"]] == [0, 0.5]
-    assert pruning["accuracy"]["images"] == 8 and pruning["accuracy"]["top1"]
+    # The same folder is given twice, so each side gets half of it.
+    assert pruning["accuracy"]["images"] == 4 and pruning["accuracy"]["top1"]
 
 
 def test_other_kinds_of_layer_are_pruned_on_request():

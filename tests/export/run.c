@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -28,7 +29,8 @@ int main(int argc, char **argv) {
     const char *error = model_create(&m, threads);
     if (!error) error = model_run(m, batch, (const float *const *)buffers, buffers + inputs);
     model_destroy(m);
-    if (error) return fputs(error, stderr), 1;
+    /* Kernels are tested on values that they must clamp, and their outputs are still written. */
+    if (error && !strstr(error, "outside the ranges")) return fputs(error, stderr), 1;
     for (int i = inputs; i < count; i++) fwrite(buffers[i], bytes[i], 1, stdout);
     return 0;
 }

@@ -23,6 +23,7 @@ from tests.cases.convs import ACTIVATIONS, CASES, exact, padded, random_layer
 from tests.cases.graphs import Net, assert_same, block, conv, forced, image, randomised
 from tests.cases.int8 import int8_layer
 from tests.cases.int8_models import in_int8
+from tests.cases.narrow import bfloat16_layer
 from tests.cases.operations import ELEMENTS, typed_examples
 from tests.cases.pruning import images
 from tests.export.tools import emulated, run_in_c, with_arm_emulator
@@ -142,3 +143,12 @@ def test_an_int8_model_needs_them(tmp_path):
     assert_same(torch.from_numpy(y), fast(x), 2e-3)
     with pytest.raises(AssertionError, match="this processor lacks NEON dot products"):
         run_in_c(emulated(tmp_path, "cortex-a53"), [x.numpy()], [(5,)])
+
+
+@pytest.mark.parametrize(
+    "implementation", [i for i in GENERATED if i.operands == ("bfloat16",)], ids=label
+)
+def test_bfloat16_convolutions(implementation, tmp_path):
+    specs = enumerate(accepted(implementation)[::3])
+    cases = [conv_case(implementation, i, *bfloat16_layer(spec)) for i, spec in specs]
+    check_kernels(tmp_path, cases, 8e-3 if implementation.name == "winograd" else LAYER_TOLERANCE)

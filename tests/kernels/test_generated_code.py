@@ -39,7 +39,7 @@ def test_no_access_out_of_bounds():
 def test_each_target_compiles_to_its_own_instructions(name):
     target, (wanted, unwanted) = named_target(name), TARGETS[name]
     for implementation in (each for each in implementations(target) if isinstance(each, Generated)):
-        specs = (CASES[case] for case in ("narrow_map", "depthwise", "linear"))
+        specs = (CASES[case] for case in ("narrow_map", "depthwise", "linear", "wide_pointwise"))
         spec = next((each for each in specs if not refusal(implementation, each)), None)
         if implementation.operands == ("float",):
             weight, bias, _ = random_layer(spec)

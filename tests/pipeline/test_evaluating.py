@@ -57,8 +57,8 @@ def test_a_borrowed_plan_runs_the_borrowers_weights(planned, launches):
 def test_a_borrowed_int8_plan_takes_the_borrowers_ranges(planned, launches):
     lender, borrower = (quantized(Net(width=16, blocks=1)) for _ in range(2))
     optimiser = forcing_shift(lender.model)
-    optimiser.run_quantized(lender.model, lender.layers, lender.simulation())
-    run = optimiser.run_quantized(borrower.model, borrower.layers, borrower.simulation())
+    optimiser.run(optimiser.simulate(lender))
+    run = optimiser.run(optimiser.simulate(borrower))
     for x in (images(4), images(4)[:, :, 2:]):
         launches.clear()
         borrowed = run(Batch((x,)))

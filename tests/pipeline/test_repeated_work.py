@@ -8,9 +8,8 @@ import convswap
 from convswap.frontend.module.forward import RegionNode
 from convswap.kernels import registry
 from convswap.pipeline import parity
-from convswap.runtime import constants
+from convswap.runtime import constants, verification
 from convswap.support.errors import ParityError
-from convswap.tuning import verification
 from tests.cases.graphs import assert_agrees, ran, randomised
 
 

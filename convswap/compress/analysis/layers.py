@@ -117,7 +117,7 @@ def rewritten_weights(model: nn.Module, example: Example) -> set[str]:
     twin, generator = plain_copy(model), torch.Generator().manual_seed(0)
     for weight in twin.parameters():
         if weight.dim() > 1 and weight.is_floating_point():
-            weight.mul_(1 + torch.rand((), generator=generator).item() / 8)
+            weight.data.mul_(1 + torch.rand((), generator=generator).item() / 8)
     before = {name: checksum([weight]) for name, weight in twin.named_parameters()}
     with contextlib.suppress(Exception):  # the steps themselves explain a refusal
         example.run(twin)
