@@ -33,9 +33,9 @@ from convswap.cli.bench.output import (
 from convswap.report.text import printable
 from convswap.support.errors import ConvswapError
 
-FLOAT_PEERS = (*bench.PEERS[:-1], "openvino-default")
+FLOAT_PEERS = bench.PEERS[:-1]
 INT8_PEERS = (*bench.INT8_PEERS, "openvino-default")
-ALL_PEERS = (*bench.PEERS, *INT8_PEERS)
+ALL_PEERS = (*bench.PEERS, *bench.INT8_PEERS)
 
 
 class Precision(StrEnum):

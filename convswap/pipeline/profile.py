@@ -45,7 +45,7 @@ class _OperationClock(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         seconds = time.perf_counter() - start
         name = getattr(function, "__name__", "").strip("_")
-        if name not in ("", "get"):  # reading an attribute, such as `shape`
+        if name not in ("", "get", "data_ptr"):  # reading an attribute, such as `shape`
             name = calling_module(self._regions) or name
             self.seconds[name] += seconds
             self.calls[name] += 1

@@ -65,6 +65,7 @@ def operations_are_intercepted() -> bool:
 # Modules. Each table is the module's own, not a copy.
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TRANSIENT_BUFFERS = "_non_persistent_buffers_set"
 COMPILED_CALL = "_compiled_call_impl"  # where `module.compile()` puts its result
 GLOBAL_HOOKS = (
@@ -85,7 +86,7 @@ def backward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return forward_hooks(module), forward_pre_hooks(module), *backward_hook_tables(module)
+    return tuple(getattr(module, name) for name in HOOK_TABLES)
 
 
 def clear_state_dict_hooks(module: nn.Module) -> None:

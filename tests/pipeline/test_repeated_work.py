@@ -9,6 +9,7 @@ from convswap.frontend.module.forward import RegionNode
 from convswap.kernels import registry
 from convswap.pipeline import parity
 from convswap.runtime import constants, verification
+from convswap.support.checksum import Fingerprint
 from convswap.support.errors import ParityError
 from tests.cases.graphs import assert_agrees, ran, randomised
 
@@ -84,3 +85,15 @@ def test_a_model_whose_time_may_depend_on_values_is_timed_on_the_example(model, 
     further = noting(monkeypatch, parity, "_run")
     convswap.optimize(Selecting(*model), torch.randn(1, 16, 10, 10), force="shift")
     assert len(further) == 6
+
+
+def test_timed_calls_check_no_more_than_the_callers_will(model, monkeypatch):
+    checks = noting(monkeypatch, Fingerprint, "changed")
+    x = torch.randn(1, 16, 12, 12)
+    fast = convswap.optimize(model, x, force="shift")
+    assert fast.report.timing
+    assert not checks
+    list(fast.parameters())
+    with torch.no_grad():
+        fast(x)
+    assert checks

@@ -66,7 +66,7 @@ def models(
 ) -> None:
     """Time whole models, original against rewritten, at several batch sizes."""
     chosen = bench.names_among("--peers", "peer", peers, bench.PEERS) if peers is not None else []
-    absent = [peer for peer in bench.PEERS[3:] if importlib.util.find_spec(peer) is None]
+    absent = [p for p in bench.PEERS[3:] if importlib.util.find_spec(p.partition("-")[0]) is None]
     if against and not chosen:
         chosen = [peer for peer in bench.PEERS if peer not in absent]
     exact = {"force": force, "rules": rules, "next_power2": next_power2}

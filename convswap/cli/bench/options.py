@@ -14,7 +14,15 @@ from convswap.support.errors import InputError
 from convswap.support.suggest import unknown
 from convswap.tuning.rules.ruleset import implementation_names
 
-PEERS = ("eager", "folded", "torch.compile", "onnxruntime", "openvino", "jittor")
+PEERS = (
+    "eager",
+    "folded",
+    "torch.compile",
+    "onnxruntime",
+    "openvino",
+    "openvino-default",
+    "jittor",
+)
 INT8_PEERS = ("onnxruntime-int8", "onnxruntime-int8-per-channel", "openvino-int8")
 
 

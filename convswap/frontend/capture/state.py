@@ -19,11 +19,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from convswap.frontend.capture.structure import LITERALS
 from convswap.support.torch_internals import (
+    HOOK_TABLES,
     MODULE_TABLES,
     buffer_table,
     forward_hooks,
     forward_pre_hooks,
-    hook_tables,
     masked_name,
     parameter_table,
     write_count,
@@ -116,7 +116,9 @@ class Snapshot:
             for each, ignored in containers(module, also)
         }
         # A flag that says "my hooks are installed" must not be put back without them.
-        tables = (table for each in module.modules() for table in hook_tables(each))
+        # `modules()` would make an optimised model check itself in the calls that are timed.
+        attributes = [each for each, _, _ in self._containers.values() if type(each) is dict]
+        tables = [each[name] for each in attributes for name in HOOK_TABLES if name in each]
         self._containers |= {id(table): (table, dict(table), set()) for table in tables}
         self._tensors = {
             id(value): (value, write_count(value), value.detach().clone())
