@@ -66,6 +66,8 @@ def worth_trying(device: torch.device) -> str:
 
 
 def check_precision(precision: object, model: nn.Module, calibration: object) -> None:
+    if precision in ("float32", torch.float32):
+        raise InputError("precision is for lossy modes: leave it out to stay in float32")
     if precision not in PRECISIONS:
         raise InputError(unknown("precision", str(precision), PRECISIONS))
     for module in model.modules():

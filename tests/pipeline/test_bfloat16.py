@@ -213,3 +213,8 @@ def test_a_form_that_loses_more_than_max_drop_is_not_returned(precision, monkeyp
 def test_an_exact_run_names_the_next_mode():
     report = convswap.optimize(Net(blocks=0), images(1), force="shift").report
     assert "precision=" in report.suggestion and "Try next" in str(report)
+
+
+def test_float32_is_asked_for_by_leaving_precision_out():
+    with pytest.raises(convswap.ConvswapError, match="leave it out"):
+        convswap.optimize(nn.Conv2d(3, 8, 3), precision="float32")
