@@ -48,6 +48,7 @@ every_generated = pytest.mark.parametrize("implementation", GENERATED, ids=label
 def plain_layer(implementation, **changes):
     specs = [replace(PLAIN, groups=groups, **changes) for groups in (1, 16)]
     specs.insert(0, replace(specs[0], in_size=(1, 1), kernel=(1, 1), padding=padded(0)))
+    specs.insert(0, replace(specs[0], in_size=(9, 9), in_channels=32, out_channels=32))
     spec = accepted(implementation, specs)[-1]
     return spec, implementation.tilings(spec, 1.0)[0]
 
@@ -74,10 +75,8 @@ def test_every_vector_width(implementation, lanes, registers):
 @every_implementation
 @pytest.mark.parametrize("zeros", [0.0, 0.8, 0.9, 1.0])
 def test_any_sparsity(implementation, zeros):
-    specs = [
-        CASES[name]
-        for name in ("pointwise_many_channels", "narrow_map", "wide_map", "groups", "narrow_groups")
-    ]
+    names = ("pointwise_many_channels", "wide_pointwise", "narrow_map", "wide_map")
+    specs = [CASES[name] for name in (*names, "groups", "narrow_groups")]
     for spec in accepted(implementation, specs):
         check_every_tiling(implementation, spec, zeros)
 
@@ -91,6 +90,7 @@ def test_sizes_around_tile_edges(implementation, edge):
             replace(PLAIN, in_channels=size, out_channels=size, in_size=(size, 3)),
             ConvSpec(1, 5, 3, (1, size), (1, 1)),
             ConvSpec(1, size, size, (5, size), (3, 3), padding=padded(1), groups=size),
+            ConvSpec(1, 32 + size, 32 + size, (1, size), (1, 1)),
         ]
         for spec in accepted(implementation, specs)[:3]:
             check(implementation, spec, implementation.tilings(spec, 0.5)[0])
