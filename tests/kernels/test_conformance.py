@@ -169,5 +169,6 @@ def test_transforms_decline_above_the_memory_bound(name):
 
 def test_a_kernel_too_large_for_its_offsets_is_declined():
     wide = ConvSpec(1, 1, 1, (300, 300), (201, 201))
-    reasons = [each.decline(wide) for each in GENERATED if isinstance(each, Strips)]
+    strips = [each for each in GENERATED if isinstance(each, Strips) and not each.decline(PLAIN)]
+    reasons = [each.decline(wide) for each in strips]
     assert reasons and all("16-bit" in reason for reason in reasons)
