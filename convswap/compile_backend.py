@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import CONVOLUTIONS
 from convswap.frontend.capture.state import Randomness, named_tensors
-from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
+from convswap.frontend.module.gradients import detached, differentiable_outputs, with_gradients
 from convswap.frontend.module.wrapper import model_of
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.swap import swap_convolutions
@@ -172,7 +172,7 @@ class _Compiled:
         if not any(self._differentiable or ()):
             with torch.no_grad():
                 outputs = instance(*arguments)
-            return _editable(outputs) if torch.is_grad_enabled() else outputs
+            return detached(outputs) if torch.is_grad_enabled() else outputs
         if instance.trains:
             return self._graph.forward(*arguments)
         assert self._differentiable is not None
@@ -219,8 +219,3 @@ class _Compiled:
         if acts or not all(map(torch.equal, tensors, after)):
             return None
         return differentiable_outputs(copies, outputs)
-
-
-def _editable(outputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Autograd forbids writing into a view that was made while it was not looking."""
-    return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)

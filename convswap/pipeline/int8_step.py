@@ -33,7 +33,8 @@ from convswap.pipeline.swap import PlannedModel
 
 _STORAGE_SHARE = 1 / 3  # of int8's error, that maps in bfloat16 may cause: together, 5% more
 IN_PYTORCH = "it runs in PyTorch, or not at all"
-OVER_THE_LIMIT = "int8 would lose more than max_drop allows"
+LOSES_TOO_MUCH = "{} would lose more than max_drop allows"
+OVER_THE_LIMIT = LOSES_TOO_MUCH.format("int8")
 # Of the last attempt's error. If it only failed a count, that was probably chance.
 _GENTLE_RETREATS, _STEEP_RETREATS = (0.92,) * 3, (0.55,) * 2
 _BOLDER_ERRORS = (0.3, 0.45, 0.7)  # that the user's own limit may turn out to allow
@@ -51,7 +52,7 @@ class Int8Step:
         self._seen: Observation | None = None  # by the latest walk, until it is used
         self._quantizer: Quantizer | None = None
         self._unpruned: QuantizedModel | None = None
-        self._confirmed: tuple[QuantizedModel, Verdict] | None = None
+        self._confirmed: QuantizedModel | None = None
 
     def fit_unpruned(self, judge: Judge) -> bool:
         """Leaves in float32 what the limit demands. False if int8 is over the limit even so."""
@@ -89,7 +90,7 @@ class Int8Step:
         promising = within(verdict.expected, judge.limit)
         if promising and not judge.confirm(simulation, verdict)[1]:
             self._unpruned, self.unpruned = quantized, verdict
-            self._confirmed = quantized, verdict
+            self._confirmed = quantized
         return promising
 
     def new_onlooker(self, model: nn.Module) -> Observation:
@@ -98,7 +99,7 @@ class Int8Step:
 
     def result(self, pruned: nn.Module) -> QuantizedModel:
         """After a search, the very model that it confirmed."""
-        return self._confirmed[0] if self._confirmed else self._quantize(pruned)
+        return self._confirmed or self._quantize(pruned)
 
     def with_half_rest(self, quantized: QuantizedModel) -> QuantizedModel:
         """With bfloat16 in the layers that are too sensitive for int8, if they can bear it."""
@@ -116,8 +117,8 @@ class Int8Step:
         return self._simulate(known or self._quantize(pruned))
 
     def choose(self, result: nn.Module, verdict: Verdict) -> nn.Module:
-        self._confirmed = self._simulated[result], verdict
-        return self._simulated[result].source
+        self._confirmed = self._simulated[result]
+        return self._confirmed.source
 
     def layers(self, model: nn.Module) -> dict[int, LayerSeconds]:
         """Gives the unpruned integers the zeros of `model`, which is only for timing."""

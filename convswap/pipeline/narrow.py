@@ -20,7 +20,7 @@ from convswap.compress.job import CompressionJob, open_job
 from convswap.compress.options import CompressionOptions
 from convswap.compress.prune.pipeline import prune_original
 from convswap.compress.prune.request import PruningRequest
-from convswap.compress.quantize.quantizer import QuantizedModel, candidates
+from convswap.compress.quantize.quantizer import TOO_COARSE, QuantizedModel, candidates
 from convswap.compress.quantize.summary import LayerPrecision, QuantizationSummary
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
@@ -29,7 +29,7 @@ from convswap.pipeline.borrowing import on_borrowed_plan
 from convswap.pipeline.example_cost import example_cost
 from convswap.pipeline.gains import measure_gains
 from convswap.pipeline.half import MOST_HALF_ERROR, half_layers, weights_named, within_error
-from convswap.pipeline.int8_step import Int8Step, exemptions
+from convswap.pipeline.int8_step import LOSES_TOO_MUCH, Int8Step, exemptions
 from convswap.pipeline.optimiser import Optimiser, Swap
 from convswap.pipeline.planning import Preferences
 from convswap.pipeline.precision import UNTRAINED, precisions_to_try
@@ -42,8 +42,6 @@ from convswap.support.gpu import on_device
 from convswap.support.suggest import some_of
 from convswap.tuning.precision import no_faster_when_narrow
 
-_OVER_THE_LIMIT = "{} would lose more than max_drop allows"
-_TOO_COARSE = "{} would change the outputs too much"
 _REMEDY = "Calibrate on images like the real ones, or keep the layers that matter in float32."
 _NAMES_SHOWN = 3
 _MUCH = 0.01  # of the arithmetic
@@ -125,9 +123,7 @@ def _forms(
         quantized = _in_half(job, start, precision)
         form = _fastest(precision, quantized, start, optimiser, time.perf_counter() - began)
         if judge and form.quantized.layers and not _is_confirmed(form.quantized, judge, optimiser):
-            floats = form.quantized.without(
-                form.quantized.layers, _OVER_THE_LIMIT.format(precision)
-            )
+            floats = form.quantized.without(form.quantized.layers, LOSES_TOO_MUCH.format(precision))
             form = replace(form, quantized=floats, fast=start.fast)
         forms.append(form)
     return forms, pruning
@@ -141,7 +137,7 @@ def _in_half(job: CompressionJob, wide: Swap, precision: str) -> QuantizedModel:
         probes = [load() for load in job.calibration.batches[:_PROBE_BATCHES]]
         for batches in filter(None, [probes, [example] * (not probes or not example.noise)]):
             layers = within_error(planned, layers, batches, MOST_HALF_ERROR)
-    reasons = {name: why or _TOO_COARSE.format(precision) for name, why in reasons.items()}
+    reasons = {name: why or TOO_COARSE.format(precision) for name, why in reasons.items()}
     return QuantizedModel(planned.model, {}, reasons, planned.model).with_layers(layers)
 
 
@@ -270,9 +266,7 @@ def _describe(
             )
         steps = [step]
         warnings += damage_warnings(change, accuracy, "Quantising", _REMEDY)
-        if sensitive := [
-            each.name for each in layers if each.note == _TOO_COARSE.format(precision)
-        ]:
+        if sensitive := [each.name for each in layers if each.note == TOO_COARSE.format(precision)]:
             warnings.append(
                 f"{len(sensitive)} of {len(layers)} layers would change the outputs too much in "
                 f"{precision}, and stay in float32 at a cost in speed: "

@@ -27,7 +27,7 @@ from convswap.runtime.background import Work
 from convswap.runtime.constants import ConstantStore
 from convswap.runtime.executable import Executable, Schedule
 from convswap.runtime.general import GeneralLayer, general_layer
-from convswap.runtime.verification import layer_is_right, operation_is_right
+from convswap.runtime.verification import layer_is_right, operation_is_right, operation_step
 
 GeneralLayers = Mapping[int, GeneralLayer]
 # In place of an implementation's name.
@@ -95,7 +95,8 @@ class Blueprint:
                 yield
             in_torch = set(plan.in_torch)
             for value in flow.operations if self.device.type == "cpu" and prebuilt is None else ():
-                if value not in in_torch and not operation_is_right(flow, value, target):
+                step = None if value in in_torch else operation_step(flow, value, target)
+                if step is not None and not operation_is_right(flow, value, step):
                     in_torch.add(value)
                 yield
             if compile_soon:  # so that a call at a new size never has to

@@ -81,10 +81,8 @@ def layer_is_right(conv: Conv, spec: ConvSpec, built: Built) -> bool:
     return error <= probe.tolerance or _warn(conv.name or "a convolution", error)
 
 
-def operation_is_right(flow: Dataflow, value: int, target: Target) -> bool:
-    """Warns if it is not. True where there is no kernel to check."""
-    if (step := operation_step(flow, value, target)) is None:
-        return True
+def operation_is_right(flow: Dataflow, value: int, step: NativeStep) -> bool:
+    """Warns if it is not."""
     operation, maps = flow.operations[value], sample_maps(flow.input_types(value))
     error = operation_error(operation, step, maps)
     return error <= LAYER_TOLERANCE or _warn(f"a {type(operation).__name__}", error)

@@ -25,7 +25,7 @@ def better_in_torch(flow: Dataflow) -> frozenset[int]:
         if (step := operation_step(flow, value, target)) is None:
             continue
         planar = not any(type_.channels_last for type_ in step.kernel.tensors)
-        if not operation_is_right(flow, value, target) or (planar and _slow(operation, step)):
+        if not operation_is_right(flow, value, step) or (planar and _slow(operation, step)):
             in_torch.add(value)
     return frozenset(in_torch)
 

@@ -156,8 +156,9 @@ class EvaluationData:
         """Without the inputs that calibration has used, on which any loss would look smaller."""
         if batch is None or not self.excluded:
             return batch
-        rows = [row for row, each in enumerate(batch.fingerprints()) if each not in self.excluded]
-        if len(rows) == len(batch.fingerprints()):
+        fingerprints = batch.fingerprints()
+        rows = [row for row, each in enumerate(fingerprints) if each not in self.excluded]
+        if len(rows) == len(fingerprints):
             return batch
         rows = rows if self._any_batch and batch.rows_are_images else []
         self._left_out[number] = len(batch) - len(rows)

@@ -27,7 +27,8 @@ from convswap.ir.filters import to_filters
 from convswap.ir.narrow import NarrowLayer
 from convswap.ir.quantization import Quantization, QuantizedLayer
 
-SENSITIVE = "int8 would change the outputs too much"
+TOO_COARSE = "{} would change the outputs too much"
+SENSITIVE = TOO_COARSE.format("int8")
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
 _PROBE_IMAGES = 8
 _ATTEMPTS, _HOPEFUL_ATTEMPTS = 7, 3

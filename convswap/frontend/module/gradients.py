@@ -34,6 +34,11 @@ def with_gradients(
     return _Recomputed.apply(fast, original, differentiable, *arguments)
 
 
+def detached(outputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Autograd forbids writing into a view that was made while it was not looking."""
+    return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)
+
+
 def _dense(values: Iterable[Any]) -> list[Tensor]:
     return [each for each in values if isinstance(each, Tensor) and each.layout is torch.strided]
 
@@ -48,8 +53,7 @@ class _Recomputed(torch.autograd.Function):
         saved = [a if isinstance(a, Tensor) and not a.is_inference() else None for a in arguments]
         ctx.others = [a if each is None else None for a, each in zip(arguments, saved, strict=True)]
         ctx.save_for_backward(*saved)
-        # Autograd forbids writing into a view that was made while it was not looking.
-        outputs = tuple(y.detach() if isinstance(y, Tensor) else y for y in fast(*arguments))
+        outputs = detached(fast(*arguments))
         pairs = zip(outputs, differentiable, strict=True)
         ctx.mark_non_differentiable(*(y for y, has in pairs if isinstance(y, Tensor) and not has))
         ctx.set_materialize_grads(False)  # an output that no loss uses gives no gradient, not zeros

@@ -31,7 +31,7 @@ from convswap.kernels.cpu.pixel_lanes.panel import Strip
 _STREAM_TYPES = {"counts": "i16", "offsets": "i16", "starts": "i64", "rows": "i32"}
 # Roughly, at the densities where each grouping wins.
 _BYTES_PER_WEIGHT = {Grouping.DENSE: 4, Grouping.PATTERNS: 2, Grouping.SORTED: 1}
-_WEIGHT_PREFETCH_FLOATS = 512
+WEIGHT_PREFETCH_FLOATS = 512
 
 Sums = list[list[Variable[Vector]]]
 Outputs = list[tuple[Index, Flag | None]]  # see `Strip.output`
@@ -162,7 +162,7 @@ class _BlockRows:
                 if turn == 0:
                     word = offsets.value.of("i64" if unshared else "i16")[0]
                 if streaming:
-                    (values.value + _WEIGHT_PREFETCH_FLOATS).prefetch()
+                    (values.value + WEIGHT_PREFETCH_FLOATS).prefetch()
                 for rows in sharing:
                     _add_column(b, rows, panel + word % 2**16 * (OFFSET_UNIT // 4), values.value)
                     word //= 2**16

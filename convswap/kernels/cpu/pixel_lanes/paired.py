@@ -15,7 +15,12 @@ from numpy.typing import NDArray
 from convswap.codegen.kernel import Kernel
 from convswap.codegen.values import Flag, Index, Int, Pointer
 from convswap.kernels.cpu.generated import Floats, conv_builder, pad_axis, store_result
-from convswap.kernels.cpu.pixel_lanes.kernel import Outputs, Sums, prefetch_results
+from convswap.kernels.cpu.pixel_lanes.kernel import (
+    WEIGHT_PREFETCH_FLOATS,
+    Outputs,
+    Sums,
+    prefetch_results,
+)
 from convswap.kernels.cpu.pixel_lanes.layout import StripLayout
 from convswap.kernels.cpu.pixel_lanes.pairing import (
     add_terms,
@@ -27,8 +32,6 @@ from convswap.kernels.cpu.pixel_lanes.pairing import (
     step_length,
 )
 from convswap.kernels.cpu.pixel_lanes.panel import Strip
-
-_WEIGHT_PREFETCH_FLOATS = 512
 
 
 def pack(layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
@@ -89,7 +92,7 @@ def generate(layout: StripLayout) -> Kernel:
         sums = [[b.variable(own - each) for each in of_pixels] for own in of_filters]
         for first, length in steps():
             own, inputs = weights + first * rows, panel + first * pitch
-            (own + _WEIGHT_PREFETCH_FLOATS).prefetch()
+            (own + WEIGHT_PREFETCH_FLOATS).prefetch()
             add_terms(
                 sums,
                 lambda row, term: (own + (term * rows + row)).broadcast(),  # noqa: B023
