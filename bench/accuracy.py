@@ -20,15 +20,15 @@ import typer
 from torch import nn
 
 import convswap
-from convswap.compress.analysis.comparison import Comparison
-from convswap.compress.analysis.evaluation import EvaluationData
 from convswap.compress.data.batches import Batch, Signature
+from convswap.compress.data.evaluation import EvaluationData
 from convswap.compress.data.preprocessing import find_preprocessing
 from convswap.frontend.capture.inputs import example_for
+from convswap.models import load_model
 from convswap.models.checkpoints import read_checkpoint, write_checkpoint
-from convswap.models.loading import load_model
-from convswap.report.text import printable
+from convswap.search.comparison import Comparison
 from convswap.support.progress import silent
+from convswap.support.text import printable
 
 ROWS = ("builtin-0.5", "photos-0.5", "photos-0.7", "photos-0.8")
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from convswap.benchmarks.weights import zero_smallest
+from convswap.backends.cpu.backend import cpu_backend
+from convswap.benchmarks.models import zero_smallest
 from convswap.cli.bench.output import Row, print_table, shown
 from convswap.ir.spec import ConvSpec
-from convswap.runtime.steps import step_for
 from convswap.support.timer import time_interleaved
-from convswap.tuning.rules.ruleset import load_rules
+from convswap.tuning.rules import load_rules
 from convswap.tuning.trials import try_implementations
 
 
@@ -73,7 +73,7 @@ def measure(spec: ConvSpec, case: Case) -> Row:
         proposed = load_rules(None).propose("", spec, case.zeros).implementations
         names = [name for name in proposed if name != "torch"]
     choice = try_implementations(spec, weight, bias, names)[0].choice
-    step = step_for(choice, spec, weight, bias)
+    step = cpu_backend().build(choice, spec, weight, bias)
     last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, weight)]
     geometry = (bias, spec.stride, spec.padding[0], 1, spec.groups)
     calls = {

@@ -18,7 +18,7 @@ import typer
 from torch import Tensor, nn
 
 import convswap
-from convswap.benchmarks.accuracy import AccuracyCheck
+from convswap.benchmarks.comparison import AccuracyCheck
 from convswap.benchmarks.engines.in_torch import Convswap
 from convswap.benchmarks.models import measure_model, peers_named
 from convswap.benchmarks.plot import draw_tradeoff, new_figure
@@ -27,11 +27,11 @@ from convswap.cli.bench import options as bench
 from convswap.cli.bench.output import Results, Row, print_notes, print_table, reasons, shown
 from convswap.cli.machine import example_input
 from convswap.compress.job import CompressionJob
-from convswap.compress.options import CompressionOptions
 from convswap.models import load_model
-from convswap.report.progress import progress_bars
-from convswap.report.text import printable
+from convswap.recipe import Recipe
 from convswap.support.errors import ConvswapError
+from convswap.support.progress import progress_bars
+from convswap.support.text import printable
 
 PEERS = ("onnxruntime", "openvino", "openvino-default", *bench.INT8_PEERS)
 MODES: dict[str, dict[str, Any]] = {
@@ -87,7 +87,7 @@ def main(
             )
             for mode in wanted
         ]
-        job = CompressionJob(model, CompressionOptions(example_inputs=image, **data), cleanup)
+        job = CompressionJob(model, Recipe(prune=0, **data), image, cleanup)
 
         def photographs() -> Tensor:
             return torch.stack([load() for load in job.calibration.originals])

@@ -17,18 +17,18 @@ import typer
 from torch import nn
 
 import convswap
-from convswap.benchmarks.weights import enliven, prune_uniformly
+from convswap.backends.cpu.backend import cpu_backend
+from convswap.backends.cpu.kernels.peak import peak_probe
+from convswap.backends.implementation import density_of
+from convswap.benchmarks.models import enliven, prune_uniformly
 from convswap.cli import options
 from convswap.cli.bench.output import Row, print_notes, print_table, shown
 from convswap.cli.machine import example_input, use_machine
 from convswap.frontend.module.forward import RegionRun
 from convswap.frontend.module.wrapper import noting_runs
-from convswap.kernels.registry import find
-from convswap.lowering.layers import density_of
+from convswap.ir.ops.conv import Conv
 from convswap.models import load_model
-from convswap.ops.conv import Conv
 from convswap.support.timer import time_interleaved
-from convswap.tuning.peak import peak_probe
 
 
 def main(
@@ -99,7 +99,7 @@ def describe(run: RegionRun, value: int) -> Row:
     plan = next(plan for plan in run.node.runner.plans if plan.input_shapes == run.shapes)
     choice, density = plan.choices[value], density_of(operation.weights()[0])
     spec = operation.spec(region.shapes(run.shapes)[operation.inputs[0]], run.dtype, run.device)
-    method = find(choice.implementation, choice.method)
+    method = cpu_backend().find(choice)
     return {
         "name": operation.name,
         "choice": " ".join(

@@ -30,8 +30,8 @@ from convswap.cli.bench.output import (
     ratio,
     shown,
 )
-from convswap.report.text import printable
 from convswap.support.errors import ConvswapError
+from convswap.support.text import printable
 
 FLOAT_PEERS = bench.PEERS[:-1]
 INT8_PEERS = (*bench.INT8_PEERS, "openvino-default")

@@ -28,12 +28,12 @@ import torch
 import typer
 
 import convswap
-from convswap.benchmarks.engines.base import import_peer
+from convswap.backends.cpu.loading import release_workspaces
+from convswap.benchmarks.engines import import_peer
 from convswap.benchmarks.engines.exported import OnnxExport, OpenVino
 from convswap.cli import options
 from convswap.frontend.module.wrapper import example_of, plain_copy
 from convswap.models import load_model
-from convswap.runtime.loading import release_workspaces
 from convswap.support.timer import time_interleaved
 
 SPAWN = multiprocessing.get_context("spawn")

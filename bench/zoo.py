@@ -21,18 +21,18 @@ import torch
 from torch import Tensor, nn
 
 import convswap
-from convswap.benchmarks.weights import enliven
+from convswap.benchmarks.models import enliven
+from convswap.compiler.inventory import RegionInventory, conv_calls
+from convswap.compiler.parity import check_parity
+from convswap.compiler.reporting import profile
+from convswap.compiler.timing import time_models
 from convswap.frontend.capture.inputs import default_shape, example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import assemble, implementations, plain_copy
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
-from convswap.pipeline.inventory import RegionInventory, conv_calls
-from convswap.pipeline.parity import check_parity
-from convswap.pipeline.profile import profile
-from convswap.pipeline.timing import time_models
-from convswap.support.suggest import first_line
+from convswap.support.errors import first_line
 
 NAMES = Path(__file__).with_name("zoo.txt")
 # Timing one model against itself on a shared machine differs by about this much.

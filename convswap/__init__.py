@@ -10,12 +10,14 @@ from convswap.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from convswap import functional
-    from convswap.compress.prune import prune
+    from convswap.api import optimize, prune
     from convswap.compress.prune.fine_tuning import keep_zeros
-    from convswap.exporting import export
+    from convswap.formats.exporting.writing import export
+    from convswap.formats.saving.reading import load
+    from convswap.formats.saving.writing import save
     from convswap.ir.ellr import ELLR
-    from convswap.pipeline.api import optimize
-    from convswap.saving import load, save
+
+    pass
 
 __all__ = [
     "ELLR",
@@ -32,12 +34,12 @@ __all__ = [
 # Imported on first use, so that the command line can answer --help without loading torch.
 _HOMES = {
     "ELLR": "convswap.ir.ellr",
-    "export": "convswap.exporting",
+    "export": "convswap.formats.exporting.writing",
     "keep_zeros": "convswap.compress.prune.fine_tuning",
-    "load": "convswap.saving",
-    "optimize": "convswap.pipeline.api",
-    "prune": "convswap.compress.prune",
-    "save": "convswap.saving",
+    "load": "convswap.formats.saving.reading",
+    "optimize": "convswap.api",
+    "prune": "convswap.api",
+    "save": "convswap.formats.saving.writing",
 }
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name

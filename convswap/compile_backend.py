@@ -14,17 +14,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from convswap.compiler.compiling import Compilation
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import CONVOLUTIONS
 from convswap.frontend.capture.state import Randomness, named_tensors
 from convswap.frontend.module.gradients import detached, differentiable_outputs, with_gradients
 from convswap.frontend.module.wrapper import model_of
-from convswap.pipeline.planning import Preferences
-from convswap.pipeline.swap import swap_convolutions
+from convswap.recipe import Recipe
 from convswap.support.checksum import Fingerprint
-from convswap.support.errors import InputError
-from convswap.support.progress import silent
-from convswap.support.suggest import unknown
+from convswap.support.errors import InputError, unknown
 from convswap.support.torch_internals import (
     any_autocast_enabled,
     is_static_input,
@@ -44,11 +42,11 @@ def backend(
     for key in options or ():
         if key != "force":
             raise InputError(unknown("option", key, ["force"]))
-    preferences = Preferences.checked(None, (options or {}).get("force"))
+    recipe = Recipe(force=(options or {}).get("force"))
     called = [getattr(node.target, "__name__", "") for node in graph.graph.nodes]
     if set(called).isdisjoint(CONVOLUTIONS) or any(name.startswith(_SWITCHES) for name in called):
         return graph.forward
-    return _Compiled(graph, _Roles(graph, example_inputs), preferences)
+    return _Compiled(graph, _Roles(graph, example_inputs), recipe)
 
 
 class _Roles:
@@ -124,7 +122,7 @@ class _Instance:
         self,
         graph: fx.GraphModule,
         roles: _Roles,
-        preferences: Preferences,
+        recipe: Recipe,
         arguments: Sequence[Any],
     ) -> None:
         self.roles, self.numbers = roles, _numbers(roles, arguments)
@@ -134,7 +132,7 @@ class _Instance:
         with torch.inference_mode(False):
             _bind(bound, roles, arguments)
             example = Example(tuple(arguments[place] for place in roles.inputs)).copy()
-            self.fast = swap_convolutions(bound, [example], preferences, silent)
+            self.fast = Compilation(bound, [example], recipe).fast
 
     def _note(self, arguments: Sequence[Any]) -> None:
         """Through aliases, since holding the weights themselves would keep their model alive."""
@@ -158,8 +156,8 @@ class _Instance:
 class _Compiled:
     """Optimises at the first call, when the tensors are real."""
 
-    def __init__(self, graph: fx.GraphModule, roles: _Roles, preferences: Preferences) -> None:
-        self._graph, self._roles, self._preferences = graph, roles, preferences
+    def __init__(self, graph: fx.GraphModule, roles: _Roles, recipe: Recipe) -> None:
+        self._graph, self._roles, self._recipe = graph, roles, recipe
         self._instances = WeakIdKeyDictionary()  # by a weight, so that each ends with its model
         self._lock = threading.Lock()
         self._screened = False
@@ -187,9 +185,7 @@ class _Compiled:
                 return None
             key = next(arguments[p] for p in self._roles.weights if arguments[p].dim() == 4)
             if key not in self._instances:
-                self._instances[key] = _Instance(
-                    self._graph, self._roles, self._preferences, arguments
-                )
+                self._instances[key] = _Instance(self._graph, self._roles, self._recipe, arguments)
             instance: _Instance = self._instances[key]
             return instance
 

@@ -4,6 +4,8 @@ import os
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+import math
+
 import pytest
 import torch
 
@@ -38,10 +40,12 @@ def set_threads():
 @pytest.fixture
 def launches(monkeypatch):
     """One entry for each native call, which is the proof that generated code ran."""
-    from convswap.runtime import building, launch, loading
+    from convswap.backends.cpu import launch, loading
+    from convswap.backends.cpu.backend import CpuBackend
+    from convswap.runtime import building
 
     # On a busy machine an operation's kernel can lose to torch, and break its stretch in two.
-    monkeypatch.setattr("convswap.tuning.operations._slow", lambda *_: False)
+    monkeypatch.setattr(CpuBackend, "torch_in_place", lambda *_: math.inf)
     calls = []
     monkeypatch.setattr(loading, "launch", lambda *call: (calls.append(call), launch.launch(*call)))
 

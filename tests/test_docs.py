@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import textwrap
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,19 +9,13 @@ import pytest
 import typer
 
 from convswap.cli.main import app
-from convswap.tuning.rules.ruleset import load_rules
+from convswap.tuning.rules import load_rules
+from tests.cases.repository import FENCE, ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(
     r"(?:^|&&|;|\$|python -m)\s*(?:\w+=\S+ +)*(?:\S*/)?convswap ([^#|&;>\n]*)", re.M
 )
-
-
-def blocks(page, *languages):
-    found = FENCE.findall(page.read_text(encoding="utf-8"))
-    return [textwrap.dedent(code) for language, code in found if language in languages]
 
 
 def command_lines(page):

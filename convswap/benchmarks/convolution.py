@@ -12,25 +12,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.benchmarks.allowance import Allowance, affordable_images
+from convswap.backends.cpu.loading import NativeRoutine
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import MEMORY_BOUND, Routine
+from convswap.backends.torch.fft import FftOps
+from convswap.backends.torch.fft.pipeline import time_phases
 from convswap.benchmarks.cells import (
+    Allowance,
     Row,
+    affordable_images,
     allowed_error,
     dtype_name,
     labelled,
+    peak_bytes,
     percent_of,
     reason_into,
     require_close,
+    require_memory,
     timing_fields,
 )
-from convswap.benchmarks.memory import peak_bytes, require_memory
-from convswap.benchmarks.weights import zero_smallest
+from convswap.benchmarks.models import zero_smallest
 from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
-from convswap.kernels.base import MEMORY_BOUND, Step
-from convswap.kernels.torch.fft import time_phases
-from convswap.runtime.steps import NativeStep, step_for
 from convswap.support.errors import InputError, ParityError
 from convswap.support.progress import Progress
 from convswap.support.timer import Spread, time_interleaved
@@ -92,7 +95,7 @@ class Problem:
         scale = max(-lowest.item(), highest.item())
         return max(scaled_error(*each, scale) for each in zip(result, self.expected, strict=True))
 
-    def baseline(self, layout: torch.memory_format) -> Step:
+    def baseline(self, layout: torch.memory_format) -> Routine:
         spec, weight = self.spec, self.weight.contiguous(memory_format=layout)
         settings = (spec.stride, spec.padding[::2], spec.dilation, spec.groups)
         return lambda x: F.conv2d(
@@ -197,7 +200,7 @@ def measure_convolution(
         calls,
         budget=timing_budget,
         min_rounds=rounds,
-        device=spec.device,
+        clock=backend_for(spec.device).seconds,
         warm=spec.device == "cpu",
         progress=percent_of(progress, "Timing"),
     )
@@ -221,7 +224,9 @@ def _tuned(
     spec = problem.spec
     if name in BASELINES:
         call = partial(problem.baseline(BASELINES[name]), problem.x)
-        return name, time_interleaved({0: call}, max_rounds=1, device=spec.device)[0].median
+        return name, time_interleaved(
+            {0: call}, max_rounds=1, clock=backend_for(spec.device).seconds
+        )[0].median
     constants = (spec, problem.weight, problem.bias)
     trials = run_trials(
         *constants, {name: options}, in_network=False, budget=racing, deadline=deadline
@@ -242,16 +247,19 @@ def _checked_call(
         """Together, so that the packed weights and the buffers that a step keeps are counted."""
         if isinstance(way, str):
             step = problem.baseline(BASELINES[way])
-        elif isinstance(step := step_for(way, spec, problem.weight, problem.bias), NativeStep):
-            step.kernel.compile()
+        elif isinstance(
+            step := backend_for(spec.device).build(way, spec, problem.weight, problem.bias),
+            NativeRoutine,
+        ):
+            step.packed.kernel.compile()
         start = time.perf_counter()
         made.append((step, step(problem.x), time.perf_counter() - start))
 
     row["peak_bytes"] = peak_bytes(build_and_call, spec.device)
     step, result, once = made.pop()
-    if isinstance(step, NativeStep):  # which takes these from the system
-        row["peak_bytes"] += sum(constant.nbytes for constant in step.constants)
-        row["peak_bytes"] += torch.get_num_threads() * step.kernel.scratch_bytes
+    if isinstance(step, NativeRoutine):  # which takes these from the system
+        row["peak_bytes"] += sum(constant.nbytes for constant in step.packed.constants)
+        row["peak_bytes"] += torch.get_num_threads() * step.packed.kernel.scratch_bytes
     row |= {"max_error": problem.error(result), "tolerance": problem.tolerance}
     if isinstance(way, str) or not way.lossy:
         require_close(row["max_error"], problem.tolerance)
@@ -261,13 +269,21 @@ def _checked_call(
 
 def _fft_phases(problem: Problem, choice: Choice, batch: int, deadline: float) -> dict[str, float]:
     """Of the form in torch operations, since the kernel interleaves them. Scaled to `batch`."""
-    in_torch, spec = registry.find("fft", "ops"), problem.spec
+    in_torch, spec = FftOps(), problem.spec
     assert in_torch is not None
     if in_torch.decline(spec):
         return {}
     tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(spec, 1.0)[0]
     options = {**tiling, **choice.lossy}
-    measure = partial(time_phases, spec, problem.weight, problem.bias, options, problem.x)
+    measure = partial(
+        time_phases,
+        backend_for(spec.device).seconds,
+        spec,
+        problem.weight,
+        problem.bias,
+        options,
+        problem.x,
+    )
     start = time.perf_counter()
     phases, now = measure(rounds=1), time.perf_counter()
     if now + 3 * (now - start) < deadline:

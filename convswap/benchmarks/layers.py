@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from convswap import functional
+from convswap.backends.devices import backend_for
 from convswap.benchmarks.cells import (
     Row,
     allowed_error,
     quartiles,
     reason_into,
     require_close,
+    require_memory,
 )
 from convswap.benchmarks.convolution import LIVE_COPIES, tune
-from convswap.benchmarks.memory import require_memory
 from convswap.ir.ellr import ELLR
 from convswap.ir.spec import ConvSpec, Shape
-from convswap.runtime.steps import step_for
 from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
@@ -93,7 +93,7 @@ def _measure(module: nn.Module, x: Tensor, names: Sequence[str], budget: float) 
             require_close(row["max_error"], tolerance)
             row["passed"] = True
             calls |= {(name, phase): call for phase, call in _phases(layer, upstream).items()}
-    seconds = time_interleaved(calls, budget=budget, device=x.device.type)
+    seconds = time_interleaved(calls, budget=budget, clock=backend_for(x.device.type).seconds)
     for (name, phase), spread in seconds.items():
         rows[name] |= quartiles(f"{phase}_seconds", spread)
     return list(rows.values())
@@ -129,7 +129,7 @@ def _implemented(name: str, conv: nn.Module, x: Tensor, budget: float) -> _Layer
         device=x.device.type,
     )
     constants = (spec, weight.detach(), bias.detach())
-    step = step_for(tune(*constants, name, {}, budget), *constants)
+    step = backend_for(x.device).build(tune(*constants, name, {}, budget), *constants)
     return _Layer(partial(step, x.detach()), [])
 
 

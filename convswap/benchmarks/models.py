@@ -14,16 +14,16 @@ from convswap.benchmarks.cells import (
     allowed_error,
     dtype_name,
     is_coarse,
+    peak_bytes,
     reason_into,
+    require_memory,
 )
 from convswap.benchmarks.comparison import Assess, Reference, compare
-from convswap.benchmarks.engines.base import Engine, output_tensors
+from convswap.benchmarks.engines import Engine, output_tensors
 from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino, OpenVinoDefault
-from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile
+from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile, conv_sparsity
 from convswap.benchmarks.engines.jittor_peer import Jittor
 from convswap.benchmarks.engines.quantized import Photographs, int8_peers
-from convswap.benchmarks.memory import peak_bytes, require_memory
-from convswap.benchmarks.weights import conv_sparsity
 from convswap.frontend.capture.copying import copy_model
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
@@ -88,3 +88,46 @@ def _reference(model: nn.Module, x: Tensor) -> Reference:
     exact = output_tensors(copy_model(model).to(wider)(x.to(wider)))
     eager_error = Reference(exact, MODEL_TOLERANCE).errors(eager)["max_error"]
     return Reference(exact, allowed_error(MODEL_TOLERANCE, x, eager_error))
+
+
+@torch.no_grad()
+def enliven(model: nn.Module, x: Tensor) -> None:
+    """Make freshly initialised BatchNorm layers act like trained ones.
+
+    A scale that starts at zero folds into an all-zero convolution, which costs convswap nothing.
+    Default statistics let activations fade into denormals, where outputs prove nothing.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def adopt_scale(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        assert isinstance(norm, nn.BatchNorm2d)
+        if norm.running_var is not None:
+            # One figure for the layer: a channel's own is unstable on a small map.
+            norm.running_var.fill_(inputs[0].float().square().mean().clamp_min(1e-3))
+        if norm.weight is not None:
+            norm.weight.copy_(torch.rand(norm.num_features, generator=generator) + 0.5)
+        if norm.bias is not None:
+            norm.bias.copy_(torch.randn(norm.num_features, generator=generator) / 10)
+
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    hooks = [norm.register_forward_pre_hook(adopt_scale) for norm in norms]
+    try:
+        model(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@torch.no_grad()
+def zero_smallest(weight: Tensor, share: float) -> None:
+    order = weight.abs().flatten().argsort()
+    keep = torch.ones(weight.numel(), dtype=torch.bool, device=weight.device)
+    keep[order[: round(share * weight.numel())]] = False
+    weight.masked_fill_(~keep.view(weight.shape), 0)
+
+
+@torch.no_grad()
+def prune_uniformly(model: nn.Module, share: float) -> None:
+    """Zero the smallest `share` of the weights in every convolution but the first."""
+    for conv in [module for module in model.modules() if isinstance(module, nn.Conv2d)][1:]:
+        zero_smallest(conv.weight, share)

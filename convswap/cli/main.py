@@ -11,9 +11,9 @@ from rich.text import Text
 from typer.core import TyperGroup
 
 import convswap
-from convswap.cli import bench, cache, export, inspect, optimize, prune, rules
-from convswap.report.text import console, printable
+from convswap.cli import bench, optimize, tools
 from convswap.support.errors import ConvswapError
+from convswap.support.text import console, printable
 
 
 class _Commands(TyperGroup):
@@ -69,11 +69,11 @@ def _root(
 
 for command in (
     optimize.optimize,
-    prune.prune,
-    inspect.inspect,
-    export.export,
-    rules.rules,
-    cache.cache,
+    optimize.prune,
+    tools.inspect,
+    tools.export,
+    tools.rules,
+    tools.cache,
 ):
     app.command()(command)
 app.add_typer(bench.app, name="bench")

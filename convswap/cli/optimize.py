@@ -1,4 +1,4 @@
-"""`convswap optimize`."""
+"""`convswap optimize` and `convswap prune`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+from convswap.api import follow
 from convswap.cli import options, pruning_options
 from convswap.cli.machine import use_machine
 from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
-from convswap.report.progress import progress_bars
-from convswap.report.text import Fact
+from convswap.recipe import Recipe
 from convswap.support.errors import InputError
+from convswap.support.files import write_text
+from convswap.support.progress import progress_bars
+from convswap.support.text import Fact, json_text
 
 Output = Annotated[
     Path | None,
@@ -75,18 +78,16 @@ def optimize(
     check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
     use_machine(device, threads)
 
-    import convswap
+    from convswap.api import follow
     from convswap.cli.workload import prepare
-    from convswap.pipeline.precision import untrained_weights
+    from convswap.formats.saving.writing import write
     from convswap.report.terminal import print_report
-    from convswap.saving.writing import write
+
+    pass
 
     workload = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
-    with progress_bars() as progress, untrained_weights(workload.loaded.random_weights):
-        fast = convswap.optimize(
-            workload.loaded.module,
-            workload.example,
-            shapes=workload.further_shapes,
+    with progress_bars() as progress:
+        recipe = Recipe(
             force=force,
             rules=rules,
             compress_rate=compress_rate,
@@ -95,8 +96,10 @@ def optimize(
             progress=progress,
             precision=precision,
             prune=prune,
+            untrained=workload.loaded.random_weights,
             **pruning,
         )
+        fast = follow(recipe, workload.loaded.module, workload.example, workload.further_shapes)
     fast.report = replace(
         fast.report,
         model=model,
@@ -110,3 +113,82 @@ def optimize(
         if output is not None:
             announce(output, note=write(fast, output))
             file += file_facts(output)
+
+
+Checkpoint = Annotated[
+    Path,
+    options.output_option(
+        "-o", "--output", help="The checkpoint: safetensors if the name ends so, else torch's."
+    ),
+]
+
+
+def prune(
+    model: options.Model,
+    output: Checkpoint,
+    weights: options.Weights = None,
+    random_weights: options.RandomWeights = False,
+    input_size: options.OneInputSize = None,
+    amount: options.Prune = None,
+    pattern: pruning_options.Pattern = None,
+    max_drop: pruning_options.MaxDrop = None,
+    keep: pruning_options.Keep = None,
+    prune_layers: pruning_options.PruneLayers = None,
+    calibration: pruning_options.Calibration = None,
+    eval_folder: pruning_options.Eval = None,
+    classes: pruning_options.Classes = None,
+    mean: pruning_options.Mean = None,
+    std: pruning_options.Std = None,
+    seed: pruning_options.Seed = 0,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    json: options.JsonPath = None,
+) -> None:
+    """Prune a model and write an ordinary checkpoint, which loads without convswap."""
+    request = pruning_options.PruningFlags(
+        amount,
+        pattern,
+        max_drop,
+        keep,
+        prune_layers,
+        calibration,
+        eval_folder,
+        classes,
+        mean,
+        std,
+        seed,
+    )
+    if not request.prunes:
+        raise InputError("say how much to prune: --prune 0.5, --pattern 2:4 or --max-drop 1")
+    arguments = request.arguments()
+    check_distinct({"--weights": weights, "--classes": classes, "--output": output, "--json": json})
+    use_machine(device, threads)
+
+    from convswap.cli.workload import prepare
+    from convswap.frontend.module.wrapper import model_of
+    from convswap.models.checkpoints import write_checkpoint
+    from convswap.report.data import REPORT_VERSION
+    from convswap.report.terminal import print_pruning
+    from convswap.search.pruning import prune_with_summary
+
+    workload = prepare(
+        model, weights, random_weights, [input_size] if input_size else [], 1, device
+    )
+    with progress_bars() as progress:
+        recipe = Recipe(prune=amount, progress=progress, **arguments)
+        if max_drop is None:
+            pruned, summary = prune_with_summary(workload.loaded.module, recipe, workload.example)
+        else:  # the search ranks its candidates by their speed once optimised
+            fast = follow(recipe, workload.loaded.module, workload.example)
+            assert fast.report.pruning is not None
+            pruned, summary = model_of(fast), fast.report.pruning
+    summary = replace(summary, warnings=workload.loaded.warnings + summary.warnings)
+    try:
+        print_pruning(summary, workload.loaded.notes)
+    finally:  # a pager that was closed early must not cost the files
+        write_checkpoint(pruned, output)
+        announce(output)
+        if json is not None:
+            record = {"version": REPORT_VERSION, "model": model, "pruning": summary}
+            write_text(json, json_text(record))
+            announce(json)

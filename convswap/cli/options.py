@@ -9,11 +9,10 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from convswap.support.errors import InputError
+from convswap.support.errors import InputError, unknown
 from convswap.support.files import check_writable
-from convswap.support.suggest import unknown
+from convswap.tuning.rules import implementation_names, load_rules
 from convswap.tuning.rules.reading import check_options
-from convswap.tuning.rules.ruleset import implementation_names, load_rules
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 

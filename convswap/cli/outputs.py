@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from convswap.report.text import Fact, console, json_text, printable
 from convswap.support.errors import InputError
 from convswap.support.files import write_text
+from convswap.support.text import Fact, console, json_text, printable
 
 if TYPE_CHECKING:
     from convswap.report.public import Report

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from convswap.cli.options import PRUNING_PANEL, existing_file
+from convswap.recipe import PRECISION_CHOICES
 from convswap.support.errors import InputError
-from convswap.support.precisions import PRECISIONS
 
 _CALIBRATION_WORDS = ("builtin", "none")
 
@@ -117,8 +117,10 @@ class PruningFlags:
         }
 
     def _check_combination(self) -> None:
-        if self.precision not in (None, *PRECISIONS):
-            raise InputError(f"--precision takes {', '.join(PRECISIONS)}; got {self.precision!r}")
+        if self.precision not in (None, *PRECISION_CHOICES):
+            raise InputError(
+                f"--precision takes {', '.join(PRECISION_CHOICES)}; got {self.precision!r}"
+            )
         if self.max_drop is not None and self.amount is not None:
             raise InputError("--max-drop chooses how much to prune; leave out --prune")
         if self.max_drop is not None and self.eval_folder is None:

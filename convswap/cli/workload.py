@@ -9,14 +9,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from convswap.benchmarks.weights import enliven
+from convswap.benchmarks.models import enliven
 from convswap.cli.machine import example_input, input_shape, torch_dtype
 from convswap.cli.options import ImageSize, parse_input_size
 from convswap.frontend.capture.inputs import Example, default_shape
 from convswap.models import LoadedModel, load_model
-from convswap.report.text import dimensions
-from convswap.support.errors import InputError
-from convswap.support.suggest import first_line
+from convswap.support.errors import InputError, first_line
+from convswap.support.text import dimensions
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from convswap.backends.torch.fft.geometry import lossy_settings as _lossy_settings
 from convswap.functional import _arguments, _operators
 from convswap.ir.ellr import ELLR
-from convswap.kernels.torch.fft.spectrum import lossy_settings as _lossy_settings
 from convswap.support.errors import InputError
 
 __all__ = ["fft_conv2d", "shift_conv2d", "sp_conv2d"]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convswap.backends.torch.common import FLOATS
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.torch.common import FLOATS
 from convswap.support.errors import InputError
 
 

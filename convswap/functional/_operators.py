@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convswap.backends.torch.common import split_padding
+from convswap.backends.torch.fft import FftOps
+from convswap.backends.torch.fft.pipeline import pipeline_for
 from convswap.functional._arguments import describe
 from convswap.functional._steps import fft_tiling, run
 from convswap.ir.ellr import check_indices, check_layout, scatter_rows, stored_slots
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.torch.common import split_padding
-from convswap.kernels.torch.fft import FftOps
-from convswap.kernels.torch.fft.small_maps import pipeline_for
 from convswap.support.errors import InputError
 
 _COMMON = (

@@ -18,13 +18,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from convswap.ir.plan import Tiling
+from convswap.backends.cpu.loading import NativeRoutine
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
+from convswap.backends.torch.fft import FftOps, channel_sums, fitting_tiles
+from convswap.backends.torch.fft.geometry import WHOLE_IMAGE, Geometry
+from convswap.ir.plan import Choice, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
-from convswap.kernels.base import MEMORY_BOUND, Implementation, Step
-from convswap.kernels.torch.fft import FftOps, channel_sums, fitting_tiles
-from convswap.kernels.torch.fft.geometry import WHOLE_IMAGE, Geometry
-from convswap.runtime.steps import NativeStep, build_step
 from convswap.support.errors import InputError
 
 MOST_ENTRIES = 512
@@ -39,7 +39,7 @@ Key = tuple[Problem, object, int]
 @dataclass(frozen=True)
 class Packed:
     implementation: Implementation
-    step: Step
+    step: Routine
     constants: list[Tensor]
     size: int
 
@@ -141,7 +141,8 @@ def _pack(
     bias: Tensor | None,
     constants: list[Tensor],
 ) -> Packed:
-    methods, reason = registry.accepting(name, spec, options)
+    backend = backend_for(spec.device)
+    methods, reason = backend.accepting(name, spec, options)
     if not methods:
         raise InputError(f"{name} cannot run this convolution: {reason}")
     method = min(methods, key=lambda each: each.method == "ops")
@@ -150,15 +151,15 @@ def _pack(
     else:
         density = int(weight.count_nonzero()) / weight.numel()
         tiling = {**method.tilings(spec, density)[0], **options}
-    step = build_step(method, spec, weight, bias, tiling)
+    step = backend.build(Choice(method.name, method.method, tiling), spec, weight, bias)
     size = sum(each.nbytes for each in constants) + _packed_bytes(method, step, spec, tiling)
     return Packed(method, step, constants, size)
 
 
-def _packed_bytes(method: Implementation, step: Step, spec: ConvSpec, tiling: Tiling) -> int:
+def _packed_bytes(method: Implementation, step: Routine, spec: ConvSpec, tiling: Tiling) -> int:
     """About what a step holds: the spectra, or each weight in float32 with an index."""
-    if isinstance(step, NativeStep):
-        return sum(constant.nbytes for constant in step.constants)
+    if isinstance(step, NativeRoutine):
+        return sum(constant.nbytes for constant in step.packed.constants)
     if isinstance(method, FftOps):
         return Geometry.of(spec, tiling).spectra_bytes
     return 8 * math.prod(spec.weight_shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from convswap.ir.narrow import NarrowLayer
+from convswap.ir.precision import NarrowLayer
 from convswap.ir.spec import ConvSpec, Shape
 
 # One point of a tuning space, plus any options from rules. It is saved as JSON.
@@ -21,6 +21,14 @@ class Choice:
     tiling: Tiling = field(default_factory=dict)
     # Options that make the result inexact, kept apart so that parity can run without them.
     lossy: Tiling = field(default_factory=dict)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.tiling.get("layout") == "channels_last"
+
+
+TORCH = "torch"
+PLAIN_TORCH = Choice(TORCH, "eager", {"layout": "nchw"})
 
 
 @dataclass(frozen=True)
@@ -51,19 +59,26 @@ class LayerDecision:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """How a batch goes through a region."""
+
+    # The images that go through a segment of generated code together; 0 leaves it to the back end.
+    micro_batch: int = 0
+    # Whether each thread takes whole micro-batches for itself, when there are enough of them.
+    per_thread: bool = False
+    # Whether calls with exactly the planned shapes are replayed as a CUDA graph.
+    cuda_graph: bool = False
+
+
+@dataclass(frozen=True)
 class RegionPlan:
     """The choices for one region at one input size."""
 
     input_shapes: tuple[Shape, ...]
     choices: dict[int, Choice]  # by the value that the convolution produces
-    # Images that go through a stretch together; 0 leaves it to the runtime.
-    images_per_pass: int = 0
-    # Whether each thread takes whole passes for itself when the batch has enough of them.
-    pass_per_thread: bool = False
-    # Whether calls with exactly these shapes are replayed as a CUDA graph.
-    cuda_graph: bool = False
-    # Operations other than convolutions whose kernel was wrong or slow, so that torch runs them.
-    in_torch: frozenset[int] = frozenset()
+    schedule: Schedule = Schedule()
+    # For other operations, a kernel's name or TORCH. Those left out take the back end's first.
+    kernels: Mapping[int, str] = field(default_factory=dict)
     quantized: Mapping[int, NarrowLayer] = field(default_factory=dict)
 
     @property
@@ -71,7 +86,7 @@ class RegionPlan:
         return bool(self.quantized) or any(choice.lossy for choice in self.choices.values())
 
     def exact(self) -> RegionPlan:
-        """This plan with every lossy option turned off. torch runs what were int8 layers."""
+        """This plan with every lossy option turned off. torch runs what were narrow layers."""
         floats = [value for value in self.choices if value not in self.quantized]
         choices = {value: replace(self.choices[value], lossy={}) for value in floats}
         return replace(self, choices=choices, quantized={})

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.filters import Phases
-from convswap.ir.narrow import NarrowLayer
+from convswap.ir.precision import NarrowLayer
 from convswap.support.errors import InputError
 
 LARGEST_BYTE, LARGEST_WEIGHT = 255, 127
@@ -27,6 +27,7 @@ QUAD = 4  # neighbouring channels, which one instruction multiplies and adds
 # 255 times this fits in 16 bits, so weights of one sign that sum to no more cannot saturate.
 SUM_BOUND = 128
 RUNS = (16, 8, 4, 2, 1)
+CLIPPING_LIMIT = 2**30  # what an image's integer counter holds for a clipping of 1
 _OFF_GRID = 1e-3  # of a step; folding a norm in float32 moves a weight by about 1e-5
 # So that a value which no 32-bit integer holds is unfit in any channel.
 _LEAST_SENSITIVITY = 2.0**-60
@@ -137,6 +138,8 @@ class QuantizedLayer(NarrowLayer):
 
     def integers(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """`q` as int8 in the shape of `weight`, and `step`. Refuses weights that have moved."""
+        if (weight.dtype, weight.device) != (self.input.gain.dtype, self.input.gain.device):
+            raise InputError("its weights have been converted or moved since it was quantised")
         plain = weight.detach().reshape(*weight.shape[:2], -1) / self.weight_gains(weight.shape)
         lowest, highest = plain.flatten(1).aminmax(dim=1)
         step = torch.maximum(highest, -lowest) / self.peaks.clamp(1, LARGEST_WEIGHT)

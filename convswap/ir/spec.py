@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.activations import IDENTITY, Activation
-from convswap.ir.narrow import NarrowLayer
+from convswap.ir.precision import NarrowLayer
 from convswap.ir.types import ValueType
 from convswap.support.errors import InputError
 

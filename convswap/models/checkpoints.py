@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from convswap.models.sieve import DEEPEST_NESTING, NotFromTorchSave, sieve
-from convswap.support.errors import InputError
+from convswap.support.errors import InputError, first_line
 from convswap.support.files import atomic_path
-from convswap.support.suggest import first_line
-from convswap.support.torch_files import write_torch_file
+from convswap.support.torch_internals import write_torch_file
 
 _SAVE_STATE_DICT = "Save it again as torch.save(model.state_dict(), path)."
 

@@ -14,8 +14,7 @@ from types import ModuleType
 
 from torch import nn
 
-from convswap.support.errors import ConvswapError, InputError
-from convswap.support.suggest import did_you_mean, first_line
+from convswap.support.errors import ConvswapError, InputError, did_you_mean, first_line
 
 
 def from_factory(location: str, factory: str) -> nn.Module:

@@ -13,8 +13,7 @@ from warnings import catch_warnings
 
 from torch import nn
 
-from convswap.support.errors import ConvswapError, InputError
-from convswap.support.suggest import did_you_mean, first_line, some_of
+from convswap.support.errors import ConvswapError, InputError, did_you_mean, first_line, some_of
 
 _WITHOUT_DOWNLOAD = "Pass --weights PATH, or --random-weights to try speed without them."
 

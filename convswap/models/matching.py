@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.report.text import dimensions
-from convswap.support.errors import InputError
-from convswap.support.suggest import some_of
+from convswap.support.errors import InputError, some_of
+from convswap.support.text import dimensions
 
 # DataParallel and torch.compile insert these, around a whole model or any part of it.
 _WRAPPERS = ("module", "_orig_mod")

@@ -6,11 +6,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from convswap.compress.analysis.summary import PruningSummary
-from convswap.compress.quantize.summary import QuantizationSummary
-from convswap.report.steps import FFT, Alternative, LossyStep, pruning_steps
+from convswap.report.steps import (
+    FFT,
+    Alternative,
+    LossyStep,
+    PruningSummary,
+    QuantizationSummary,
+    pruning_steps,
+)
 from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
+from convswap.support.text import counted
 
 if TYPE_CHECKING:
     from convswap.ir.plan import Candidate, LayerDecision
@@ -226,6 +232,12 @@ class Environment:
     hardware: str = ""
     tf32: bool | None = None  # on CUDA, for both sides of parity and timing; None elsewhere
     versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def machine(self) -> str:
+        """The hardware, with the number of threads where that matters."""
+        threads = f", {counted(self.threads, 'thread')}" * (self.device == "cpu")
+        return (self.hardware or self.device) + threads
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convswap.report.data import Environment, LayerRow, Measurement, ReportData
-from convswap.report.text import Fact, counted, dimensions, milliseconds, percentage
+from convswap.report.data import LayerRow, Measurement, ReportData
+from convswap.support.text import Fact, counted, dimensions, milliseconds, percentage
 
 TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
 CHOICE_HEADER = ("choice", "layers", "zeros", "ms")
@@ -30,7 +30,7 @@ def setting(report: ReportData) -> list[Fact]:
     facts = [
         Fact("Model", report.model),
         Fact("Input", f"{shapes(report.input_shapes)}, {environment.dtype}{source}"),
-        Fact("Machine", _machine(environment)),
+        Fact("Machine", environment.machine),
     ]
     if environment.tf32 is not None:
         state = "on" if environment.tf32 else "off"
@@ -44,7 +44,7 @@ def title(report: ReportData) -> str:
     source = f" ({report.input_source})" if report.input_source else ""
     tf32 = "" if environment.tf32 is None else f", TF32 {'on' if environment.tf32 else 'off'}"
     image = f"{shapes(report.input_shapes)}{source}, {environment.dtype}"
-    return f"{report.model}: {image}, {_machine(environment)}{tf32}"
+    return f"{report.model}: {image}, {environment.machine}{tf32}"
 
 
 def choice_rows(report: ReportData) -> list[tuple[str, ...]]:
@@ -176,11 +176,6 @@ def layer_shape(layer: LayerRow) -> str:
 
 def _sides(pair: Sequence[int]) -> str:
     return dimensions(pair[:1] if pair[0] == pair[1] else pair)
-
-
-def _machine(environment: Environment) -> str:
-    threads = counted(environment.threads, "thread") if environment.device == "cpu" else ""
-    return ", ".join(filter(None, [environment.hardware or environment.device, threads]))
 
 
 def _zeros(layers: Sequence[LayerRow]) -> str:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from convswap.compress.analysis.summary import Accuracy, OutputChange, PruningSummary, Score, Search
 from convswap.report.data import ReportData
-from convswap.report.steps import FFT, QUANTISATION, LossyStep
-from convswap.report.text import Fact, counted, milliseconds
-from convswap.support.suggest import some_of
+from convswap.report.steps import (
+    FFT,
+    QUANTISATION,
+    Accuracy,
+    LossyStep,
+    OutputChange,
+    PruningSummary,
+    Score,
+    Search,
+)
+from convswap.support.errors import some_of
+from convswap.support.text import Fact, counted, milliseconds
 
 SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
 _LABELS = {FFT: "Lossy FFT", QUANTISATION: "Quantising"}

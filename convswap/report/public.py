@@ -1,14 +1,17 @@
-"""The report that users hold: the data, with a method for each of its forms."""
+"""The report that users hold: its forms, and what is left of it once the weights change."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
 
-from convswap.report.data import ReportData
+from convswap.report.data import LayerRow, LossyError, Parity, ReportData, SizeResult
+from convswap.report.facts import shapes
 from convswap.report.html import render_html
-from convswap.report.outdated import without_figures
-from convswap.report.spreadsheet import render_csv
+from convswap.report.steps import PRUNING, QUANTISATION, LossyStep
 from convswap.report.terminal import render_text
+from convswap.support.text import csv_text, dimensions
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,3 +41,83 @@ class Report(ReportData):
 
     def _repr_html_(self) -> str:
         return render_html(self, whole_page=False)
+
+
+AnyReport = TypeVar("AnyReport", bound=ReportData)
+
+
+def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
+    """Built from what still holds, so that a figure added to the report later is dropped too."""
+    modules = {report.model: model, **dict(model.named_modules())}
+
+    def rows(layers: tuple[LayerRow, ...]) -> tuple[LayerRow, ...]:
+        return tuple(
+            replace(
+                row,
+                sparsity=_sparsity(modules.get(row.name)),
+                reason="chosen for the earlier weights",
+                candidates=(),
+                seconds=None,
+            )
+            for row in layers
+        )
+
+    return type(report)(
+        model=report.model,
+        input_shapes=report.input_shapes,
+        layers=rows(report.layers),
+        parity=Parity(False, math.nan, report.parity.tolerance, inputs=0),
+        environment=report.environment,
+        input_source=report.input_source,
+        force=report.force,
+        kept_original=report.kept_original and "it was kept for the earlier weights",
+        skipped=report.skipped,
+        other_sizes=tuple(SizeResult(s.input_shapes, rows(s.layers)) for s in report.other_sizes),
+        lossy=report.lossy and LossyError(math.nan),
+        # Pruning lives in the weights alone. The other steps are part of the plan.
+        steps=tuple(_unmeasured(s) for s in report.steps if s.kind != PRUNING),
+        weights_changed=True,
+    )
+
+
+def _unmeasured(step: LossyStep) -> LossyStep:
+    if step.kind == QUANTISATION:
+        return LossyStep(step.kind, "half precision as planned, and int8 where its ranges hold")
+    return LossyStep(step.kind, step.description)
+
+
+def _sparsity(module: nn.Module | None) -> float:
+    weight = getattr(module, "weight", None)
+    if weight is None or getattr(weight, "ndim", 0) != 4 or weight.is_meta:
+        return math.nan  # a call of `F.conv2d`, whose weight may be anywhere
+    return 1 - int(weight.count_nonzero()) / weight.numel()
+
+
+def render_csv(report: ReportData) -> str:
+    sizes = [(size.input_shapes, size.layers) for size in report.other_sizes]
+    return csv_text(
+        {"model_input": shapes(input_shapes), **_cells(layer)}
+        for input_shapes, layers in [(report.input_shapes, report.layers), *sizes]
+        for layer in layers
+    )
+
+
+def _cells(layer: LayerRow) -> dict[str, object]:
+    runner_up = layer.runner_up
+    return {
+        "name": layer.name,
+        "input_shape": dimensions(layer.input_shape),
+        "output_shape": dimensions(layer.output_shape),
+        "kernel": dimensions(layer.kernel),
+        "stride": dimensions(layer.stride),
+        "dilation": dimensions(layer.dilation),
+        "groups": layer.groups,
+        "sparsity": None if math.isnan(layer.sparsity) else layer.sparsity,
+        "implementation": layer.implementation,
+        "seconds": layer.seconds,
+        "torch_seconds": layer.torch_seconds,
+        "runner_up": runner_up and runner_up.implementation,
+        "runner_up_seconds": runner_up and runner_up.seconds,
+        "reason": layer.reason,
+        "precision": layer.precision,
+    }

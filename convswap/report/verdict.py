@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from convswap.compress.analysis.summary import Accuracy
 from convswap.report.data import Parity, ReportData, SizeResult
 from convswap.report.facts import shapes
 from convswap.report.lossy_facts import (
@@ -17,9 +16,9 @@ from convswap.report.lossy_facts import (
     step_label,
     step_noun,
 )
-from convswap.report.steps import FFT, PRUNING, QUANTISATION, LossyStep
-from convswap.report.text import Fact, counted, milliseconds
-from convswap.support.suggest import some_of
+from convswap.report.steps import FFT, PRUNING, QUANTISATION, Accuracy, LossyStep
+from convswap.support.errors import some_of
+from convswap.support.text import Fact, counted, milliseconds
 
 WEIGHTS_CHANGED = (
     "the weights have changed since the model was optimised, so its report gives no figures; "

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import threading
-import time
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
@@ -15,18 +14,24 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from convswap.codegen.kernel import CLIPPING_LIMIT
-from convswap.codegen.target import Target, host_target
-from convswap.ir.plan import RegionPlan
+from convswap.backends.base import Backend, WeightStore
+from convswap.backends.cpu.launch import fork_safe_torch, is_forked
+from convswap.backends.devices import backend_for
+from convswap.ir.plan import PLAIN_TORCH, RegionPlan
+from convswap.ir.quantization import CLIPPING_LIMIT
+from convswap.ir.region import Region
 from convswap.ir.spec import Shape, shape_of
-from convswap.lowering.layers import PLAIN_TORCH, Prebuilt, still_quantized
-from convswap.ops.region import Region
-from convswap.runtime.background import Job, Work, advance, finish, is_busy, leaving_a_processor
-from convswap.runtime.building import Blueprint, GeneralLayers, Ready
-from convswap.runtime.constants import ConstantStore
-from convswap.runtime.launch import fork_safe_torch, is_forked
+from convswap.runtime.building import (
+    Blueprint,
+    GeneralLayers,
+    Prebuilt,
+    Ready,
+    Work,
+    advance,
+    still_quantized,
+)
 from convswap.runtime.notices import Notices
-from convswap.support.errors import InputError
+from convswap.support.errors import InputError, first_line
 
 # Unplanned sizes get kernels while they hold less than this many times the region's weights,
 _MEMORY_FACTOR, _LEAST_MEMORY = 3, 16 * 2**20
@@ -36,10 +41,8 @@ _CALLS_TO_BUILD, _FEW_SIZES = 3, 4
 # Building costs about as much as this many calls, so a size must recur before it displaces another.
 _CALLS_TO_DISPLACE = 64
 _REMEMBERED_SIZES = 128
-# A build slows calls down, so it is followed by a pause of this many times its length.
-_PAUSE_FACTOR = 8
-# The share of the original's time that a call may add, to pack general layers.
-_PACKING_SHARE = 0.4
+# The share of the original's time that a call may add, to pack general layers or build kernels.
+_BUILDING_SHARE = 0.4
 
 _Sizes = tuple[tuple[int, ...], ...]
 _Key = tuple[_Sizes, int]  # with the number of the nearest plan
@@ -92,15 +95,14 @@ class RegionRunner:
     def reset(self) -> None:
         """Forget the packed weights."""
         self._blueprints: dict[int, Blueprint] = {}
-        self._store = ConstantStore()
+        self._store: WeightStore | None = None
         self._prebuilt: dict[int, Prebuilt] = {}
         self._ready: dict[_Key, Ready] = {}
         self._general_layers: GeneralLayers | None = None
         self._packing: Work[GeneralLayers] | None = None
         self._general: dict[_Key, Ready] = {}
         self._misses: dict[_Key, int] = {}  # calls of sizes without kernels, the latest last
-        self._job: tuple[_Key, Job[Ready]] | None = None
-        self._paused_until = 0.0
+        self._building: tuple[_Key, Work[Ready]] | None = None
         self._failed: set[_Key] = set()
         self._calls = itertools.count(1)
         self._locks: dict[int, threading.Lock] = {}
@@ -108,7 +110,8 @@ class RegionRunner:
     def adopt(self, number: int, prebuilt: Prebuilt) -> None:
         """Spares packing one plan's layers. Their constants are placed, from today's weights."""
         self._prebuilt[number] = prebuilt
-        self._store.adopt(array for packed in prebuilt.values() for array in packed.constants)
+        self._store = self._store or prebuilt.backend.weight_store()
+        self._store.adopt(prebuilt.routines.values())
 
     def __call__(self, *inputs: Tensor, channels_last: bool = False) -> tuple[Tensor, ...] | None:
         # Each call into torch costs microseconds here, since the last run has emptied the caches.
@@ -123,9 +126,6 @@ class RegionRunner:
         if is_forked() and ready.executable.calls_torch:
             with fork_safe_torch():
                 return self._run(ready, inputs, channels_last)
-        if is_busy():
-            with leaving_a_processor():
-                return self._run(ready, inputs, channels_last)
         return self._run(ready, inputs, channels_last)
 
     def _run(
@@ -134,7 +134,7 @@ class RegionRunner:
         executable = ready.executable
         counters = array("q", bytes(8 * len(inputs[0]))) if executable.clips else None
         with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
-            outputs = executable(inputs, ready.schedule, counters=counters)
+            outputs = executable(inputs, ready.schedule, counters)
             if counters and max(counters) >= CLIPPING_LIMIT and not _CLAMPING.get():
                 unfit = [image for image, count in enumerate(counters) if count >= CLIPPING_LIMIT]
                 self._notices.out_of_range()
@@ -164,11 +164,8 @@ class RegionRunner:
         call = next(self._calls)
         if (ready := self._ready.get(key)) is None:
             # A lock for each process, because a fork can copy one that is held.
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                self._collect()
-                target = host_target()  # while torch still has all its threads
-                with torch.no_grad(), fork_safe_torch():
-                    ready = self._ready.get(key) or self._add(key, shapes, call, target)
+            with self._locks.setdefault(os.getpid(), threading.Lock()), torch.no_grad():
+                ready = self._ready.get(key) or self._add(key, shapes, call)
             if ready is None:
                 return None
         ready.last_call = call
@@ -183,37 +180,54 @@ class RegionRunner:
 
         return min(range(len(self.plans)), key=distance) if len(self.plans) > 1 else 0
 
-    def _add(self, key: _Key, input_shapes: list[Shape], call: int, target: Target) -> Ready | None:
+    def _add(self, key: _Key, input_shapes: list[Shape], call: int) -> Ready | None:
         """For a size that has no kernels yet."""
-        blueprint, ready = self._blueprint(key[1]), self._general.get(key)
-        plan = blueprint.plan
+        with fork_safe_torch():
+            blueprint, general = self._blueprint(key[1]), self._general.get(key)
+        backend, plan = backend_for(blueprint.device), blueprint.plan  # with all of torch's threads
+        self._store = store = self._store or backend.weight_store()
         planned_batch = [(plan.input_shapes[0][0], *shape[1:]) for shape in input_shapes]
         try:
-            shapes = ready.shapes if ready else self.region.shapes(planned_batch)
+            shapes = general.shapes if general else self.region.shapes(planned_batch)
         except InputError:
             return None
-        planned = key[0] in self._planned
-        if not planned:
+        if not (planned := key[0] in self._planned):
             self._note_miss(key)
-        # Lossy options change the result, and a GPU's kernels are not compiled here.
+        # General layers have no lossy options, which change the result.
         lossy = any(choice.lossy for choice in plan.choices.values())
-        if planned or lossy or blueprint.device.type != "cpu" or _AT_ONCE.get():
-            if not planned and not self._make_room(key, call):
-                return None
-            prebuilt = self._prebuilt.pop(key[1], None) if planned else None
-            work = blueprint.as_planned(shapes, target, self._store, hurry=True, prebuilt=prebuilt)
-            return self._install(key, finish(work))
-        if ready is None:
-            if (layers := self._pack(blueprint, shapes, input_shapes[0][0], target)) is None:
-                return None
-            ready = self._general[key] = blueprint.in_general(shapes, target, layers)
-            self._misses[key] = 1
-        if self._worth_building(key, call) and self._make_room(key, call):
-            self._job = key, Job(blueprint.as_planned(shapes, target, self._store, hurry=False))
-        return ready
+        with fork_safe_torch():
+            if planned or lossy or not backend.has_general_layers or _AT_ONCE.get():
+                if not planned and not self._make_room(key, call):
+                    return None
+                prebuilt = self._prebuilt.pop(key[1], None) if planned else None
+                return self._install(
+                    key, advance(blueprint.as_planned(shapes, backend, store, prebuilt))
+                )
+            seconds = _BUILDING_SHARE * blueprint.least_eager_seconds(shapes, input_shapes[0][0])
+            if general is None:
+                if (layers := self._pack(blueprint, backend, seconds)) is None:
+                    return None
+                general = self._general[key] = blueprint.in_general(shapes, backend, layers)
+                self._misses[key] = 1
+            if self._worth_building(key, call) and self._make_room(key, call):
+                self._building = key, blueprint.as_planned(shapes, backend, store, patient=True)
+            self._build_on(seconds)
+        return self._ready.get(key, general)
+
+    def _build_on(self, seconds: float) -> None:
+        """Any call that lacks kernels takes the one build in progress a little further."""
+        if self._building is None:
+            return
+        (key, work), self._building = self._building, None
+        try:
+            if self._install(key, advance(work, seconds)) is None:
+                self._building = key, work
+        except Exception as error:  # general layers carry on
+            self._failed.add(key)
+            self._notices.slow_size(f"it could not be prepared ({first_line(error)})")
 
     def _worth_building(self, key: _Key, call: int) -> bool:
-        if self._job or key in self._failed or time.monotonic() < self._paused_until:
+        if self._building or key in self._failed:
             return False
         # Among many sizes, one must recur for longer before its kernels pay for their building.
         lately = call - _CALLS_TO_DISPLACE
@@ -225,7 +239,7 @@ class RegionRunner:
         if number not in self._blueprints:
             plan, convs = self.plans[number], self.region.convs
             sample, _ = next(iter(convs.values())).weights()
-            just_built = {value for value, _ in self._prebuilt.get(number, ())}
+            just_built = self._prebuilt[number].routines if number in self._prebuilt else {}
             on_grid = still_quantized(self.region, plan, just_built)
             lost = self._uncalibrated
             quantized = {v: each for v, each in on_grid.items() if not (each.input and v in lost)}
@@ -236,20 +250,14 @@ class RegionRunner:
             )
         return self._blueprints[number]
 
-    def _pack(
-        self, blueprint: Blueprint, shapes: Sequence[Shape], batch: int, target: Target
-    ) -> GeneralLayers | None:
+    def _pack(self, blueprint: Blueprint, backend: Backend, seconds: float) -> GeneralLayers | None:
         """A few layers in each call, as all of them take several times as long as the original."""
-        if self._general_layers is not None:
-            return self._general_layers
-        # The original would skip every region's lossy layers, and in a forked child it would hang.
-        if self._in_lossy_model or is_forked():
-            self._general_layers = finish(blueprint.general_layers(target))
-            return self._general_layers
-        work, self._packing = self._packing or blueprint.general_layers(target), None
-        seconds = _PACKING_SHARE * blueprint.least_eager_seconds(shapes, batch, target.threads)
-        self._general_layers = advance(work, seconds)
-        self._packing = work if self._general_layers is None else None
+        if self._general_layers is None:
+            work, self._packing = self._packing or blueprint.general_layers(backend), None
+            # The original would skip all lossy layers, and in a forked child it would hang.
+            at_once = self._in_lossy_model or is_forked()
+            self._general_layers = advance(work, math.inf if at_once else seconds)
+            self._packing = work if self._general_layers is None else None
         return self._general_layers
 
     def _note_miss(self, key: _Key) -> None:
@@ -260,18 +268,9 @@ class RegionRunner:
             self._general.pop(oldest, None)
             self._failed.discard(oldest)
 
-    def _collect(self) -> None:
-        if self._job is None or self._job[1].running:
-            return
-        (key, job), self._job = self._job, None
-        self._paused_until = time.monotonic() + _PAUSE_FACTOR * job.seconds
-        if job.failure:
-            self._failed.add(key)
-            self._notices.slow_size(f"it could not be prepared ({job.failure})")
-        elif job.result:
-            self._install(key, job.result)
-
-    def _install(self, key: _Key, ready: Ready) -> Ready:
+    def _install(self, key: _Key, ready: Ready | None) -> Ready | None:
+        if ready is None:
+            return None
         self._ready[key], ready.last_call = ready, next(self._calls)
         self._misses.pop(key, None)
         self._general.pop(key, None)

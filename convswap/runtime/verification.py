@@ -11,27 +11,23 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from convswap.codegen.target import Target
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import Routine, TypedRoutine, in_dtype
 from convswap.ir.activations import IDENTITY
+from convswap.ir.dataflow import Dataflow
+from convswap.ir.ops.base import Operation
+from convswap.ir.ops.conv import Conv
+from convswap.ir.precision import PRECISIONS
 from convswap.ir.spec import ConvSpec, NarrowCall
 from convswap.ir.types import ValueType
-from convswap.kernels.base import Built, Step
-from convswap.kernels.registry import in_dtype
-from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.lower import has_kernel
-from convswap.ops.base import Operation
-from convswap.ops.conv import Conv
-from convswap.runtime.steps import LibraryStep, NativeStep, as_step
-from convswap.support import gpu
-from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+from convswap.support.tolerance import LAYER_TOLERANCE, TF32_EPSILON, scaled_error
 
 _DOUBLE_TOLERANCE = 1e-10
-_BFLOAT16_TOLERANCE = 2**-6  # Winograd rounds transformed operands, and so differently
 # Random values repeat after this many: a prime, so that no stride of a map lines up with it.
 _PERIOD = 262_139
 
 
-class Probe:
+class LayerCheck:
     """Signed random inputs for one layer, with the answer that is expected of it."""
 
     def __init__(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None) -> None:
@@ -52,11 +48,11 @@ class Probe:
         sums_scale, scale = _largest(summed), _largest(self._expected)
         self._scale = max(sums_scale, scale)
         self.tolerance = _DOUBLE_TOLERANCE if spec.dtype == torch.float64 else LAYER_TOLERANCE
-        if spec.operands == "bfloat16":
-            self.tolerance = _BFLOAT16_TOLERANCE
-        if tf32 := gpu.uses_tf32(spec.dtype, spec.device):
+        if spec.narrow:
+            self.tolerance = PRECISIONS[spec.precision].tolerance
+        if tf32 := backend_for(spec.device).uses_tf32(spec.dtype):
             # cuDNN may pass over TF32 on a layer where a candidate takes it up.
-            self.tolerance = gpu.TF32_EPSILON
+            self.tolerance = TF32_EPSILON
         if spec.dtype.itemsize < 4 or tf32:
             # Half precision and TF32 round coarsely: allow twice PyTorch's own error.
             eager, double_bias = self._expected, None if bias is None else bias.double()
@@ -66,43 +62,34 @@ class Probe:
                 2 * scaled_error(eager, self._expected, self._scale), self.tolerance
             )
 
-    def error(self, step: Step) -> float:
+    def error(self, step: Routine) -> float:
         actual, expected = step(*self.inputs), self._expected
         # Generated code also rounds its output, which torch's simulation leaves to the runtime.
-        if self._output and isinstance(step, NativeStep | LibraryStep):
+        if self._output and isinstance(step, TypedRoutine):
             expected = self._output.rounded_towards(expected, actual)
         return scaled_error(actual, expected, self._scale)
 
 
-def layer_is_right(conv: Conv, spec: ConvSpec, built: Built) -> bool:
+def layer_is_right(conv: Conv, spec: ConvSpec, routine: Routine) -> bool:
     """Warns if it is not."""
-    probe = Probe(spec, *conv.weights())
-    error = probe.error(as_step(built))
-    return error <= probe.tolerance or _warn(conv.name or "a convolution", error)
+    check = LayerCheck(spec, *conv.weights())
+    error = check.error(routine)
+    return error <= check.tolerance or _warn(conv.name or "a convolution", error)
 
 
-def operation_is_right(flow: Dataflow, value: int, step: NativeStep) -> bool:
+def operation_is_right(flow: Dataflow, value: int, routine: Routine, device: torch.device) -> bool:
     """Warns if it is not."""
-    operation, maps = flow.operations[value], sample_maps(flow.input_types(value))
-    error = operation_error(operation, step, maps)
-    return error <= LAYER_TOLERANCE or _warn(f"a {type(operation).__name__}", error)
+    operation = flow.operations[value]
+    maps = [x.to(device, flow.dtype) for x in sample_maps(flow.input_types(value))]
+    error = operation_error(operation, routine, maps)
+    tolerance = max(LAYER_TOLERANCE, 2 * torch.finfo(flow.dtype).eps)
+    return error <= tolerance or _warn(f"a {type(operation).__name__}", error)
 
 
 def _warn(what: str, error: float) -> bool:
     message = f"convswap runs {what} in PyTorch, as its kernel is off by {error:.1e}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return False
-
-
-def operation_step(flow: Dataflow, value: int, target: Target) -> NativeStep | None:
-    """None for a convolution, and for an operation that has no kernel or moves no values."""
-    operation, inputs = flow.operations[value], flow.input_types(value)
-    if isinstance(operation, Conv) or not has_kernel(flow, value):
-        return None
-    shapes = [type_.shape for type_ in inputs]
-    if operation.part_starts(shapes) is not None or operation.view_start(shapes[0]) is not None:
-        return None
-    return NativeStep(operation.kernel(inputs, flow.types[value], target))
 
 
 def sample_maps(types: Sequence[ValueType], batch: int = 1) -> list[Tensor]:
@@ -113,10 +100,10 @@ def sample_maps(types: Sequence[ValueType], batch: int = 1) -> list[Tensor]:
     return [type_.decode(type_.encode(x)) for type_, x in zip(types, maps, strict=True)]
 
 
-def operation_error(operation: Operation, step: NativeStep, maps: Sequence[Tensor]) -> float:
-    actual, expected = step(*maps), operation(*maps)
-    if actual.shape == expected.shape:
-        expected = step.kernel.output.rounded_towards(expected, actual)
+def operation_error(operation: Operation, routine: Routine, maps: Sequence[Tensor]) -> float:
+    actual, expected = routine(*maps), operation(*maps)
+    if actual.shape == expected.shape and isinstance(routine, TypedRoutine):
+        expected = routine.types[-1].rounded_towards(expected, actual)
     return scaled_error(actual, expected)
 
 
@@ -141,7 +128,7 @@ def random_tensor(shape: tuple[int, ...], like: ConvSpec, scale: float = 1.0) ->
 
 @cache
 def _two_periods() -> Tensor:
-    """Uniform between -2 and 2. Drawing each probe afresh would take longer than checking it."""
+    """Uniform between -2 and 2. Drawing each check afresh would take longer than checking it."""
     generator = torch.Generator().manual_seed(0)
     values = torch.rand(_PERIOD, generator=generator, dtype=torch.float32, device="cpu")
     return values.sub_(0.5).mul_(4).repeat(2)

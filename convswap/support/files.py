@@ -1,22 +1,20 @@
-"""Writes the files that users ask for: whole or not at all."""
+"""Writes the files that users ask for, whole or not at all, and reads those that they type."""
 
 from __future__ import annotations
 
+import io
 import os
-import platform
 import re
 import secrets
 import shutil
-import sys
 import time
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convswap.support.errors import InputError
 
-_PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(?P<mark>-[0-9a-f]{8})?(\.[^.]*)?")
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.[^.]*)?")
 _ABANDONED_AFTER = 3600  # seconds without a write
 
 
@@ -43,55 +41,44 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield path  # a pipe or a device must be written to, not replaced
             return
         target = path.resolve()
-        with _writing_in(target.parent) as mark:
-            partial = target.with_name(f".partial-{secrets.token_hex(6)}{mark}{path.suffix}")
-            try:
-                yield partial
-                if target.exists():
-                    shutil.copymode(target, partial)
-                os.replace(partial, target)
-            finally:
-                partial.unlink(missing_ok=True)
+        _delete_abandoned(target.parent)
+        partial = target.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+        try:
+            yield partial
+            if target.exists():
+                shutil.copymode(target, partial)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-@contextmanager
-def _writing_in(folder: Path) -> Iterator[str]:
-    """Clears away what killed writers left, and yields a mark for the new partial file's name.
-
-    Writers share a lock on the folder, which dies with them. It binds only this machine, so those
-    that hold it mark their files with the machine's name. Any other file is judged by its age.
-    """
-    _delete_partials(folder)
-    mark = ""
-    with ExitStack() as held:
-        if sys.platform != "win32":
-            import fcntl
-
-            machine = f"-{zlib.crc32(os.fsencode(platform.node())):08x}"
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                held.callback(os.close, descriptor)
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _delete_partials(folder, machine)
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                mark = machine
-        yield mark
-
-
-def _delete_partials(folder: Path, mark: str = "") -> None:
-    """Those that are old, or that bear `mark`."""
+def _delete_abandoned(folder: Path) -> None:
+    """Clear away what killed writers left."""
     long_ago = time.time() - _ABANDONED_AFTER
-    with suppress(OSError):
-        for path in folder.glob(".partial-*"):
-            name = _PARTIAL.fullmatch(path.name)
-            with suppress(OSError):
-                if name and (name["mark"] == mark or path.stat().st_mtime < long_ago):
-                    path.unlink()
+    for path in folder.glob(".partial-*"):
+        with suppress(OSError):
+            if _PARTIAL.fullmatch(path.name) and path.stat().st_mtime < long_ago:
+                path.unlink()
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def read_typed_file(path: Path) -> str:
+    """The text, with "\\n" for any line end. Errors leave it to the caller to name the file."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and seldom needed
+
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(error.strerror or str(error)) from None
+    # A byte order mark, then these in order. Statistical detectors misread short UTF-8 files.
+    decoded = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if "\0" in text or (text and decoded.contains_replacement_characters):
+        raise InputError("not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
+    return io.StringIO(text, newline=None).read()

@@ -44,15 +44,11 @@ def quota_warning() -> str:
     )
 
 
-def warn_of_quota() -> None:
-    if message := quota_warning():
-        _warn_once(message)
-
-
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     # Python's own record of past warnings is lost whenever a library changes the filters.
-    warnings.warn(message, stacklevel=4)
+    if message:
+        warnings.warn(message, stacklevel=3)
 
 
 def seconds_kept_waiting() -> float:

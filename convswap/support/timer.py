@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 Key = TypeVar("Key", bound=Hashable)
 # While this holds a list, whatever launches generated code adds each launch's seconds to it.
@@ -42,29 +41,33 @@ class Spread:
         return Spread(tuple(b / a for a, b in zip(self.samples, baseline.samples, strict=True)))
 
 
+def host_seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def time_interleaved(
     calls: Mapping[Key, Callable[[], object]],
     *,
     budget: float = 1.0,
     min_rounds: int = 5,
     max_rounds: int = 200,
-    device: str = "cpu",
+    clock: Callable[[Any], float] = host_seconds,
     settle: float = 0.0,
     lead_in: int = 0,
     repeats: Mapping[Key, int] | None = None,
     warm: bool = False,
     before: Callable[[Key], object] | None = None,
     progress: Callable[[float], object] | None = None,
-    self_timed: Container[Key] = (),
 ) -> dict[Key, Spread]:
     """Time each call once per round, until `min_rounds` are done and `budget` seconds are spent.
 
     A turn sleeps `settle` seconds, so that another engine's threads stop spinning, makes `lead_in`
     untimed calls, runs `before` untimed and then times one call, or the mean of its `repeats`.
-    `progress` gets the share done. A call whose key is in `self_timed` returns its own seconds.
+    `progress` gets the share done. `clock` makes a call and gives its seconds.
     Each call is made once beforehand, unless all are `warm`.
     """
-    clock = _cuda_seconds if device.startswith("cuda") else _host_seconds
     keys = list(calls)
     samples: dict[Key, list[float]] = {key: [] for key in keys}
     for call in () if warm else calls.values():
@@ -80,9 +83,8 @@ def time_interleaved(
                 calls[key]()
             if before is not None:
                 before(key)
-            call, count = calls[key], repeats[key] if repeats else 1
-            turn = [cast(float, call()) if key in self_timed else clock(call) for _ in range(count)]
-            samples[key].append(sum(turn) / count)
+            count = repeats[key] if repeats else 1
+            samples[key].append(sum(clock(calls[key]) for _ in range(count)) / count)
         spent = (time.perf_counter() - start) / budget if budget else 1.0
         done = max(min(finished / min_rounds, spent, 1.0), finished / max_rounds)
         if progress is not None:
@@ -100,19 +102,3 @@ def native_stopwatch() -> Iterator[list[float]]:
         yield launches
     finally:
         NATIVE_SECONDS.reset(token)
-
-
-def _host_seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _cuda_seconds(call: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000

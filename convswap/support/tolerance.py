@@ -9,6 +9,7 @@ from torch import Tensor
 
 LAYER_TOLERANCE = 1e-4
 MODEL_TOLERANCE = 1e-3
+TF32_EPSILON = 2**-10  # the spacing of TF32 numbers above 1
 
 
 def scaled_error(actual: Tensor, expected: Tensor, scale: float | None = None) -> float:

@@ -5,8 +5,10 @@ Plain aliases stand where a call is on the path of every forward pass.
 
 from __future__ import annotations
 
+import io
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -123,11 +125,6 @@ def is_registered_operator(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
-def extension_path() -> str:
-    """The shared library through which torch's own OpenMP runtime can be found."""
-    return torch._C.__file__
-
-
 def inductor_config() -> Any:
     from torch._inductor import config  # takes seconds to import
 
@@ -137,23 +134,6 @@ def inductor_config() -> Any:
 # `F.conv2d`, then `transposed`, `output_padding`, `groups`, and cuDNN's four global flags as
 # arguments: benchmark, deterministic, enabled, allow_tf32.
 convolution_with_flags = torch._convolution
-
-
-def onednn_supports(dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32
-
-
-def onednn_reorder_weight(weight: Tensor, *geometry_and_input_shape: Any) -> Tensor:
-    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry_and_input_shape)
-
-
-def onednn_convolution() -> Any:
-    """The operator with post-ops. Its `binary` overload takes a residual."""
-    return torch.ops.mkldnn._convolution_pointwise
 
 
 def onednn_pack_integers(weight: Tensor, scales: Tensor, *geometry: Any) -> Tensor:
@@ -168,3 +148,10 @@ def onednn_integer_sums(
     return torch.ops.onednn.qconv_pointwise(
         x, 1.0, 0, packed, scales, zeros, None, *geometry, *result
     )
+
+
+def write_torch_file(value: object, path: Path) -> None:
+    """A full disk raises OSError. `torch.save` would hide that behind an error of its own."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    path.write_bytes(buffer.getbuffer())

@@ -6,21 +6,15 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from convswap.codegen.kernel import PackedKernel
-from convswap.codegen.target import host_target
-from convswap.ir.plan import Candidate, Choice, LayerDecision, Tiling
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import Routine, density_class, density_of
+from convswap.ir.ops.conv import Conv
+from convswap.ir.plan import PLAIN_TORCH, Candidate, Choice, LayerDecision, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
-from convswap.kernels.base import Built
-from convswap.lowering.layers import PLAIN_TORCH, build_choice, density_class, density_of
-from convswap.ops.conv import Conv
-from convswap.runtime.constants import ConstantStore
-from convswap.runtime.steps import NativeStep
-from convswap.runtime.verification import Probe
+from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
-from convswap.tuning.layouts import Kind, kind_of
-from convswap.tuning.rules.ruleset import RuleSet
+from convswap.tuning.rules import RuleSet
 from convswap.tuning.trials import Contest, best_per_implementation, verify
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
@@ -38,9 +32,10 @@ class TuningSettings:
 class Layer:
     def __init__(self, conv: Conv, spec: ConvSpec, settings: TuningSettings) -> None:
         self.conv, self.spec, self._settings = conv, spec, settings
+        self.backend = backend_for(spec.device)
         self.density = density_of(conv.weights()[0])
         self.trials: list[Candidate] = []
-        self._built: dict[str, Built] = {}
+        self._built: dict[str, Routine] = {}
         self._propose()
         density = density_class(self.density)
         self.key = repr((spec, density, self._proposals, self._required, settings.evict_bytes))
@@ -66,7 +61,7 @@ class Layer:
         elif force is None and pinned:
             wanted, why = pinned, "pinned by a rule"
         if wanted is not None:
-            methods, refusal = registry.accepting(wanted, self.spec, options(wanted))
+            methods, refusal = self.backend.accepting(wanted, self.spec, options(wanted))
             if methods:
                 self._required, self._note, self._untimed = wanted, why, {}
                 self._proposals = {"torch": {}, wanted: options(wanted)}
@@ -81,13 +76,13 @@ class Layer:
             for name in ("shift", "depthwise"):
                 if not self._kernels_accept():
                     self._proposals.setdefault(name, {})
-        libraries, _ = registry.accepting("torch", self.spec)
+        libraries, _ = self.backend.accepting("torch", self.spec)
         if self._kernels_accept() and [each.method for each in libraries] == ["eager"]:
             del self._proposals["torch"]
 
     def _kernels_accept(self) -> bool:
         others = (each for each in self._proposals.items() if each[0] != "torch")
-        return any(registry.accepting(name, self.spec, options)[0] for name, options in others)
+        return any(self.backend.accepting(name, self.spec, options)[0] for name, options in others)
 
     @property
     def _forced(self) -> bool:
@@ -95,7 +90,7 @@ class Layer:
 
     def recall(self) -> bool:
         """Take the trials of a layer like this one from the cache, if they are there."""
-        self.trials = timing_cache.recall(self.spec.device, self.key) or []
+        self.trials = timing_cache.recall(self.backend, self.key) or []
         return bool(self.trials)
 
     def contest(self) -> Contest:
@@ -113,47 +108,47 @@ class Layer:
         self.trials = trials
         if any(trial.failed_parity or trial.reason.startswith("failed") for trial in trials):
             return False
-        timing_cache.remember(trials, self.spec.device, self.key)
+        timing_cache.remember(trials, self.backend, self.key)
         return True
 
     def contenders(self) -> list[tuple[float, Choice]]:
         """What may be chosen, best first, with seconds that favour the simpler one in a tie."""
         timed = [(t.seconds, t.choice) for t in self.trials if t.choice and t.seconds is not None]
         allowed = [each for each in timed if each[1].implementation == self._required] or timed
-        ranked = [(seconds * handicap(choice), choice) for seconds, choice in allowed]
+        ranked = [(seconds * self.handicap(choice), choice) for seconds, choice in allowed]
         return sorted(ranked, key=lambda each: each[0]) or [(0.0, PLAIN_TORCH)]
 
-    def built(self, choice: Choice) -> Built:
+    def handicap(self, choice: Choice) -> float:
+        """A factor on its time, which favours the simpler implementation in a tie."""
+        found = self.backend.find(choice)
+        return (1 + _TIE * found.rank) * found.discount if found else 1
+
+    def built(self, choice: Choice) -> Routine:
         if repr(choice) not in self._built:
-            self._built[repr(choice)] = build_choice(
-                choice, self.spec, *self.conv.weights(), host_target()
-            )
+            self.keep(choice, self.backend.build(choice, self.spec, *self.conv.weights()))
         return self._built[repr(choice)]
 
-    def keep(self, choice: Choice, packed: PackedKernel) -> None:
-        self._built[repr(choice)] = packed
+    def keep(self, choice: Choice, routine: Routine) -> None:
+        self._built[repr(choice)] = routine
 
-    def final_kernel(self, choice: Choice) -> PackedKernel | None:
+    def final_kernel(self, choice: Choice) -> Routine | None:
         """None unless `choice` is exact, generated code. The layer keeps nothing that it built."""
         built = None
-        if kind_of(choice) is Kind.NATIVE and not choice.lossy:
+        if self.backend.is_generated(choice) and not choice.lossy:
             with contextlib.suppress(Exception):  # `decide` meets it again, and reports it
                 built = self.built(choice)
         self._built = {}
-        return built if isinstance(built, PackedKernel) else None
+        return built
 
-    def decide(
-        self, choice: Choice, batch: int, packed: PackedKernel | None, store: ConstantStore
-    ) -> LayerDecision:
+    def decide(self, choice: Choice, batch: int, exact: Routine | None) -> LayerDecision:
         """Check `choice` on this layer's own weights, which its timings may not have come from."""
-        exact = None if packed is None else NativeStep(packed, store)
         trials, reason = list(self.trials), ""
         if choice != PLAIN_TORCH:
             weight, bias = self.conv.weights()
-            probe = Probe(self.spec, weight, bias)
+            check = LayerCheck(self.spec, weight, bias)
             try:
                 checked, step = verify(
-                    choice, self.spec, weight, bias, probe, forced=self._forced, exact=exact
+                    choice, self.spec, weight, bias, check, forced=self._forced, exact=exact
                 )
             except ParityError as error:
                 raise ParityError(f"{self.conv.name}: {error}") from None
@@ -195,8 +190,3 @@ class Layer:
         failures = [f"{c.implementation} {c.reason}" for c in candidates if c.failed_parity]
         declined = [self._note] if self._required is None and self._note else []
         return "; ".join([reason, *failures, *declined])
-
-
-def handicap(choice: Choice) -> float:
-    implementation = registry.find(choice.implementation, choice.method)
-    return (1 + _TIE * implementation.rank) * implementation.discount if implementation else 1

@@ -1,46 +1,52 @@
-"""Verifies and times the kernels of operations other than convolutions, one by one."""
+"""Verifies and times the candidates for operations other than convolutions, one by one."""
 
-from __future__ import annotations
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
 
-import functools
-from collections.abc import Callable
-
-from convswap.codegen.target import host_target
-from convswap.lowering.dataflow import Dataflow
-from convswap.ops.base import Operation
-from convswap.runtime.steps import NativeStep
-from convswap.runtime.verification import operation_is_right, operation_step, sample_maps
+from convswap.backends.base import Backend
+from convswap.backends.implementation import Routine
+from convswap.ir.dataflow import Dataflow
+from convswap.ir.plan import TORCH
+from convswap.runtime.verification import operation_is_right, sample_maps
 from convswap.support.timer import time_interleaved
 from convswap.tuning import timing_cache
-from convswap.tuning.race import arena_buffers, native_seconds
-
-# Breaking a stretch also costs Python, copies and cold caches, so torch must win clearly.
-_TORCH_LEAD, _BREAK_SECONDS = 3.0, 500e-6
 
 
-def better_in_torch(flow: Dataflow) -> frozenset[int]:
-    """The values whose kernel is wrong or slow. A wrong one is warned of."""
-    in_torch, target = set(), host_target()
-    for value, operation in flow.operations.items():
-        if (step := operation_step(flow, value, target)) is None:
+def choose_kernels(backend: Backend, flow: Dataflow) -> tuple[dict[int, str], dict[int, Routine]]:
+    """Each operation's best kernel by name, and those that are not torch's, built.
+
+    A wrong kernel is warned of.
+    """
+    names, routines = {}, {}
+    for value in flow.operations:
+        if not (builders := backend.operator_kernels(flow, value)):
             continue
-        planar = not any(type_.channels_last for type_ in step.kernel.tensors)
-        if not operation_is_right(flow, value, step) or (planar and _slow(operation, step)):
-            in_torch.add(value)
-    return frozenset(in_torch)
-
-
-def _slow(operation: Operation, step: NativeStep) -> bool:
-    key = ("slower than torch", step.kernel.name)
-    if (slow := timing_cache.recall("cpu", *key)) is None:
-        maps = sample_maps(step.kernel.inputs)
-        buffers = arena_buffers(step.kernel.tensors, [*maps, operation(*maps)])
-        calls: dict[str, Callable[[], object]] = {
-            "kernel": functools.partial(native_seconds, step, *buffers),
-            "torch": functools.partial(operation, *maps),
+        built = {name: build() for name, build in builders.items()}
+        right = {
+            n: r for n, r in built.items() if operation_is_right(flow, value, r, backend.device)
         }
-        spreads = time_interleaved(calls, budget=0, min_rounds=3, self_timed=["kernel"])
-        kernel, in_torch = (min(spreads[name].samples) for name in calls)
-        slow = kernel > _TORCH_LEAD * in_torch + _BREAK_SECONDS
-        timing_cache.remember(slow, "cpu", *key)
-    return slow
+        names[value] = _fastest(backend, flow, value, right)
+        if names[value] != TORCH:
+            routines[value] = right[names[value]]
+    return names, routines
+
+
+def _fastest(backend: Backend, flow: Dataflow, value: int, kernels: Mapping[str, Routine]) -> str:
+    operation, types = flow.operations[value], [*flow.input_types(value), flow.types[value]]
+    rivals = dict(kernels)
+    # Among narrow layers, torch would have to convert the maps both ways.
+    if not (kernels and any(type_.channels_last for type_ in types)):
+        rivals[TORCH] = operation
+    if len(rivals) == 1:
+        return next(iter(rivals))
+    key = (replace(operation, inputs=()), types, flow.dtype, list(rivals))
+    if (name := timing_cache.recall(backend, *key)) is None:
+        maps = [x.to(backend.device, flow.dtype) for x in sample_maps(types[:-1])]
+        calls = {name: backend.timer(routine, maps, {}).run for name, routine in rivals.items()}
+        spreads = time_interleaved(calls, budget=0, min_rounds=3, clock=operator.call)
+        seconds = {name: min(spread.samples) for name, spread in spreads.items()}
+        if TORCH in seconds:
+            seconds[TORCH] = backend.torch_in_place(seconds[TORCH])
+        timing_cache.remember(name := min(seconds, key=seconds.__getitem__), backend, *key)
+    return name

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
+import enum
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from convswap.codegen.target import host_target
-from convswap.ir.narrow import NarrowLayer
-from convswap.ir.plan import LayerDecision, RegionPlan, Tiling
+from convswap.backends.base import Backend, WeightStore
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import Routine
+from convswap.ir.dataflow import Dataflow
+from convswap.ir.ops.conv import Conv
+from convswap.ir.plan import Choice, LayerDecision, RegionPlan, Schedule, Tiling
+from convswap.ir.precision import NarrowLayer
+from convswap.ir.region import Region
 from convswap.ir.spec import Shape
-from convswap.kernels.registry import implementation_names
-from convswap.lowering.dataflow import Dataflow
-from convswap.lowering.layers import Prebuilt, layer_specs
-from convswap.lowering.liveness import live_bytes
-from convswap.ops.conv import Conv
-from convswap.ops.region import Region
-from convswap.runtime.constants import ConstantStore
-from convswap.runtime.executable import Schedule
-from convswap.runtime.loading import release_workspaces
-from convswap.support.errors import InputError
-from convswap.support.suggest import unknown
+from convswap.runtime.building import Prebuilt
+from convswap.support.errors import InputError, unknown
+from convswap.support.progress import silent
+from convswap.support.timer import time_interleaved
 from convswap.tuning import timing_cache
+from convswap.tuning.in_place import Choices, InPlaceTiming
 from convswap.tuning.layer import Layer, TuningSettings
-from convswap.tuning.layouts import Kind, cheapest_path, conversion_seconds, kind_of
-from convswap.tuning.operations import better_in_torch
-from convswap.tuning.race import ballast
-from convswap.tuning.rehearsal import Choices, Rehearsal
-from convswap.tuning.rules.ruleset import RuleSet
+from convswap.tuning.operations import choose_kernels
+from convswap.tuning.rules import RuleSet, implementation_names
 from convswap.tuning.search import measure_layers
 
 
@@ -49,7 +48,7 @@ class RegionCall:
 class PlannedRegion(NamedTuple):
     plan: RegionPlan
     decisions: list[LayerDecision]
-    prebuilt: Prebuilt  # the very kernels and constants that were verified
+    prebuilt: Prebuilt
 
 
 @torch.no_grad()
@@ -62,10 +61,10 @@ def plan_regions(
     progress: Callable[[str, int, int], None] | None = None,
     quantized: Mapping[str, NarrowLayer] | None = None,
 ) -> list[PlannedRegion]:
-    """`quantized` has the layers that run in int8, by the name of their weight."""
+    """`quantized` has the narrow layers, by the name of their weight."""
     if force is not None and force not in implementation_names():
         raise InputError(unknown("implementation", force, implementation_names()))
-    report = progress or (lambda stage, done, total: None)
+    report = progress or silent
     settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, quantized or {}))
     flows = [_flow(call, quantized or {}) for call in calls]
     convs = {id(call.region): _folding_once(call.region) for call in calls}
@@ -78,32 +77,33 @@ def plan_regions(
     measure_layers(every_layer, partial(report, "Timing candidates"))
 
     results: list[PlannedRegion] = []
-    stores = {key: ConstantStore() for key in convs}  # a region's sizes share what they can
+    stores: dict[int, WeightStore] = {}  # a region's sizes share what they can
     for call, flow, layers in zip(calls, flows, regions, strict=True):
         report("Confirming in place", len(results), len(calls))
-        choices, schedule = _choose(call, flow, layers)
-        native = any(kind_of(choice) is Kind.NATIVE for choice in choices.values())
-        decisions, prebuilt = _decide(layers, choices, flow.batch, stores[id(call.region)])
+        backend = backend_for(call.device)
+        kernels, operators = choose_kernels(backend, flow)
+        choices, schedule = _choose(call, flow, layers, operators)
+        store = stores.setdefault(id(call.region), backend.weight_store())
+        decisions, verified = _decide(layers, choices, flow.batch, store)
         plan = RegionPlan(
             tuple((n, c, h, w) for n, c, h, w in call.input_shapes),
             {value: decision.choice for value, decision in decisions.items()},
-            schedule.images_per_pass,
-            schedule.pass_per_thread,
-            schedule.cuda_graph,
-            better_in_torch(flow) if native else frozenset(),
+            schedule,
+            kernels,
             flow.quantized,
         )
+        prebuilt = Prebuilt(backend, verified | operators)
         results.append(PlannedRegion(plan, list(decisions.values()), prebuilt))
     report("Confirming in place", len(calls), len(calls))
-    # Some of the candidates needed far more memory than the chosen ones will.
-    release_workspaces()
-    ballast.cache_clear()
+    for device in {call.device for call in calls}:
+        # Some of the candidates needed far more memory than the chosen ones will.
+        backend_for(device).release_memory()
     return results
 
 
 def _flow(call: RegionCall, quantized: Mapping[str, NarrowLayer]) -> Dataflow:
     shapes = call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes])
-    return Dataflow.of(call.region, shapes, call.region.narrow_layers(quantized))
+    return Dataflow.of(call.region, shapes, call.region.narrow_layers(quantized), call.dtype)
 
 
 def _folding_once(region: Region) -> dict[int, Conv]:
@@ -113,14 +113,16 @@ def _folding_once(region: Region) -> dict[int, Conv]:
 def _layers(
     call: RegionCall, convs: Mapping[int, Conv], flow: Dataflow, settings: TuningSettings
 ) -> dict[int, Layer]:
-    specs = layer_specs(flow, call.dtype, torch.device(call.device).type, host_target())
+    specs = backend_for(call.device).layer_specs(flow)
     return {value: Layer(convs[value], spec, settings) for value, spec in specs.items()}
 
 
-def _choose(call: RegionCall, flow: Dataflow, layers: dict[int, Layer]) -> tuple[Choices, Schedule]:
+def _choose(
+    call: RegionCall, flow: Dataflow, layers: dict[int, Layer], operators: Mapping[int, Routine]
+) -> tuple[Choices, Schedule]:
     if not layers:
         return {}, Schedule()
-    spec = next(iter(layers.values())).spec
+    spec, backend = next(iter(layers.values())).spec, backend_for(call.device)
     contenders = [layer.contenders() for layer in layers.values()]
     convs = call.region.convs  # their layers' keys stand for them, without their names
     wiring = [each.inputs if value in convs else each for value, each in flow.operations.items()]
@@ -132,59 +134,111 @@ def _choose(call: RegionCall, flow: Dataflow, layers: dict[int, Layer]) -> tuple
         [layer.key for layer in layers.values()],
         contenders,
     )
-    if stored := timing_cache.recall(spec.device, *key):
+    if stored := timing_cache.recall(backend, *key):
         return dict(stored[0]), Schedule(**stored[1])
 
     outside = Kind.CHANNELS_LAST if call.channels_last else Kind.NCHW
-    live, leaving = live_bytes(flow), sum(flow.types[value].image_bytes for value in flow.outputs)
-    per_float = conversion_seconds(spec.dtype, spec.device, torch.get_num_threads())
+    live, leaving = flow.live_bytes(), sum(flow.types[value].image_bytes for value in flow.outputs)
+    per_float = conversion_seconds(backend, spec.dtype)
     sizes = [layer.spec.batch * live[value] for value, layer in layers.items()]
     sizes.append(layers[max(layers)].spec.batch * leaving)
     conversions = [size / 4 * per_float for size in sizes]
-    mixed = cheapest_path(contenders, conversions, outside)
+    mixed = cheapest_path(contenders, conversions, outside, backend)
     # Timed alone, PyTorch's conv does not show what it costs to break up a stretch.
     unbroken = [
-        next((choice for _, choice in ranked if kind_of(choice) is Kind.NATIVE), fallback)
+        next((choice for _, choice in ranked if backend.is_generated(choice)), fallback)
         for ranked, fallback in zip(contenders, mixed, strict=True)
     ]
     paths = [mixed] if mixed == unbroken else [mixed, unbroken]
 
-    rehearsal = Rehearsal(flow, layers, outside)
-    choices, schedule = rehearsal.fastest([dict(zip(layers, path, strict=True)) for path in paths])
-    choices = rehearsal.refine(choices, schedule)
-    timing_cache.remember((list(choices.items()), schedule), spec.device, *key)
+    in_place = InPlaceTiming(flow, layers, operators, call.channels_last)
+    choices, schedule = in_place.fastest([dict(zip(layers, path, strict=True)) for path in paths])
+    choices = in_place.refine(choices, schedule)
+    timing_cache.remember((list(choices.items()), schedule), backend, *key)
     return choices, schedule
 
 
 def _decide(
-    layers: Mapping[int, Layer], choices: Choices, batch: int, store: ConstantStore
-) -> tuple[dict[int, LayerDecision], Prebuilt]:
+    layers: Mapping[int, Layer], choices: Choices, batch: int, store: WeightStore
+) -> tuple[dict[int, LayerDecision], dict[int, Routine]]:
     """The weights go into one block, where they are verified and where the model will use them."""
-    kernels = {v: k for v, layer in layers.items() if (k := layer.final_kernel(choices[v]))}
-    kernels = store.place_kernels(kernels)
-    decisions = {
-        value: layer.decide(choices[value], batch, kernels.get(value), store)
-        for value, layer in layers.items()
-    }
-    passed = (value for value in kernels if decisions[value].choice == choices[value])
-    return decisions, {(value, layers[value].spec): kernels[value] for value in passed}
+    kernels = store.place(
+        {v: k for v, each in layers.items() if (k := each.final_kernel(choices[v]))}
+    )
+    decisions = {v: layer.decide(choices[v], batch, kernels.get(v)) for v, layer in layers.items()}
+    return decisions, {v: each for v, each in kernels.items() if decisions[v].choice == choices[v]}
 
 
 def _evict_bytes(calls: Sequence[RegionCall], quantized: Mapping[str, NarrowLayer]) -> int:
-    """Roughly what passes through the CPU's caches between two runs of a layer."""
     weights = sum(
         math.prod(conv.weight_shape)
         * (layer.element if (layer := quantized.get(conv.weight_name)) else call.dtype).itemsize
         for call in calls
-        if call.device == "cpu"
         for conv in call.region.convs.values()
     )
-    target = host_target()
-    if weights <= target.l2_bytes:
-        return 0
-    # Two classes only, so that similar networks share their timings.
-    return (
-        4 * target.l2_bytes
-        if weights <= target.l3_bytes // 2
-        else min(target.l3_bytes * 5 // 4, 2**27)
-    )
+    return max((backend_for(call.device).eviction_bytes(weights) for call in calls), default=0)
+
+
+# Leaving a native stretch and entering the next costs about this much Python.
+_CALL_SECONDS = 20e-6
+
+
+class Kind(enum.Enum):
+    NATIVE = enum.auto()
+    NCHW = enum.auto()
+    CHANNELS_LAST = enum.auto()
+
+
+def _kind(backend: Backend, choice: Choice) -> Kind:
+    if backend.is_generated(choice):
+        return Kind.NATIVE
+    return Kind.CHANNELS_LAST if choice.channels_last else Kind.NCHW
+
+
+def cheapest_path(
+    contenders: Sequence[Sequence[tuple[float, Choice]]],
+    conversions: Sequence[float],
+    outside: Kind,
+    backend: Backend,
+) -> list[Choice]:
+    """One choice for each layer, in execution order, by dynamic programming.
+
+    `conversions` has the seconds to change the layout of everything that is live before each
+    layer and after the last. `outside` is the layout of the region's inputs and outputs.
+    """
+
+    def edge(before: Kind, after: Kind, conversion: float) -> float:
+        converts = (before is Kind.CHANNELS_LAST) != (after is Kind.CHANNELS_LAST)
+        enters = after is Kind.NATIVE and before is not Kind.NATIVE
+        return converts * conversion + enters * _CALL_SECONDS
+
+    totals = {outside: 0.0}
+    history: list[Mapping[Kind, tuple[float, Kind, Choice]]] = []
+    for ranked, conversion in zip(contenders, conversions, strict=False):
+        best: dict[Kind, tuple[float, Kind, Choice]] = {}
+        for seconds, choice in ranked:
+            if (kind := _kind(backend, choice)) not in best:
+                costs = {k: total + edge(k, kind, conversion) for k, total in totals.items()}
+                before = min(costs, key=costs.__getitem__)
+                best[kind] = (costs[before] + seconds, before, choice)
+        history.append(best)
+        totals = {kind: entry[0] for kind, entry in best.items()}
+    kind = min(totals, key=lambda last: totals[last] + edge(last, outside, conversions[-1]))
+    path = []
+    for layer in reversed(history):
+        _, kind, choice = layer[kind]
+        path.append(choice)
+    return path[::-1]
+
+
+@cache
+def conversion_seconds(backend: Backend, dtype: torch.dtype) -> float:
+    """To change the layout of one element, averaged over both directions."""
+    planar = torch.ones((1, 128, 56, 56), dtype=dtype, device=backend.device)
+
+    def there_and_back(x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=torch.channels_last).contiguous()
+
+    timer = backend.timer(there_and_back, [planar], {})
+    spread = time_interleaved({0: timer.run}, budget=0, clock=operator.call)[0]
+    return spread.median / (2 * planar.numel())

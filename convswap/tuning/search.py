@@ -6,13 +6,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from convswap.codegen.workers import CompilerPool
 from convswap.ir.plan import Choice
-from convswap.kernels import registry
 from convswap.support.errors import ParityError
-from convswap.support.threads import usable_threads
 from convswap.tuning.layer import Layer
-from convswap.tuning.layouts import Kind, kind_of
 from convswap.tuning.trials import Contest
 
 # Further tilings tried in a model, or one for each distinct layer if those are more.
@@ -68,7 +64,7 @@ def _search(
                     raise ParityError(f"{layer.conv.name}: {error}") from None
                 done = min(done + len(heat[layer]), total)
 
-    with CompilerPool(usable_threads()) as pool:
+    with next(iter(contests)).backend.compiler() as pool:
         run(openers)
         run(_most_promising(contests, counts, further))
 
@@ -76,7 +72,8 @@ def _search(
 def _openers(contest: Contest) -> list[Choice]:
     """Each generated method's first tiling, and all that needs no compiling here."""
     first = {_method(choice): choice for choice in reversed(contest.untried)}
-    return [c for c in contest.untried if c is first[_method(c)] or kind_of(c) is not Kind.NATIVE]
+    generated = contest.backend.is_generated
+    return [c for c in contest.untried if c is first[_method(c)] or not generated(c)]
 
 
 def _most_promising(
@@ -113,9 +110,8 @@ def _most_promising(
 def _rates(contest: Contest) -> Iterator[tuple[tuple[str, str], tuple[float, float]]]:
     """For each generated method that was timed, its seconds and multiply-adds a second."""
     for trial in contest.trials:
-        if trial.choice and trial.seconds and kind_of(trial.choice) is Kind.NATIVE:
-            method = registry.find(*_method(trial.choice))
-            assert method is not None
+        method = contest.backend.find(trial.choice) if trial.choice else None
+        if trial.choice and trial.seconds and method and method.generated:
             work = method.multiply_adds(contest.spec, contest.density, trial.choice.tiling)
             yield _method(trial.choice), (trial.seconds, work / trial.seconds)
 
@@ -124,7 +120,7 @@ def _groups(heat: _Heat) -> Iterator[list[Layer]]:
     group: list[Layer] = []
     kernels = weights = 0
     for layer, choices in heat.items():
-        generated = sum(kind_of(choice) is Kind.NATIVE for choice in choices)
+        generated = sum(map(layer.backend.is_generated, choices))
         group.append(layer)
         kernels += generated
         weights += (generated + 1) * math.prod(layer.spec.weight_shape)

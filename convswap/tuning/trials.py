@@ -11,19 +11,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from convswap.codegen.workers import CompilerPool
+from convswap.backends.base import Compiler
+from convswap.backends.devices import backend_for
+from convswap.backends.implementation import Implementation, Routine, density_class, density_of
+from convswap.ir.ops.base import Weights
 from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
-from convswap.kernels.base import Step
-from convswap.lowering.layers import density_class, density_of
-from convswap.ops.base import Weights
-from convswap.runtime.steps import NativeStep, step_for
-from convswap.runtime.verification import Probe
+from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import InputError, ParityError
-from convswap.support.threads import usable_threads
-from convswap.tuning.layouts import Kind, kind_of
-from convswap.tuning.race import Race
+from convswap.tuning.timing import Race
 
 OUT_OF_TIME = "there was no time to try it"
 # A leader that slows down by more than this was stalled, and its rivals may not have been.
@@ -62,10 +58,10 @@ def run_trials(
     """
     density = density_of(weight)
     contest = Contest(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
-    heat = contest.untried if deadline is None else _best_guesses_first(contest.untried)[:1]
+    heat = contest.untried if deadline is None else _best_guesses_first(contest)[:1]
     while heat:
         start = time.perf_counter()
-        with CompilerPool(usable_threads()) as pool:
+        with contest.backend.compiler() as pool:
             contest.enter(heat, pool)
             pool.finish()
         contest.judge(0.0 if contest.untried else budget)
@@ -73,19 +69,21 @@ def run_trials(
         if deadline is not None and any(trial.seconds for trial in contest.trials):
             # The leader runs again, and another method may be far slower than those so far.
             count = int((deadline - now) * len(heat) / (2 * (now - start))) - 1
-        heat = _best_guesses_first(contest.untried)[: max(count, 0)]
+        heat = _best_guesses_first(contest)[: max(count, 0)]
     left = (Candidate(c.implementation, c, reason=OUT_OF_TIME) for c in contest.untried)
     return [*contest.trials, *left]
 
 
-def _best_guesses_first(choices: Sequence[Choice]) -> list[Choice]:
+def _best_guesses_first(contest: Contest) -> list[Choice]:
     places: Counter[tuple[str, str]] = Counter()
 
     def place(choice: Choice) -> tuple[int, bool]:
         places[choice.implementation, choice.method] += 1
-        return places[choice.implementation, choice.method], kind_of(choice) is not Kind.NATIVE
+        return places[choice.implementation, choice.method], not contest.backend.is_generated(
+            choice
+        )
 
-    return sorted(choices, key=place)
+    return sorted(contest.untried, key=place)
 
 
 class Contest:
@@ -109,18 +107,17 @@ class Contest:
     ) -> None:
         self.spec, self.density, self._weights = spec, density, weights
         self._in_network, self._evict_bytes, self._forced = in_network, evict_bytes, forced
+        self.backend = backend_for(spec.device)
         self.trials: list[Candidate] = []
         self.untried: list[Choice] = []  # each method's best guess first
-        self._entered: list[tuple[Choice, Step | None]] = []
+        self._entered: list[tuple[Choice, Routine | None]] = []
         for name, options in proposals.items():
-            choices = list(_choices(name, options, spec, density_class(density)))
-            if not choices:
-                self.trials.append(
-                    Candidate(name, reason=registry.accepting(name, spec, options)[1])
-                )
-            self.untried += choices
+            methods, refusal = self.backend.accepting(name, spec, options)
+            if not methods:
+                self.trials.append(Candidate(name, reason=refusal))
+            self.untried += _choices(methods, options, spec, density_class(density))
 
-    def enter(self, choices: Sequence[Choice], pool: CompilerPool) -> None:
+    def enter(self, choices: Sequence[Choice], pool: Compiler) -> None:
         """Pack the next heat's generated kernels, and start compiling them."""
         leader = self.native_leader()
         self.untried = [choice for choice in self.untried if choice not in choices]
@@ -128,11 +125,12 @@ class Contest:
         # An earlier leader runs again, which puts both heats on one scale.
         for choice in (*choices, *([leader.choice] if leader and leader.choice else [])):
             step = None
-            if kind_of(choice) is Kind.NATIVE:
+            if self.backend.is_generated(choice):
                 with contextlib.suppress(Exception):  # `verify` meets it again, and reports it
-                    step = step_for(replace(choice, lossy={}), self.spec, *self._constants)
-            if isinstance(step, NativeStep):
-                pool.submit(step.kernel.source, step.kernel.target)
+                    step = self.backend.build(
+                        replace(choice, lossy={}), self.spec, *self._constants
+                    )
+                    pool.submit(step)
             self._entered.append((choice, step))
 
     def judge(self, budget: float = 0.0) -> None:
@@ -140,19 +138,18 @@ class Contest:
         entered, self._entered = self._entered, []
         (weight, bias), leader = self._constants, self.native_leader()
         del self._constants
-        probe = Probe(self.spec, weight, bias)
+        check = LayerCheck(self.spec, weight, bias)
         heat: list[Candidate] = []
-        steps: dict[int, Step] = {}
+        right: dict[int, tuple[Choice, Routine]] = {}
         for choice, packed in entered:
             forced = choice.implementation == self._forced
             # One step must not find its weights in the cache because another has just run.
             own = weight.clone() if packed is None and self._evict_bytes else weight
-            trial, step = verify(choice, self.spec, own, bias, probe, forced=forced, exact=packed)
+            trial, step = verify(choice, self.spec, own, bias, check, forced=forced, exact=packed)
             if step is not None:
-                steps[len(heat)] = step
+                right[len(heat)] = choice, step
             heat.append(trial)
-        choices = {number: heat[number].choice for number in steps}
-        race = Race(self.spec, probe, steps, choices, self._in_network, self._evict_bytes)
+        race = Race(self.backend, check.inputs, right, self._in_network, self._evict_bytes)
         seconds, scale = race.run(budget), 1.0
         if leader and leader.seconds:
             heat.pop()
@@ -164,7 +161,7 @@ class Contest:
 
     def native_leader(self) -> Candidate | None:
         timed = [
-            t for t in self.trials if t.seconds and t.choice and kind_of(t.choice) is Kind.NATIVE
+            t for t in self.trials if t.seconds and t.choice and self.backend.is_generated(t.choice)
         ]
         return min(timed, key=lambda trial: trial.seconds or 0, default=None)
 
@@ -174,30 +171,30 @@ def verify(
     spec: ConvSpec,
     weight: Tensor,
     bias: Tensor | None,
-    probe: Probe,
+    check: LayerCheck,
     *,
     forced: bool,
-    exact: Step | None = None,
-) -> tuple[Candidate, Step | None]:
+    exact: Routine | None = None,
+) -> tuple[Candidate, Routine | None]:
     """Check `choice` with its lossy options off. `exact` is that form, if it is already built.
 
     There is no step if it fails.
     """
-    name = choice.implementation
+    name, backend = choice.implementation, backend_for(spec.device)
     try:
-        step = exact or step_for(replace(choice, lossy={}), spec, weight, bias)
-        error = probe.error(step)
+        step = exact or backend.build(replace(choice, lossy={}), spec, weight, bias)
+        error = check.error(step)
         if choice.lossy:
-            step = step_for(choice, spec, weight, bias)
+            step = backend.build(choice, spec, weight, bias)
     except (InputError, MemoryError, torch.OutOfMemoryError) as refusal:
         return Candidate(name, choice, reason=_first_line(refusal)), None
     except Exception as failure:  # such as a compiler's, which cannot be listed
         if forced:
             raise
         return Candidate(name, choice, reason=f"failed: {_first_line(failure)}"), None
-    if error <= probe.tolerance:
+    if error <= check.tolerance:
         return Candidate(name, choice, error=error), step
-    reason = f"failed parity: error {error:.1e}, tolerance {probe.tolerance:.1e}"
+    reason = f"failed parity: error {error:.1e}, tolerance {check.tolerance:.1e}"
     if forced:
         raise ParityError(f"{name} ({choice.method}) {reason}")
     return Candidate(name, choice, error=error, reason=reason, failed_parity=True), None
@@ -211,15 +208,17 @@ def best_per_implementation(trials: Iterable[Candidate]) -> list[Candidate]:
     return list(best.values())
 
 
-def _choices(name: str, options: Tiling, spec: ConvSpec, density: float) -> Iterator[Choice]:
-    for method in registry.accepting(name, spec, options)[0]:
+def _choices(
+    methods: Sequence[Implementation], options: Tiling, spec: ConvSpec, density: float
+) -> Iterator[Choice]:
+    for method in methods:
         lossy = {key: value for key, value in options.items() if key in method.lossy_options}
         exact = {key: value for key, value in options.items() if key not in lossy}
         seen = []
         for tiling in method.tilings(spec, density):
             if (merged := {**tiling, **exact}) not in seen:
                 seen.append(merged)
-                yield Choice(name, method.method, merged, lossy)
+                yield Choice(method.name, method.method, merged, lossy)
 
 
 def _first_line(error: BaseException) -> str:

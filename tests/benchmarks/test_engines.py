@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 import convswap
-from convswap.benchmarks import memory
-from convswap.benchmarks.comparison import Reference, compare
-from convswap.benchmarks.engines.base import Engine, import_peer, wait_until_idle
+from convswap.benchmarks import cells as memory
+from convswap.benchmarks.comparison import Reference
+from convswap.benchmarks.engines import import_peer, wait_until_idle
 from convswap.benchmarks.engines.exported import OnnxExport
-from convswap.benchmarks.engines.in_torch import Convswap
+from convswap.benchmarks.engines.in_torch import Convswap, conv_sparsity
 from convswap.benchmarks.engines.jittor_peer import _Worker
-from convswap.benchmarks.models import measure_model, peers_named
-from convswap.benchmarks.weights import conv_sparsity, enliven, prune_uniformly
+from convswap.benchmarks.models import enliven, measure_model, peers_named, prune_uniformly
 from convswap.support.errors import InputError
 from convswap.support.progress import silent
+from tests.cases.engines import IMAGE, Scripted, compared
 
 
 def tiny():
@@ -27,22 +27,6 @@ def tiny():
     ).eval()
     nn.init.zeros_(model[4].weight)
     return model
-
-
-IMAGE = torch.randn(1, 3, 8, 8)
-
-
-class Scripted(Engine):
-    def __init__(self, name, is_peer=True, lossy=False, **runs):
-        self.name, self.is_peer, self.lossy, self.runs = name, is_peer, lossy, runs
-
-    def variants(self, x):
-        return self.runs
-
-
-def compared(*engines):
-    rows = compare(engines, IMAGE, Reference([IMAGE], 1e-3), 0.01, silent)
-    return {row["engine"]: row for row in rows}
 
 
 def swept(model, engines, batch_sizes, budget=0.05):

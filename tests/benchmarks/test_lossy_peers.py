@@ -11,19 +11,15 @@ import torch
 from typer.testing import CliRunner
 
 from convswap.benchmarks.comparison import Reference
-from convswap.benchmarks.engines import in_torch
-from convswap.benchmarks.engines.base import import_peer
+from convswap.benchmarks.engines import import_peer, in_torch
 from convswap.benchmarks.models import peers_named
 from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.options import INT8_PEERS
 from convswap.cli.options import parse_input_size
-from convswap.compress.job import open_job
-from convswap.compress.options import CompressionOptions
-from convswap.compress.prune import prune_with_summary
 from convswap.support.progress import silent
-from tests.benchmarks.test_engines import IMAGE, Scripted, compared
-from tests.benchmarks.test_networks import NETWORKS
-from tests.cases.pruning import Net, images, write_image
+from tests.cases.engines import IMAGE, Scripted, compared
+from tests.cases.pruning import Net, images, job_for, summarised, write_image
+from tests.cases.repository import NETWORKS
 
 needs_peers = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "openvino", "nncf"))),
@@ -107,7 +103,7 @@ def peers(tmp_path, monkeypatch):
 
 def test_accuracy_is_what_pruning_reports(peers):
     table, rows = peers("--peers eager --prune 0.8 --calibration none --eval val --force ellr")
-    expected = prune_with_summary(net(), 0.8, calibration="none", eval_data="val")[1].accuracy
+    expected = summarised(net(), 0.8, calibration="none", eval_data="val")[1].accuracy
     assert expected.kl_divergence > 1e-4 and "mean KL" in table
     for row in rows[:2]:
         assert row["kl_divergence"] == pytest.approx(expected.kl_divergence, rel=1e-3)
@@ -143,7 +139,8 @@ def test_random_weights_are_calibrated_whatever_the_model_takes(name, size, tmp_
     size, notes = parse_input_size(size), []
     sweep = ModelSweep([1], [], 0.1, random_weights=True, size=size, precision="int8")
     subject = sweep._named(f"{factory}:build", notes, silent)
-    options = CompressionOptions(example_inputs=subject.image, precision="int8", **subject.data)
-    with open_job(subject.model, options) as job:
+    with job_for(
+        subject.model, example_inputs=subject.image, precision="int8", **subject.data
+    ) as job:
         assert job.calibration.batches[0]().image.shape[1:] == subject.image.shape[1:]
     assert any("seeded noise" in note for note in notes) == (name == "audio")

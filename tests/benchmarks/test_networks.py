@@ -1,13 +1,10 @@
 """bench/networks.py, loaded as the command line does."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from convswap.cli.workload import prepare
-
-NETWORKS = Path(__file__).parents[2] / "bench" / "networks.py"
+from tests.cases.repository import NETWORKS
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from hypothesis import strategies as st
 
-from convswap.codegen.target import host_target
+from convswap.backends.cpu.codegen.target import host_target
+from convswap.backends.cpu.kernels.generated import Native
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
-from convswap.kernels.cpu.generated import Native
-from convswap.runtime.steps import build_step
 from convswap.support.errors import InputError
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+from tests.cases.implementations import build_routine
 
 RELU = Activation("relu")
 ACTIVATIONS = [Activation(kind, low=-0.5, high=1.5, slope=0.1) for kind in ACTIVATION_KINDS]
@@ -112,7 +112,7 @@ def check(implementation, spec, tiling, zeros=0.5, tolerance=None):
         tolerance = LAYER_TOLERANCE if transforms else TOLERANCES[spec.dtype]
     weight, bias, inputs = random_layer(spec, zeros)
     bias = bias if spec.in_size[0] % 4 else None
-    step = build_step(implementation, spec, weight, bias, tiling)
+    step = build_routine(implementation, spec, weight, bias, tiling)
     _, _, others = random_layer(replace(spec, batch=spec.batch + 1))
     strided = [torch.stack([tensor.mT, tensor.mT], -1)[..., 1].mT for tensor in others]
     for arguments in (inputs, strided):

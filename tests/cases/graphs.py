@@ -8,7 +8,10 @@ import torch
 from torch import nn
 
 import convswap
+from convswap.compiler.inventory import RegionInventory
+from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import implementations, noting_runs
 from convswap.support.tolerance import scaled_error
 
@@ -120,3 +123,9 @@ def no_warnings():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "convswap")
         yield
+
+
+def in_regions(model, x):
+    """Runs regions through their references, which compiles nothing."""
+    example = example_for(model, x)
+    return RegionInventory(model, capture(model, example).traces, [example]).reference

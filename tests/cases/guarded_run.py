@@ -10,19 +10,19 @@ import mmap
 import numpy as np
 import torch
 
-from convswap.codegen.kernel import CLIPPING_WORD
-from convswap.codegen.target import host_target
-from convswap.kernels.cpu import any_size
-from convswap.kernels.cpu.generated import Generated, distinct
-from convswap.kernels.cpu.narrow import IMPLEMENTATIONS as INT8
-from convswap.kernels.registry import implementations, refusal
-from convswap.ops.registry import operators
+from convswap.backends.cpu.codegen.kernel import CLIPPING_WORD
+from convswap.backends.cpu.codegen.target import host_target
+from convswap.backends.cpu.kernels import any_size
+from convswap.backends.cpu.kernels.generated import Generated, distinct
+from convswap.backends.cpu.kernels.narrow import IMPLEMENTATIONS as INT8
+from convswap.ir.ops import operators
 from convswap.runtime.verification import sample_maps
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import CASES, exact, random_layer, small_target
+from tests.cases.implementations import implementations
 from tests.cases.int8 import int8_layer
 from tests.cases.narrow import bfloat16_layer
-from tests.cases.operations import ELEMENTS, typed_examples
+from tests.cases.operations import ELEMENTS, kernel_of, typed_examples
 
 GUARD = 64 * mmap.PAGESIZE
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -43,7 +43,7 @@ def guarded(array, at_end):
 
 def run_guarded(step, inputs, at_end, threads=3):
     """Each thread's share in turn, with the output and scratch full of NaN."""
-    kernel, batch = step.kernel, len(inputs[0])
+    kernel, batch = step.packed.kernel, len(inputs[0])
     stored = [type_.encode(x).contiguous() for type_, x in zip(kernel.inputs, inputs, strict=True)]
     arrays = [x.flatten(1).view(torch.uint8).numpy() for x in stored]
     arrays.append(np.full((batch, kernel.output.image_bytes), 255, np.uint8))
@@ -66,7 +66,7 @@ def run_guarded(step, inputs, at_end, threads=3):
 def steps(target):
     for implementation in (each for each in implementations(target) if isinstance(each, Generated)):
         for spec in CASES.values():
-            if refusal(implementation, spec) is None:
+            if implementation.refusal(spec) is None:
                 weight, bias, inputs = random_layer(spec)
                 for tiling in distinct(
                     [t for d in (0.5, 0.1) for t in implementation.tilings(spec, d)]
@@ -92,7 +92,7 @@ def steps(target):
     for operator in operators():
         for operation, batch, types, output in typed_examples(operator):
             inputs = sample_maps(types, batch)
-            yield operation, operation.kernel(types, output, target), inputs, operation(*inputs)
+            yield operation, kernel_of(operation, types, output, target), inputs, operation(*inputs)
 
 
 if __name__ == "__main__":
@@ -104,5 +104,5 @@ if __name__ == "__main__":
             tolerance = 8e-3 if getattr(case, "operands", "") == "bfloat16" else 1e-4
             for at_end in (False, True):
                 actual = run_guarded(step, inputs, at_end)
-                expected = step.kernel.output.rounded_towards(exactly, actual)
+                expected = step.packed.kernel.output.rounded_towards(exactly, actual)
                 assert scaled_error(actual, expected) < tolerance

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from convswap.ir.narrow import HalfLayer
+from convswap.ir.precision import HalfLayer
 from convswap.ir.spec import NarrowCall
 from convswap.ir.types import ValueType
 from tests.cases.convs import random_layer

@@ -1,12 +1,17 @@
 """Every operator's examples, in every layout that it takes."""
 
+from dataclasses import replace
+
 import torch
 
-from convswap.codegen.target import host_target
+from convswap.backends.cpu.backend import cpu_backend
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
+from convswap.backends.cpu.codegen.target import host_target
+from convswap.backends.cpu.loading import NativeRoutine
+from convswap.ir.ops.elementwise import Convert
 from convswap.ir.quantization import Quantization
 from convswap.ir.types import ValueType
-from convswap.ops.convert import Convert
-from convswap.runtime.steps import NativeStep
+from convswap.runtime.verification import operation_error, sample_maps
 
 ELEMENTS = (torch.float32, torch.bfloat16, torch.uint8)
 
@@ -14,7 +19,12 @@ ELEMENTS = (torch.float32, torch.bfloat16, torch.uint8)
 def native(operation, *inputs):
     types = [ValueType(tuple(x.shape[1:])) for x in inputs]
     output = ValueType(operation.out_shape(*(tuple(x.shape) for x in inputs))[1:])
-    return NativeStep(operation.kernel(types, output, host_target()))(*inputs)
+    return NativeRoutine(kernel_of(operation, types, output, host_target()))(*inputs)
+
+
+def kernel_of(operation, inputs, output, target):
+    (own,) = (each for each in cpu_backend().generators if isinstance(operation, each.operator))
+    return own.generate(operation, KernelBuilder(target, inputs, output))
 
 
 def rounding(channels):
@@ -48,3 +58,11 @@ def typed_examples(operator):
                 yield operation, batch, inputs, ValueType(result)
         if operator is Convert and result[0] <= 4:
             yield operation, batch, planar, ValueType(result, torch.uint8, 4, rounding(result[0]))
+
+
+def check_kernels(operator, lanes, registers):
+    target = replace(host_target(), lanes=lanes, registers=registers)
+    for operation, batch, inputs, output in typed_examples(operator):
+        routine = NativeRoutine(kernel_of(operation, inputs, output, target))
+        error = operation_error(operation, routine, sample_maps(inputs, batch))
+        assert error < 1e-5, (operation, inputs, output)

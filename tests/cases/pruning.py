@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
-from convswap.compress.analysis.stopwatch import LayerSeconds
+from convswap.compress.job import open_job
+from convswap.recipe import Recipe
+from convswap.search.candidates import LayerSeconds
 
 SIDE = 12
 CONFIGURATION = {"mean": (0.5,) * 3, "std": (0.25,) * 3, "input_size": (3, SIDE, SIDE)}
@@ -89,8 +91,24 @@ class Stopwatch:
             if isinstance(conv, self.kinds)
         }
 
+    def layer_seconds(self, candidate):
+        return self.layers(candidate.model)
+
+    def seconds(self, candidates):
+        return self.models([each.model for each in candidates])
+
     def models(self, models):
         return [sum(min(t.sparse, t.dense) for t in self.layers(m).values()) for m in models]
+
+
+def summarised(model, amount=None, *, example_inputs=None, stopwatch=None, **options):
+    """The pruned model and its summary."""
+    return summarised(model, Recipe(prune=amount, **options), example_inputs, stopwatch)
+
+
+def job_for(model, example_inputs=None, **options):
+    lossy = {} if {"precision", "max_drop"} & options.keys() else {"prune": 0}
+    return open_job(model, Recipe(**lossy | options), example_inputs)
 
 
 def write_image(path, colour=None):

@@ -5,15 +5,13 @@ import math
 import torch
 
 from convswap.ir.activations import Activation
-from convswap.ir.plan import Choice, RegionPlan
-from convswap.ops.combine import Combine
-from convswap.ops.concat import Concat
-from convswap.ops.conv import Conv
-from convswap.ops.linear import Linear
-from convswap.ops.pointwise import Pointwise
-from convswap.ops.pool import Pool
-from convswap.ops.reduce import Reduce
-from convswap.ops.region import Region
+from convswap.ir.ops.conv import Conv, Linear
+from convswap.ir.ops.elementwise import Combine, Pointwise
+from convswap.ir.ops.moves import Concat
+from convswap.ir.ops.pool import Pool, Reduce
+from convswap.ir.plan import Choice, RegionPlan, Schedule
+from convswap.ir.region import Region
+from convswap.support.tolerance import scaled_error
 
 RELU = Activation("relu")
 
@@ -72,4 +70,13 @@ def tangle():
 
 
 def plan_with(region, shape, name="ellr", method="strips", **schedule):
-    return RegionPlan((shape,), dict.fromkeys(region.convs, Choice(name, method)), **schedule)
+    return RegionPlan(
+        (shape,), dict.fromkeys(region.convs, Choice(name, method)), Schedule(**schedule)
+    )
+
+
+def assert_right(runner, x):
+    before = x.clone()
+    for actual, expected in zip(runner(x), runner.region.reference(x), strict=True):
+        assert scaled_error(actual, expected) < 1e-5
+    assert torch.equal(x, before)

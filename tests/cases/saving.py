@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convswap.saving import container
+from convswap.formats.saving import container
 
 
 def formula(shape, salt):

@@ -12,8 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from convswap.runtime import cuda_graph
-from convswap.support import gpu
+from convswap.backends.cuda import device as gpu
+from convswap.backends.cuda import graphs as cuda_graph
+from tests.cases.implementations import use_cuda_on_the_host
 
 
 def waits_for_device(operation, arguments):
@@ -90,3 +91,4 @@ def install(monkeypatch):
     monkeypatch.setattr(SideStream, "workspace", None)
     monkeypatch.setattr(cuda_graph, "_side_stream", lambda device: idle)
     monkeypatch.setattr(gpu, "can_capture", lambda device: True)
+    use_cuda_on_the_host(monkeypatch)

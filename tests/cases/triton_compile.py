@@ -13,12 +13,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from convswap.backends.cuda import device as gpu
+from convswap.backends.cuda import launch
+from convswap.backends.cuda.backend import CudaBackend
 from convswap.ir.activations import Activation
+from convswap.ir.dataflow import Dataflow
+from convswap.ir.ops.norms import GroupNorm, LayerNorm
+from convswap.ir.ops.pool import Pool
+from convswap.ir.region import Region
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
-from convswap.kernels.triton import launch
-from convswap.support import gpu
 from tests.cases.convs import RELU, padded, random_layer
+from tests.cases.implementations import find
 
 POINTWISE = ConvSpec(1, 128, 128, (8, 8), (1, 1), residual=True, activation=RELU)
 SPATIAL = ConvSpec(1, 64, 128, (7, 7), (3, 3), padding=padded(1))
@@ -74,12 +79,18 @@ def main(capability):
 
     for layer, dtype, tf32, place in LAUNCHES:
         spec = replace(layer, dtype=dtype)
-        for kernel in (registry.find("shift", "triton"), registry.find("ellr", "triton")):
+        for kernel in (find("shift", "triton"), find("ellr", "triton")):
             build(kernel, spec, kernel.tilings(spec, 0.5)[place], tf32)
     for kind in launch.ACTIVATIONS:
         spec = replace(POINTWISE, activation=Activation(kind, high=6))
         tiling = {"layout": "channels_last", "epilogue": "triton"}
-        build(registry.find("torch", "cudnn"), spec, tiling)
+        build(find("torch", "cudnn"), spec, tiling)
+    for operator in (Pool, LayerNorm, GroupNorm):
+        operation, (shape,) = operator.examples()[0]
+        region = Region(1, (operation,), (1,))
+        flow = Dataflow.of(region, region.shapes([shape]))
+        CudaBackend(torch.device("cpu")).operator_kernels(flow, 1)["triton"]()(torch.zeros(shape))
+        print(json.dumps(describe(compiled.pop(), STEM, False)))
 
 
 if __name__ == "__main__":

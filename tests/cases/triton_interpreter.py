@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from convswap.kernels.triton import kernels, launch
+from convswap.backends.cuda import launch
+from convswap.backends.cuda import triton_kernels as kernels
+from tests.cases.implementations import use_cuda_on_the_host
 
 
 def install(monkeypatch):
@@ -32,6 +34,13 @@ def install(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
-    for kernel in (kernels.shift_conv, kernels.ellr_conv, kernels.epilogue):
+    for kernel in (
+        kernels.shift_conv,
+        kernels.ellr_conv,
+        kernels.epilogue,
+        kernels.pool,
+        kernels.normalise,
+    ):
         monkeypatch.setattr(kernel, "pre_run_hooks", [note_tensors])
     monkeypatch.setattr(launch, "unavailable", lambda device: None)
+    use_cuda_on_the_host(monkeypatch)

@@ -12,7 +12,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from convswap.benchmarks import allowance, convolution
+from convswap.benchmarks import cells as allowance
+from convswap.benchmarks import convolution
 from convswap.cli.bench.conv import PRESETS, Case, Preset
 from convswap.cli.bench.output import escaped
 from convswap.cli.main import app

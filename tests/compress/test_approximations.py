@@ -6,14 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from convswap.compress.analysis import rough
-from convswap.compress.analysis.covariance import Covariance, cosine_waves
-from convswap.compress.analysis.recorded import RecordedModel
-from convswap.compress.analysis.regression import Regression
+from convswap.compress.calibration import recorded as rough
+from convswap.compress.calibration.recorded import RecordedModel
+from convswap.compress.calibration.regression import Covariance, Regression, cosine_waves
 from convswap.compress.data.batches import Batch
-from convswap.compress.prune import prune_with_summary, pruner
+from convswap.compress.prune import pruner
 from convswap.compress.prune.masks import rough_survivors, survivors
-from tests.cases.pruning import Net, images, relative_error, zero_share
+from tests.cases.pruning import Net, images, relative_error, summarised, zero_share
 
 
 @pytest.mark.parametrize("centred", [True, False])
@@ -46,7 +45,7 @@ def test_a_shortcut_runs_and_costs_little(monkeypatch, request, shortcut):
     model, data, unseen = Net(), images(32), images(32)
 
     def error():
-        pruned, _ = prune_with_summary(model, 0.5, calibration=data)
+        pruned, _ = summarised(model, 0.5, calibration=data)
         assert zero_share(pruned) == 0.5
         return relative_error(pruned.features(unseen), model.features(unseen))
 

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from convswap.compress.analysis.layers import NamedConv
-from convswap.compress.analysis.moments import Moments, product
-from convswap.compress.analysis.sensitivity import LEVELS
+from convswap.compress.calibration.regression import Moments, product
+from convswap.compress.calibration.sensitivity import LEVELS
 from convswap.compress.prune.budget import Tradeoff, divide
 from convswap.compress.prune.masks import survivors
+from convswap.compress.weights import NamedConv
 
 
 def tradeoff(inputs, outputs, kernel, side, sensitivity=1.0, **options):

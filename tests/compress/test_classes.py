@@ -5,9 +5,8 @@ import unicodedata
 
 import pytest
 
-from convswap.compress.data.class_names import read_classes
-from convswap.compress.data.classes import label_images
-from convswap.compress.data.folders import ImageFolder
+from convswap.compress.data.classes import label_images, read_classes
+from convswap.compress.data.pictures import ImageFolder
 from convswap.support.errors import InputError
 from tests.cases.pruning import write_image
 

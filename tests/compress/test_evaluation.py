@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from convswap.compress.analysis.comparison import PairedCounts
-from convswap.compress.prune import prune_with_summary
+from convswap.search.comparison import PairedCounts
 from convswap.support.errors import InputError
-from tests.cases.pruning import Net, Stopwatch, centred_net, images, write_image
+from tests.cases.pruning import Net, Stopwatch, centred_net, images, summarised, write_image
 
 
 def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
@@ -16,7 +15,7 @@ def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
     (tmp_path / "cut.jpg").write_bytes(good.read_bytes()[:-100])
     for name in ("notes.txt", "._good.jpg", "text.png"):
         (tmp_path / name).write_text("not a picture")
-    _, summary = prune_with_summary(Net(blocks=1), 0.2, calibration=tmp_path)
+    _, summary = summarised(Net(blocks=1), 0.2, calibration=tmp_path)
     assert (summary.calibration, summary.calibration_images) == ("folder", 1)
     skipped = [warning for warning in summary.warnings if "unreadable" in warning]
     assert len(skipped) == 2 and "cut.jpg" in skipped[0] and "text.png" in skipped[1]
@@ -25,10 +24,10 @@ def test_strays_are_ignored_and_unreadable_files_are_named(tmp_path):
 @pytest.mark.parametrize("argument", ["calibration", "eval_data"])
 def test_folders_without_images_are_refused(tmp_path, argument):
     with pytest.raises(InputError, match="holds no images"):
-        prune_with_summary(Net(), 0.5, **{argument: tmp_path})
+        summarised(Net(), 0.5, **{argument: tmp_path})
     (tmp_path / "broken.png").write_text("")
     with pytest.raises(InputError, match=r"broken\.png"):
-        prune_with_summary(Net(), 0.5, **{argument: tmp_path})
+        summarised(Net(), 0.5, **{argument: tmp_path})
 
 
 def test_accuracy_from_a_folder(tmp_path):
@@ -38,7 +37,7 @@ def test_accuracy_from_a_folder(tmp_path):
         write_image(tmp_path / f"{name}.png", colour=name[2:])
     write_image(tmp_path / "loose.png")
     options = {"example_inputs": images(1), "mean": 0, "std": 1, "eval_data": tmp_path}
-    _, summary = prune_with_summary(model, 0.0, **options)
+    _, summary = summarised(model, 0.0, **options)
     accuracy = summary.accuracy
     assert (accuracy.images, accuracy.agreement, accuracy.kl_divergence) == (5, 1, 0)
     assert (accuracy.top1.before, accuracy.top1.drop, accuracy.top5.after) == (75, 0, 100)
@@ -48,7 +47,7 @@ def test_accuracy_from_a_folder(tmp_path):
 def test_accuracy_matches_a_direct_computation():
     model, x, labels = centred_net()
     stream = zip(x.split(10), labels.split(10), strict=True)
-    pruned, summary = prune_with_summary(model, 0.9, calibration="none", eval_data=stream)
+    pruned, summary = summarised(model, 0.9, calibration="none", eval_data=stream)
     before, after = model(x).log_softmax(1), pruned(x).log_softmax(1)
     right = (after.argmax(1) == labels).float().mean().item()
     accuracy = summary.accuracy
@@ -81,4 +80,4 @@ def test_the_interval_is_paired():
 )
 def test_bad_evaluation_arguments_name_their_cause(options, cause):
     with pytest.raises(InputError, match=cause):
-        prune_with_summary(Net(), stopwatch=Stopwatch(), **options)
+        summarised(Net(), stopwatch=Stopwatch(), **options)

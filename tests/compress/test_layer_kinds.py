@@ -5,11 +5,10 @@ import torch
 from torch import nn
 
 import convswap
-from convswap.compress.analysis.summary import PruningSummary
-from convswap.compress.prune import prune_with_summary
 from convswap.frontend.module.wrapper import implementations
+from convswap.report.steps import PruningSummary
 from convswap.support.errors import InputError
-from tests.cases.pruning import Stopwatch, images, relative_error
+from tests.cases.pruning import Stopwatch, images, relative_error, summarised
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -32,7 +31,7 @@ def zero_shares(model):
 def pruned(model, kinds, amount=0.5, calibration=None, **options):
     calibration = images(64) if calibration is None else calibration
     options |= {"example_inputs": images(1), "calibration": calibration, "prune_layers": kinds}
-    return prune_with_summary(model, amount, **options)
+    return summarised(model, amount, **options)
 
 
 @pytest.mark.parametrize(

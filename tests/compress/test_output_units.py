@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from convswap.compress.analysis.layers import CONSTANT, find_layers
-from convswap.compress.analysis.spread import OutputSpread
-from convswap.compress.prune import prune_with_summary
-from tests.cases.pruning import Net, images, relative_error, zero_share
+from convswap.compress.calibration.outputs import OutputSpread
+from convswap.compress.weights import CONSTANT, find_layers
+from tests.cases.pruning import Net, images, relative_error, summarised, zero_share
 
 JOINS = {
     "tuple": lambda box, scores: (box, scores),
@@ -39,9 +38,9 @@ class Detector(Net):
 @pytest.mark.parametrize("join", JOINS)
 def test_the_units_of_one_part_change_neither_the_zeros_nor_the_reported_change(join):
     model, data, unseen = Detector(join).eval(), images(64), images(32)
-    plain, plain_summary = prune_with_summary(model, 0.5, calibration=data)
+    plain, plain_summary = summarised(model, 0.5, calibration=data)
     model.unit, model.origin = 640.0, 100.0
-    pixels, summary = prune_with_summary(model, 0.5, calibration=data)
+    pixels, summary = summarised(model, 0.5, calibration=data)
     assert zero_share(pixels.scores) == pytest.approx(zero_share(plain.scores), abs=0.01)
     reported = summary.change.relative_error
     assert reported == pytest.approx(plain_summary.change.relative_error, rel=0.05)
@@ -95,7 +94,7 @@ def test_formulas_are_left_alone_and_frozen_learnt_layers_are_not(all_frozen):
     if all_frozen:
         model.requires_grad_(False)
     before, data = copy.deepcopy(model), images(16)
-    pruned, summary = prune_with_summary(model, 0.5, calibration=data, example_inputs=data[:1])
+    pruned, summary = summarised(model, 0.5, calibration=data, example_inputs=data[:1])
     assert [layer.note for layer in summary.layers] == ["", CONSTANT, "", CONSTANT]
     for index in (1, 4):
         assert pruned[index].weight.equal(before[index].weight)

@@ -10,12 +10,9 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
-from convswap.compress.data.folders import ImageFolder
-from convswap.compress.data.pictures import read_picture
-from convswap.compress.job import open_job
-from convswap.compress.options import CompressionOptions
+from convswap.compress.data.pictures import ImageFolder, read_picture
 from convswap.support.errors import InputError
-from tests.cases.pruning import Net, images, write_image
+from tests.cases.pruning import Net, images, job_for, write_image
 
 RAMP = np.arange(256).reshape(16, 16)
 
@@ -98,8 +95,7 @@ def test_images_whose_white_is_unknown_are_refused(tmp_path, name, values, cause
 
 
 def calibration_warnings(data, model=None):
-    options = CompressionOptions(calibration=data, example_inputs=images(1))
-    with open_job(model or Net(), options) as job:
+    with job_for(model or Net(), calibration=data, example_inputs=images(1)) as job:
         return " ".join(job.data_warnings())
 
 
@@ -140,7 +136,6 @@ class Tagged(torch.Tensor):
 def test_tensor_subclasses_are_data_like_any_other(wrap):
     x = images(4)
     for data in (wrap(x), [(wrap(x), torch.zeros(4))]):
-        options = CompressionOptions(calibration=data, example_inputs=wrap(x[:1]))
-        with open_job(Net(), options) as job:
+        with job_for(Net(), calibration=data, example_inputs=wrap(x[:1])) as job:
             image = job.calibration.batches[0]().image
         assert type(image) is torch.Tensor and image.equal(x)

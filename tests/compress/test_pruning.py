@@ -10,17 +10,17 @@ from torch.nn.utils import prune as torch_prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import convswap
-from convswap.compress.analysis import tape, walk
-from convswap.compress.analysis.summary import PruningSummary
-from convswap.compress.prune import prune_with_summary, pruner, refit
+from convswap.compress.calibration import tape, walk
+from convswap.compress.prune import pruner, refit
+from convswap.report.steps import PruningSummary
 from convswap.support.errors import InputError
-from tests.cases.pruning import Net, convs, images, relative_error, zero_share
+from tests.cases.pruning import Net, convs, images, relative_error, summarised, zero_share
 
 
 def prune(model, amount=None, **options):
     options.setdefault("calibration", images(16))
     options.setdefault("example_inputs", images(1))
-    return prune_with_summary(model, amount, **options)[0]
+    return summarised(model, amount, **options)[0]
 
 
 def same_state(first, second):
@@ -131,7 +131,7 @@ def test_every_form_of_the_same_data_gives_the_same_model():
 def test_an_endless_stream_is_read_only_so_far(monkeypatch):
     monkeypatch.setattr("convswap.compress.data.calibration._MOST_IMAGES", 24)
     stream = iter(lambda: [images(4)], None)
-    assert prune_with_summary(Net(), 0.5, calibration=stream)[1].calibration_images == 24
+    assert summarised(Net(), 0.5, calibration=stream)[1].calibration_images == 24
 
 
 def test_paused_batches_stay_within_the_memory_bound(monkeypatch):
@@ -167,7 +167,7 @@ def test_the_work_is_linear_in_depth(monkeypatch):
 @pytest.mark.parametrize("calibration", ["none", "builtin"])
 def test_a_pattern_runs_along_input_channels(kept, block, calibration):
     model = Net()
-    pruned, summary = prune_with_summary(model, pattern=f"{kept}:{block}", calibration=calibration)
+    pruned, summary = summarised(model, pattern=f"{kept}:{block}", calibration=calibration)
     for conv in convs(pruned.blocks):
         assert (conv.weight.unflatten(1, (-1, block)).count_nonzero(2) == kept).all()
     assert ("multiple of 4" in summary.layers[0].note) == (block == 4)
@@ -228,7 +228,7 @@ def test_dead_layers_leave_finite_weights():
 
 def test_the_summary_survives_json_and_progress_completes():
     seen = {}
-    _, summary = prune_with_summary(
+    _, summary = summarised(
         Net(), 0.5, progress=lambda stage, done, total: seen.update({stage: done == total})
     )
     assert seen == {"Measuring sensitivity": True, "Pruning": True}
@@ -243,7 +243,7 @@ def test_damage_is_announced():
 
 
 def test_heavy_pruning_on_the_photographs_is_announced():
-    _, summary = prune_with_summary(Net(blocks=1), 0.7)
+    _, summary = summarised(Net(blocks=1), 0.7)
     assert any("too few" in warning for warning in summary.warnings)
 
 

@@ -8,18 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convswap.compress.analysis.layers import CONSTANT, KEPT
-from convswap.compress.job import open_job
-from convswap.compress.options import CompressionOptions
-from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
-from convswap.compress.quantize.interception import Interception
-from convswap.compress.quantize.quantizer import SENSITIVE, Quantizer
+from convswap.compress.calibration.observer import InputStatistics
+from convswap.compress.calibration.recorded import RecordedModel
+from convswap.compress.data.batches import Batch
+from convswap.compress.quantize.quantizer import FLOAT32, SENSITIVE, Quantizer, Work, choose_forms
 from convswap.compress.quantize.ranges import Reach
 from convswap.compress.quantize.rounding import WeightRounding
-from convswap.compress.quantize.statistics import InputStatistics
+from convswap.compress.weights import CONSTANT, KEPT
 from convswap.ir.quantization import RUNS, in_quads, longest_run
 from convswap.support.errors import InputError
-from tests.cases.pruning import Net, images, relative_error
+from tests.cases.pruning import Net, images, job_for, relative_error
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -33,17 +31,16 @@ def no_gradients():
 def quantize(model, calibration=None, **options):
     calibration = images(64) if calibration is None else calibration
     example = None if isinstance(calibration, str) else calibration[:1]
-    options = CompressionOptions(
-        precision="int8", example_inputs=example, calibration=calibration, **options
-    )
-    with open_job(model, options) as job:
+    with job_for(
+        model, precision="int8", example_inputs=example, calibration=calibration, **options
+    ) as job:
         return Quantizer(job, job.original, job.weights(job.original)).quantize()
 
 
 def rounding_of(layer, x):
     seen = InputStatistics(layer.weight, len(x), torch.Generator().manual_seed(0))
-    with Interception({id(layer.weight): seen.watch}):
-        layer(x)
+    recorded = RecordedModel(layer, Batch((x,)))
+    recorded.outputs(Batch((x,)), {id(recorded.model.weight): seen.note})
     reach = Reach(seen.extremes(), seen.density())
     rounding = WeightRounding(layer.weight.detach(), seen.take_blocks(), reach.rough_gain)
     rounding.set_input(reach.quantization([rounding]))

@@ -4,12 +4,11 @@ import pytest
 import torch
 
 import convswap
-from convswap.compress.analysis.recorded import RecordedModel
-from convswap.compress.analysis.tail import find_tail
+from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.data.batches import Batch
 from convswap.compress.prune import distillation, pruner, refinement
-from convswap.compress.prune.pipeline import prune_with_summary
-from tests.cases.pruning import Net, convs, images
+from convswap.compress.prune.distillation import find_tail
+from tests.cases.pruning import Net, convs, images, summarised
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning")
 
@@ -85,7 +84,7 @@ def test_the_seed_fixes_the_refined_weights(monkeypatch):
 )
 def test_the_summary_says_whether_refinement_was_kept(monkeypatch, amount, rate, refined):
     reschedule(monkeypatch, steps=100, rate=rate)
-    _, summary = prune_with_summary(Net(blocks=4), amount, calibration=images(64))
+    _, summary = summarised(Net(blocks=4), amount, calibration=images(64))
     assert ("refinement" in summary.method) == refined
 
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convswap.compress.analysis.covariance import Covariance
-from convswap.compress.analysis.regression import Regression
+from convswap.compress.calibration.regression import Covariance, Regression
 from convswap.compress.prune.pruner import FULL_EFFORT
 from convswap.compress.prune.solver import _polish, _solver, reconstruct
 

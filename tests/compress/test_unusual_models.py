@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from convswap.compress.prune import prune_with_summary
 from convswap.frontend.capture.structure import flatten
-from tests.cases.pruning import Net, images, relative_error, zero_share
+from tests.cases.pruning import Net, images, relative_error, summarised, zero_share
 
 
 class Branching(Net):
@@ -65,7 +64,7 @@ def test_reconstruction_helps_any_model(kind):
     model, x = kind().eval(), images(8)
     errors = []
     for calibration in (images(32), "none"):
-        pruned, _ = prune_with_summary(model, 0.6, calibration=calibration)
+        pruned, _ = summarised(model, 0.6, calibration=calibration)
         assert zero_share(pruned) >= 0.6
         actual, expected = (flatten(net(x.clone()))[0][0] for net in (pruned, model))
         errors.append(relative_error(actual, expected))
@@ -90,8 +89,8 @@ def test_a_forward_without_gradients_is_pruned_as_any_other(mode):
 
     plain, decorated, data = Scaled(), Decorated(), images(32)
     decorated.load_state_dict(plain.state_dict())
-    expected, _ = prune_with_summary(plain, 0.5, calibration=data)
-    actual, summary = prune_with_summary(decorated, 0.5, calibration=data)
+    expected, _ = summarised(plain, 0.5, calibration=data)
+    actual, summary = summarised(decorated, 0.5, calibration=data)
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=0, rtol=0)
     assert "reconstruction" in summary.method and not summary.warnings
 
@@ -99,7 +98,7 @@ def test_a_forward_without_gradients_is_pruned_as_any_other(mode):
 def test_a_layer_that_never_runs_takes_only_its_share():
     model = Net()
     model.auxiliary = nn.Conv2d(12, 12, 3)
-    pruned, summary = prune_with_summary(model, 0.5)
+    pruned, summary = summarised(model, 0.5)
     assert zero_share(pruned) == zero_share(pruned.auxiliary) == 0.5
     assert any("auxiliary" in warning for warning in summary.warnings)
 
@@ -112,7 +111,7 @@ def overall_error(pruned, model, *inputs):
 def test_tied_weights_stay_tied():
     model = Net()
     model.blocks[1].first[0].weight = model.blocks[0].first[0].weight
-    pruned, summary = prune_with_summary(model, 0.5)
+    pruned, summary = summarised(model, 0.5)
     assert pruned.blocks[1].first[0].weight is pruned.blocks[0].first[0].weight
     assert summary.sparsity == 0.5 and overall_error(pruned, model, images(16)) < 0.2
 
@@ -130,7 +129,7 @@ def test_further_arguments_come_from_the_data_or_else_from_the_example():
         ({"x": x[:1], "mask": mask[:1], "gain": 2.0}, x),
         ({"x": x[:1], "mask": mask[:1]}, [{"x": x, "mask": mask, "labels": torch.arange(16)}]),
     ):
-        pruned, _ = prune_with_summary(model, 0.5, example_inputs=example, calibration=calibration)
+        pruned, _ = summarised(model, 0.5, example_inputs=example, calibration=calibration)
         assert zero_share(pruned) == 0.5 and overall_error(pruned, model, x, mask) < 0.15
 
 
@@ -142,7 +141,7 @@ def test_lists_of_images_of_different_sizes():
     pairs = [((images(1)[0], images(1)[0, :, :8]), ({}, {})) for _ in range(6)]
     model = Listed()
     for calibration in (pairs, "builtin"):
-        pruned, summary = prune_with_summary(
+        pruned, summary = summarised(
             model, 0.5, example_inputs=[images(1)[0]], calibration=calibration
         )
         assert summary.sparsity == 0.5 and overall_error(pruned, model, pairs[0][0]) < 0.2
@@ -157,6 +156,6 @@ def test_a_hugging_face_model_with_its_own_preprocessing(tmp_path):
         '{"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}'
     )
     example = {"pixel_values": torch.randn(1, 3, 32, 32)}
-    pruned, summary = prune_with_summary(model, 0.5, example_inputs=example)
+    pruned, summary = summarised(model, 0.5, example_inputs=example)
     assert zero_share(pruned) == 0.5 and summary.calibration == "builtin"
     assert summary.change.agreement is not None

@@ -5,9 +5,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convswap.ops.resize import Resize
-from tests.cases.graphs import CHANNELS, Net, assert_agrees, assert_behaves, conv, forced, image
-from tests.frontend.test_respelling import in_regions
+from convswap.ir.ops.resize import Resize
+from tests.cases.graphs import (
+    CHANNELS,
+    Net,
+    assert_agrees,
+    assert_behaves,
+    conv,
+    forced,
+    image,
+    in_regions,
+)
 
 
 def after_conv(function):

@@ -9,11 +9,10 @@ from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
-from convswap.ops.combine import Combine
-from convswap.ops.conv import Conv
-from convswap.ops.linear import Linear
-from convswap.ops.reduce import Reduce
-from convswap.ops.sized import Sized
+from convswap.ir.ops.conv import Conv, Linear
+from convswap.ir.ops.elementwise import Combine
+from convswap.ir.ops.pool import Reduce
+from convswap.ir.region import Sized
 from tests.cases.graphs import (
     CHANNELS,
     Net,

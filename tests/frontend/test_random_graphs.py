@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from convswap.compiler.baseline import folded_baseline
+from convswap.compiler.inventory import RegionInventory
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
-from convswap.pipeline.baseline import folded_baseline
-from convswap.pipeline.inventory import RegionInventory
 from tests.cases.graphs import CHANNELS, Net, assert_agrees, assert_behaves, conv, image, randomised
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torchvision.ops import FrozenBatchNorm2d
 
 import convswap
-from convswap.tuning.rules.ruleset import implementation_names
+from convswap.tuning.rules import implementation_names
 from tests.cases.graphs import CHANNELS, Net, assert_behaves, image, no_warnings, ran, randomised
 from tests.cases.graphs import conv as dense_conv
 

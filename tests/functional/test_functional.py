@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from convswap.backends.base import Backend
+from convswap.backends.cpu.kernels.generated import Generated
+from convswap.backends.torch.fft import pipeline
 from convswap.functional import _steps, fft_conv2d, shift_conv2d, sp_conv2d
 from convswap.ir.ellr import ELLR
-from convswap.kernels import registry
-from convswap.kernels.cpu.generated import Generated
-from convswap.kernels.torch.fft import pipeline
 from convswap.support.errors import InputError
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import TOLERANCES
@@ -69,8 +69,10 @@ def function(request):
 @pytest.fixture
 def builds(monkeypatch):
     """The implementations that have been built, in order."""
-    built, build_step = [], registry.build
-    monkeypatch.setattr(registry, "build", lambda *a: built.append(a[0]) or build_step(*a))
+    built, build_step = [], Backend.build
+    monkeypatch.setattr(
+        Backend, "build", lambda *a: built.append(a[0].find(a[1])) or build_step(*a)
+    )
     return built
 
 

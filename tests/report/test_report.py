@@ -10,14 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convswap import ConvswapError
-from convswap.compress.analysis.summary import (
-    Accuracy,
-    OutputChange,
-    PruningSummary,
-    Score,
-    Search,
-    SearchPoint,
-)
 from convswap.ir.plan import Candidate, Choice, LayerDecision
 from convswap.ir.spec import ConvSpec
 from convswap.report.data import (
@@ -31,12 +23,21 @@ from convswap.report.data import (
     TorchCost,
 )
 from convswap.report.facts import time_saved
-from convswap.report.plot import search_plot
-from convswap.report.progress import progress_bars
+from convswap.report.html import search_plot
 from convswap.report.public import Report
-from convswap.report.steps import LossyStep, pruning_steps
+from convswap.report.steps import (
+    Accuracy,
+    LossyStep,
+    OutputChange,
+    PruningSummary,
+    Score,
+    Search,
+    SearchPoint,
+    pruning_steps,
+)
 from convswap.report.terminal import print_report, render_text
-from convswap.report.text import milliseconds
+from convswap.support.progress import progress_bars
+from convswap.support.text import milliseconds
 from convswap.support.timer import Spread
 
 HOSTILE = "=1+1 <script>alert(1)</script> [bold]x[/] :smile: \x1b[2J\n{{ 7 * 7 }}"

@@ -11,28 +11,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from convswap.codegen.compiler import assembly
-from convswap.codegen.sequencer import sequencer_source
-from convswap.codegen.target import host_target, named_target
+from convswap.backends.cpu import buffers as outputs
+from convswap.backends.cpu import launch
+from convswap.backends.cpu.codegen.compiler import assembly
+from convswap.backends.cpu.codegen.sequencer import sequencer_source
+from convswap.backends.cpu.codegen.target import host_target, named_target
+from convswap.ir.ops.moves import Rearrange
+from convswap.ir.ops.pool import Pool
 from convswap.ir.plan import Choice
-from convswap.ops.pool import Pool
-from convswap.ops.rearrange import Rearrange
-from convswap.ops.region import Region
-from convswap.runtime import launch, outputs
+from convswap.ir.region import Region
 from convswap.runtime import runner as runner_module
 from convswap.runtime.runner import RegionRunner
-from convswap.support.tolerance import scaled_error
 from tests.cases.operations import native
-from tests.cases.regions import bottleneck, conv, linear, plan_with, tangle
+from tests.cases.regions import assert_right, bottleneck, conv, linear, plan_with, tangle
 
 SHAPE = (1, 32, 14, 14)
-
-
-def assert_right(runner, x):
-    before = x.clone()
-    for actual, expected in zip(runner(x), runner.region.reference(x), strict=True):
-        assert scaled_error(actual, expected) < 1e-5
-    assert torch.equal(x, before)
 
 
 @pytest.fixture
@@ -50,7 +43,7 @@ def test_a_bottleneck_block_is_one_native_call(block, launches):
 @pytest.mark.parametrize(("images", "per_thread"), [(0, False), (2, False), (1, True), (2, True)])
 def test_every_schedule_at_every_batch_size(images, per_thread, launches, set_threads):
     region = tangle()
-    plan = plan_with(region, (2, 8, 9, 10), images_per_pass=images, pass_per_thread=per_thread)
+    plan = plan_with(region, (2, 8, 9, 10), micro_batch=images, per_thread=per_thread)
     runner = RegionRunner(region, [plan])
     cases = list(itertools.product((1, 2, 3), (1, 2, 7)))
     for threads, batch in cases:

@@ -1,6 +1,5 @@
 """Unplanned sizes: served at once by general layers, and later by kernels of their own."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -16,15 +15,15 @@ import torch
 from torch import nn
 
 import convswap
-from convswap.codegen import compiler
+from convswap.backends.cpu.backend import CpuBackend
+from convswap.backends.cpu.buffers import SharedArrays
+from convswap.backends.cpu.codegen import compiler
 from convswap.frontend.module.wrapper import graphs_of, plain_copy
 from convswap.ir.plan import Choice
-from convswap.ops.region import Region
-from convswap.runtime import background, building
+from convswap.ir.region import Region
 from convswap.runtime import runner as runner_module
-from convswap.runtime.constants import ConstantStore
+from convswap.runtime.building import Blueprint
 from convswap.runtime.runner import RegionRunner, building_at_once
-from convswap.support.threads import usable_threads
 from convswap.support.tolerance import scaled_error
 from tests.cases.graphs import Net
 from tests.cases.regions import bottleneck, conv, plan_with, tangle
@@ -35,8 +34,7 @@ PLANNED = (1, 32, 14, 14)
 @pytest.fixture(autouse=True)
 def new_sizes_are_built_at_once(monkeypatch):
     """Not here. Nor may what happens depend on the clock: one step of packing in each call."""
-    monkeypatch.setattr(runner_module, "_PAUSE_FACTOR", 0)
-    monkeypatch.setattr(runner_module, "_PACKING_SHARE", 0)
+    monkeypatch.setattr(Blueprint, "least_eager_seconds", lambda *_: 0)
 
 
 def runner_for(region, shape=PLANNED):
@@ -45,11 +43,6 @@ def runner_for(region, shape=PLANNED):
 
 def image(side):
     return torch.randn(1, 32, side, 3)
-
-
-def wait(runner):
-    if runner._job:
-        runner._job[1].wait()
 
 
 def assert_right(runner, x):
@@ -66,9 +59,10 @@ def pack(runner, x):
 
 def settle(runner, x):
     pack(runner, x)
-    for _ in range(runner_module._CALLS_TO_BUILD + 1):
+    for _ in range(5):
         runner(x)
-        wait(runner)
+    while runner._building:
+        runner(x)
     return set(runner.implementations(tuple(x.shape)).values())
 
 
@@ -81,7 +75,7 @@ def test_a_new_size_goes_from_the_original_through_general_layers_to_its_own(lau
     assert pack(runner, x) == 9  # each layer is folded, packed and verified
     launches.clear()
     assert_right(runner, x)
-    assert len(launches) == 3 and runner._job is None  # a size may never come back
+    assert len(launches) == 3 and runner._building is None  # a size may never come back
     threads.clear()
     assert settle(runner, x) == {"shift"}
     assert threads and threading.get_ident() not in threads
@@ -116,7 +110,7 @@ def test_sizes_share_their_packed_weights():
 
 
 def test_only_equal_bits_are_shared():
-    store, zeros = ConstantStore(), np.zeros((64, 80), np.float32).T
+    store, zeros = SharedArrays(), np.zeros((64, 80), np.float32).T
     nearly = zeros.copy()
     nearly[0, 1] = -0.0
     (first,) = store.place([zeros])
@@ -138,7 +132,7 @@ def test_kernels_are_bounded_and_only_idle_ones_are_displaced(limits, monkeypatc
         for _ in range(100):
             assert_right(runner, first)
             assert_right(runner, second)
-    assert len(caught) == 1 and runner._job is None
+    assert len(caught) == 1 and runner._building is None
     for _ in range(70):
         runner(second)
     assert settle(runner, second) == {"shift"}
@@ -153,36 +147,11 @@ def test_what_is_remembered_of_passing_sizes_is_bounded(monkeypatch):
     assert len(runner._general) == len(runner._misses) == 4
 
 
-def test_many_sizes_in_rotation_do_not_keep_a_builder_busy(monkeypatch):
+def test_many_sizes_in_rotation_do_not_start_builds():
     runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
     for side in [*range(1, 9)] * 20:
         pack(runner, image(side))
-    assert runner._job is None and not runner._ready
-    monkeypatch.setattr(runner_module, "_PAUSE_FACTOR", 1e9)
-    for side in [*range(1, 9)] * 50:
-        runner(image(side))
-        wait(runner)
-    assert len(runner._ready) == 1
-
-
-def test_calls_leave_a_processor_to_the_builder(launches, monkeypatch, set_threads):
-    def until_released():
-        started.set()
-        release.wait()
-        yield
-
-    set_threads(3)
-    monkeypatch.setattr(background, "quota_threads", lambda: 3)
-    runner, x = runner_for(bottleneck()), torch.randn(PLANNED)
-    runner(x)
-    started, release = threading.Event(), threading.Event()
-    job = background.Job(until_released())
-    started.wait()
-    assert_right(runner, x)
-    release.set()
-    job.wait()
-    runner(x)
-    assert [threads for *_, threads in launches] == [min(n, usable_threads()) for n in (3, 2, 3)]
+    assert runner._building is None and not runner._ready
 
 
 def test_a_failed_build_warns_and_general_layers_carry_on(monkeypatch):
@@ -191,7 +160,7 @@ def test_a_failed_build_warns_and_general_layers_carry_on(monkeypatch):
         raise MemoryError("no room")
 
     attempts = []
-    monkeypatch.setattr(building, "build_planned", fail)
+    monkeypatch.setattr(CpuBackend, "build_nearest", fail)
     runner, x = runner_for(bottleneck()), image(6)
     with pytest.warns(UserWarning, match="MemoryError: no room"):
         assert settle(runner, x) == settle(runner, x) == {"general"}
@@ -237,14 +206,13 @@ def test_a_float_region_does_not_send_an_int8_model_to_the_original():
         assert scaled_error(first, fast(x)) < scaled_error(first, plain_copy(fast)(x)) / 4
 
 
-def test_a_builder_that_cannot_start_is_a_failed_build(monkeypatch):
+def test_without_a_spare_thread_calls_compile_the_kernels(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
     runner, x = runner_for(bottleneck()), image(6)
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    with pytest.warns(UserWarning, match="can't start new thread"):
-        assert settle(runner, x) == {"general"}
+    assert settle(runner, x) == {"shift"}
 
 
 def test_many_threads_at_many_sizes():
@@ -252,17 +220,6 @@ def test_many_threads_at_many_sizes():
     settle(runner, image(1))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda x: assert_right(runner, x), [image(2 + i % 3) for i in range(200)]))
-
-
-def test_a_job_that_nobody_holds_is_abandoned():
-    def forever():
-        while True:
-            yield
-
-    thread = background.Job(forever())._thread
-    gc.collect()
-    thread.join(60)
-    assert not thread.is_alive()
 
 
 _SCRIPT = """
@@ -279,7 +236,7 @@ x, other = torch.randn(1, 64, 41, 41), torch.randn(1, 64, 5, 8)
 expected = region.reference(x)[0].numpy()
 
 def start_building(x):
-    while not runner._job:
+    while not runner._building:
         runner(x)
 
 plan = plan_with(region, x.shape, "shift")
@@ -296,17 +253,16 @@ assert os.wait()[1] == 0
 start_building(x)
 if child := os.fork():
     assert os.waitpid(child, 0)[1] == 0
-    runner._job[1].wait()
-    runner(x)
-    runner._paused_until = 0
+    while runner._building:
+        runner(x)
     start_building(other)
+    for _ in range(4):
+        runner(other)
     assert torch.get_num_threads() == 3
 else:
     signal.alarm(300)
     while set(runner.implementations(x.shape).values()) != {"shift"}:
         assert numpy.allclose(runner(x)[0].numpy(), expected, atol=1e-3)
-        if runner._job:
-            runner._job[1].wait()
 print("done", flush=True)
 """
 

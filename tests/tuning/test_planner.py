@@ -6,22 +6,22 @@ from itertools import pairwise
 import pytest
 import torch
 
-from convswap.codegen import compiler, workers
-from convswap.codegen.builder import Builder
-from convswap.codegen.target import host_target, named_target
-from convswap.codegen.workers import CompilerPool
+from convswap.backends.cpu.codegen import compiler, workers
+from convswap.backends.cpu.codegen.builder import Builder
+from convswap.backends.cpu.codegen.target import host_target, named_target
+from convswap.backends.cpu.codegen.workers import CompilerPool
 from convswap.ir.plan import Choice
-from convswap.kernels.registry import find
-from convswap.ops.region import Region
+from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
 from convswap.support import cache
 from convswap.support.errors import InputError, ParityError
 from convswap.support.timer import Spread, time_interleaved
 from convswap.support.tolerance import scaled_error
-from convswap.tuning import layer, race, search, trials
-from convswap.tuning.layouts import Kind, cheapest_path
-from convswap.tuning.planner import RegionCall, plan_regions
-from convswap.tuning.rules.ruleset import load_rules
+from convswap.tuning import layer, search, trials
+from convswap.tuning import timing as race
+from convswap.tuning.planner import Kind, RegionCall, cheapest_path, plan_regions
+from convswap.tuning.rules import load_rules
+from tests.cases.implementations import find
 from tests.cases.regions import bottleneck, conv
 
 SHAPE = (2, 32, 8, 8)
@@ -206,7 +206,7 @@ def test_a_later_heat_follows_drift_but_not_a_stall(leader_again, expected, monk
 def test_a_stalled_first_showing_is_repeated(monkeypatch):
     showings = iter([(9.0, 3.0, 8.0), (1.0, 1.1, 1.2)])
     monkeypatch.setattr(trials.Race, "_time", lambda *_: {0: Spread(next(showings))})
-    monkeypatch.setattr("convswap.tuning.race.seconds_kept_waiting", lambda: 0.0)
+    monkeypatch.setattr("convswap.tuning.timing.seconds_kept_waiting", lambda: 0.0)
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
     contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}})

@@ -5,9 +5,9 @@ import torch
 
 from convswap import ConvswapError
 from convswap.ir.spec import ConvSpec
-from convswap.kernels import registry
+from convswap.tuning.rules import implementation_names, load_rules
 from convswap.tuning.rules.reading import _OPTIONS
-from convswap.tuning.rules.ruleset import implementation_names, load_rules
+from tests.cases.implementations import implementations
 
 DENSE = ConvSpec(1, 64, 64, (56, 56), (3, 3))
 DEPTHWISE = replace(DENSE, groups=64)
@@ -36,7 +36,7 @@ def rules_from(tmp_path):
 
 
 def test_every_implementation_has_a_rule_file():
-    assert set(registry.implementation_names()) == set(implementation_names())
+    assert {each.name for each in implementations()} == set(implementation_names())
     for rule in load_rules().rules:
         assert rule.source.stem == rule.implementation
         assert rule.why
@@ -44,7 +44,7 @@ def test_every_implementation_has_a_rule_file():
 
 def test_every_option_in_rule_files_reaches_an_implementation():
     for name, options in _OPTIONS.items():
-        methods = [each for each in registry.implementations() if each.name == name]
+        methods = [each for each in implementations() if each.name == name]
         assert any(set(options) <= set(each.options) for each in methods)
 
 

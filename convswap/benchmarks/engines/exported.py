@@ -15,13 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from convswap.benchmarks.engines.base import (
-    Engine,
-    Run,
-    TensorOutputs,
-    import_peer,
-    require_cpu_float32,
-)
+from convswap.benchmarks.engines import Engine, Run, TensorOutputs, import_peer, require_cpu_float32
 
 INPUT, _BATCH = "images", "batch"
 WHOLE_BATCH, IMAGE_PER_THREAD = "whole batch", "an image per thread"

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from convswap.benchmarks.engines.base import Engine, Run, timed_quantizing
-from convswap.benchmarks.weights import conv_sparsity
+from convswap.api import follow
+from convswap.benchmarks.engines import Engine, Run, timed_quantizing
+from convswap.compiler.baseline import folded_baseline
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.module.wrapper import OptimizedModel, implementations, plain_copy
-from convswap.pipeline.api import optimize
-from convswap.pipeline.baseline import folded_baseline
-from convswap.pipeline.precision import untrained_weights
+from convswap.recipe import Recipe
 from convswap.runtime.runner import building_at_once
 from convswap.support.torch_internals import inductor_config
 
@@ -94,24 +92,17 @@ class Convswap(Engine):
 class CompressedConvswap(Convswap):
     """From one lossy call of `optimize`, which plans for every batch size."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        batch_sizes: Sequence[int],
-        arguments: Mapping[str, Any],
-        untrained: bool = False,
-    ) -> None:
+    def __init__(self, model: nn.Module, batch_sizes: Sequence[int], recipe: Recipe) -> None:
         super().__init__("convswap", self._compressed, lossy=True)
-        self._untrained = untrained
-        self.precision = arguments.get("precision")
-        self._original, self._batch_sizes, self._arguments = model, batch_sizes, arguments
+        self.precision = recipe.precision
+        self._original, self._batch_sizes, self._recipe = model, batch_sizes, recipe
         self._fast: OptimizedModel | None = None
 
     def _compressed(self, x: Tensor) -> OptimizedModel:
         if self._fast is None:
             shapes = [(batch, *x.shape[1:]) for batch in self._batch_sizes if batch != len(x)]
-            with timed_quantizing() as self._times, untrained_weights(self._untrained):
-                self._fast = optimize(self._original, x, shapes=shapes, **self._arguments)
+            with timed_quantizing() as self._times:
+                self._fast = follow(self._recipe, self._original, x, shapes)
         return self._fast
 
     def details(self, x: Tensor) -> dict[str, object]:
@@ -121,3 +112,9 @@ class CompressedConvswap(Convswap):
             details["quantize_seconds_without_planning"] = summary.seconds
             details["float32_layers"] = sum(map(len, summary.float_layers().values()))
         return details
+
+
+def conv_sparsity(model: nn.Module) -> float:
+    weights = [module.weight for module in model.modules() if isinstance(module, nn.Conv2d)]
+    total = sum(weight.numel() for weight in weights)
+    return sum(int((weight == 0).sum()) for weight in weights) / max(total, 1)

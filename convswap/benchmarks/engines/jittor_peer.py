@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convswap.benchmarks.engines.base import Engine, Run, require_cpu_float32
+from convswap.benchmarks.engines import Engine, Run, require_cpu_float32
 from convswap.benchmarks.engines.exported import OnnxExport
 from convswap.support.errors import InputError
 

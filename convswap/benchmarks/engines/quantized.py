@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convswap.benchmarks.engines.base import Engine, import_peer, timed_quantizing
+from convswap.benchmarks.engines import Engine, import_peer, timed_quantizing
 from convswap.benchmarks.engines.exported import INPUT, OnnxExport, OnnxRuntime, OpenVino
 from convswap.support.errors import InputError
 from convswap.support.files import write_text

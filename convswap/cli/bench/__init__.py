@@ -2,8 +2,7 @@
 
 import typer
 
-from convswap.cli.bench.conv import conv
-from convswap.cli.bench.layers import layers
+from convswap.cli.bench.conv import conv, layers
 from convswap.cli.bench.models import models
 
 app = typer.Typer(

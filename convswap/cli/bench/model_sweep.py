@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from convswap.cli.bench.options import INT8_PEERS
 from convswap.cli.bench.output import Results, Row
 from convswap.cli.options import ImageSize
-from convswap.report.progress import progress_bars
+from convswap.recipe import Recipe
 from convswap.support.errors import InputError
-from convswap.support.progress import Progress
+from convswap.support.progress import Progress, progress_bars
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from convswap.benchmarks.engines.base import Engine
+    from convswap.benchmarks.engines import Engine
     from convswap.compress.job import CompressionJob
 
 _BUILTIN_PHOTOGRAPHS = 300  # as many as NNCF takes by default
@@ -106,7 +106,7 @@ class ModelSweep:
         return notes
 
     def _measure(self, name: str, notes: list[str], progress: Progress) -> Iterator[list[Row]]:
-        from convswap.benchmarks.accuracy import AccuracyCheck
+        from convswap.benchmarks.comparison import AccuracyCheck
         from convswap.benchmarks.models import measure_model, peers_named
 
         progress(name, 0, len(self.batch_sizes))
@@ -139,26 +139,23 @@ class ModelSweep:
     ) -> CompressionJob | None:
         """Images, prepared as convswap prepares them, if a peer or `--eval` needs any."""
         from convswap.compress.job import CompressionJob
-        from convswap.compress.options import CompressionOptions
+
+        pass
 
         if not (self.has_int8_peers or self.eval_folder):
             return None
-        options = CompressionOptions(
-            example_inputs=subject.image,
-            **subject.data,
-            eval_data=self.eval_folder,
-            progress=progress,
-        )
-        return CompressionJob(subject.original, options, cleanup)
+        # It only opens the data, so the amount does not matter.
+        recipe = Recipe(prune=0, **subject.data, eval_data=self.eval_folder, progress=progress)
+        return CompressionJob(subject.original, recipe, subject.image, cleanup)
 
     def _named(self, name: str, notes: list[str], progress: Progress) -> _Subject:
+        from convswap.api import optimize
         from convswap.benchmarks.cells import labelled
         from convswap.benchmarks.engines.in_torch import CompressedConvswap, Convswap
-        from convswap.benchmarks.weights import enliven, prune_uniformly
+        from convswap.benchmarks.models import enliven, prune_uniformly
         from convswap.cli.machine import example_input, torch_dtype
-        from convswap.compress.prune import prune_with_summary
         from convswap.models import load_model
-        from convswap.pipeline.api import optimize
+        from convswap.search.pruning import prune_with_summary
 
         loaded = load_model(name, self.weights, self.random_weights)
         notes += [*loaded.notes, *loaded.warnings]
@@ -175,17 +172,12 @@ class ModelSweep:
             given |= {**data, "progress": progress, **self.exact}
             if self.max_drop is not None:
                 given |= {"max_drop": self.max_drop, "eval_data": self.eval_folder}
-            arguments = {key: value for key, value in given.items() if value is not None}
-            lossy = CompressedConvswap(model, self.batch_sizes, arguments, loaded.random_weights)
+            recipe = Recipe(**given, untrained=loaded.random_weights)
+            lossy = CompressedConvswap(model, self.batch_sizes, recipe)
             return _Subject(original, model, image, [lossy], data)
         if self.prune is not None:
-            model, summary = prune_with_summary(
-                model,
-                self.prune,
-                example_inputs=image,
-                **data,
-                progress=progress,
-            )
+            recipe = Recipe(prune=self.prune, **data, progress=progress)
+            model, summary = prune_with_summary(model, recipe, image)
             notes += summary.warnings
         if self.dtype is not None:
             model, image = model.to(torch_dtype(self.dtype)), image.to(torch_dtype(self.dtype))
@@ -226,8 +218,8 @@ class ModelSweep:
         from convswap.benchmarks.cells import dtype_name
         from convswap.benchmarks.engines.in_torch import Convswap
         from convswap.cli.machine import example_input, torch_dtype
+        from convswap.formats.saving.reading import load
         from convswap.frontend.module.wrapper import example_of, plain_copy
-        from convswap.saving import load
 
         changes = (self.weights, self.random_weights, *self.exact.values(), *self.lossy)
         if any(changes) or self.compresses or self.prune is not None or self.uniform is not None:

@@ -8,11 +8,10 @@ from typing import Annotated
 
 import typer
 
-from convswap.benchmarks.allowance import DEFAULT_LIMIT
+from convswap.benchmarks.cells import DEFAULT_LIMIT
 from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
-from convswap.support.errors import InputError
-from convswap.support.suggest import unknown
-from convswap.tuning.rules.ruleset import implementation_names
+from convswap.support.errors import InputError, unknown
+from convswap.tuning.rules import implementation_names
 
 PEERS = (
     "eager",

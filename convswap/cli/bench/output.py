@@ -15,8 +15,8 @@ import typer
 
 from convswap.cli.machine import use_machine
 from convswap.cli.outputs import check_distinct
-from convswap.report.text import csv_text, json_text, milliseconds, printable
 from convswap.support.files import write_text
+from convswap.support.text import csv_text, json_text, milliseconds, printable
 
 RESULTS_VERSION = 1
 Row = dict[str, Any]
@@ -116,7 +116,7 @@ class Results:
 
         import torch
 
-        from convswap.pipeline.reporting import environment
+        from convswap.compiler.reporting import environment
 
         use_machine(device, threads)
         described = asdict(environment(torch.float32, torch.device(device)))

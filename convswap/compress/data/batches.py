@@ -13,14 +13,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils.data import Dataset
 
-from convswap.compress.analysis.layers import CONVS
+from convswap.compress.weights import CONVS
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.structure import flatten, map_tensors
-from convswap.support.errors import InputError
-from convswap.support.suggest import some_of
-from convswap.support.torch_internals import tree_map
+from convswap.support.errors import InputError, some_of
 
 BATCH_SIZE = 4  # small enough for a layer's activations to stay in the CPU's cache
 _LABEL_KEYS = ("labels", "label", "targets", "target")

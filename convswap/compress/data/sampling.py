@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence, Sized
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from convswap.compress.data.batches import Batch, Signature
-from convswap.compress.data.spool import spool_folder, store
+from convswap.compress.data.batches import Batch, Signature, as_plain_tensor
 from convswap.support.errors import InputError
+from convswap.support.torch_internals import write_torch_file
 
 T = TypeVar("T")
 _MOST_BYTES = 1 << 30
@@ -107,3 +110,42 @@ def _is_indexed(data: Any) -> bool:
         and isinstance(data, Sized)
         and not isinstance(data, IterableDataset)
     )
+
+
+def spool(
+    source: Iterable[Batch], cleanup: ExitStack, most_images: int, most_bytes: int
+) -> tuple[list[Callable[[], Batch]], list[int]]:
+    """A loader for each of the first batches, and their sizes. `cleanup` removes the files."""
+    folder, loaders, sizes, stored_bytes = spool_folder(cleanup), [], [], 0
+    for index, batch in enumerate(source):
+        loaders.append(store(batch, folder / f"{index}.pt"))
+        sizes.append(len(batch))
+        stored_bytes += sum(tensor.nbytes for tensor in batch.tensors)
+        if sum(sizes) >= most_images or stored_bytes >= most_bytes:
+            break
+    return loaders, sizes
+
+
+def spool_folder(cleanup: ExitStack) -> Path:
+    try:
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="convswap-")))
+    except OSError as error:
+        raise InputError(f"cannot make a temporary folder (TMPDIR chooses it): {error}") from error
+
+
+def store(batch: Batch, path: Path) -> Callable[[], Batch]:
+    # Arguments that come from the example may still be subclasses, which would not load.
+    stored = [as_plain_tensor(tensor).detach().cpu().clone() for tensor in batch.tensors]
+    try:
+        write_torch_file(stored, path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {path.parent} (TMPDIR chooses it): {error.strerror}"
+        ) from error
+    frame = batch.map(lambda _: torch.empty(0))
+
+    def load() -> Batch:
+        tensors = iter(torch.load(path, weights_only=True))
+        return frame.map(lambda _: next(tensors))
+
+    return load

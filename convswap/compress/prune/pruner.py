@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from convswap.compress.analysis import sensitivity
-from convswap.compress.analysis.layers import NamedConv, sparsity
-from convswap.compress.analysis.walk import LayerWalk, Onlooker
+from convswap.compress.calibration import sensitivity
+from convswap.compress.calibration.observer import Observation
+from convswap.compress.calibration.walk import LayerWalk
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
-from convswap.compress.prune.costs import KernelCosts, gains_from_zeros
+from convswap.compress.prune.budget import KernelCosts, gains_from_zeros
 from convswap.compress.prune.masks import Pattern, Quota
 from convswap.compress.prune.refinement import refine
 from convswap.compress.prune.refit import LayerFit, Refit, by_magnitude, scarcity
 from convswap.compress.prune.solver import Effort
+from convswap.compress.weights import NamedConv, sparsity
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
 
@@ -67,10 +68,11 @@ class Pruner:
         job: CompressionJob,
         layers: Sequence[NamedConv],
         kernels: KernelCosts,
-        new_onlooker: Callable[[nn.Module], Onlooker] | None = None,
+        observed: Sequence[str] = (),
     ) -> None:
-        """Each walk has an onlooker, which is made for the working copy of the model."""
-        self._kernels, self._new_onlooker = kernels, new_onlooker
+        """Each walk also gathers what quantising the `observed` weights will need."""
+        self._job, self._kernels, self._observed = job, kernels, observed
+        self._observation: Observation | None = None
         self._model, self._layers, self._calibration = job.original, layers, job.calibration
         self._seed, self._progress, self._signature = job.seed, job.progress, job.signature
         self._effort = BUILTIN_EFFORT if job.calibration.kind == "builtin" else FULL_EFFORT
@@ -85,6 +87,11 @@ class Pruner:
         if self._refined:
             return "layer-wise reconstruction, statistics matching and refinement"
         return "layer-wise reconstruction and statistics matching"
+
+    def take_observation(self) -> Observation | None:
+        """That of the latest walk, once."""
+        observation, self._observation = self._observation, None
+        return observation
 
     def unobserved(self) -> list[str]:
         """Layers that the model never convolves with as they are, so that data cannot help."""
@@ -179,11 +186,11 @@ class Pruner:
         return budget.Tradeoff(layer, pixels, errors, self._kernels)
 
     def _walk(self, quotas: Mapping[str, Quota], remember: bool) -> dict[int, Tensor]:
-        onlooker = None
+        observer = None
         # A pruned model that branches on its data may not follow the original's tape.
-        if self._new_onlooker and self._recorded.tape.reusable:
-            onlooker = self._new_onlooker(self._recorded.model)
-        walk = LayerWalk(self._recorded, self._calibration.batches, onlooker)
+        if self._observed and self._recorded.tape.reusable:
+            observer = self._observation = Observation(self._job, self._recorded, self._observed)
+        walk = LayerWalk(self._recorded, self._calibration.batches, observer)
         generator = torch.Generator().manual_seed(self._seed)
         self._solved = {}
         for done, layer in enumerate(self._in_order(quotas)):
@@ -195,8 +202,8 @@ class Pruner:
             if observable and (changes or remember):
                 refit = self._refit(walk, layer, quota, generator)
                 solved = _Solved(refit.observe())
-                if solved.fit and onlooker:
-                    onlooker.adopt(solved.fit.weight, solved.fit.data)
+                if solved.fit and observer:
+                    observer.adopt(solved.fit.weight, solved.fit.data)
                 if solved.fit is None and changes:
                     replaced = refit.without_fit(quota, self._sensitivities[layer.name])
                     solved = _Solved(None, quota, replaced)

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.recorded import RecordedModel
+from convswap.backends.devices import backend_for
+from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.data.batches import Signature
 from convswap.compress.data.calibration import Calibration
-from convswap.compress.prune.costs import interpolate
+from convswap.compress.prune.budget import interpolate
 from convswap.compress.prune.distillation import SyntheticSamples, gather_tail_inputs
 from convswap.support.progress import Progress
-from convswap.support.torch_internals import cpu_has_bfloat16
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def refine(
 
 
 def _precisions(device: torch.device) -> list[torch.dtype]:
-    return [torch.bfloat16] * (device.type == "cpu" and cpu_has_bfloat16()) + [torch.float32]
+    return [torch.bfloat16] * backend_for(device).torch_gains_from_bfloat16 + [torch.float32]
 
 
 def _differentiable(samples: SyntheticSamples, start: Mapping[int, Tensor]) -> bool:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from convswap.compress.analysis.covariance import cosine_waves
-from convswap.compress.analysis.matrices import (
+from convswap.compress.calibration.layer_calls import (
     as_map,
     as_rows,
     as_weight,
@@ -18,10 +17,10 @@ from convswap.compress.analysis.matrices import (
     patches,
     sample_pixels,
 )
-from convswap.compress.analysis.regression import Regression
-from convswap.compress.analysis.sensitivity import Sensitivity
-from convswap.compress.analysis.tape import Slot, Tape, aten
-from convswap.compress.analysis.walk import LayerWalk, PausedBatch
+from convswap.compress.calibration.regression import Regression, cosine_waves
+from convswap.compress.calibration.sensitivity import Sensitivity
+from convswap.compress.calibration.tape import Slot, Tape, aten
+from convswap.compress.calibration.walk import LayerWalk, PausedBatch
 from convswap.compress.prune.masks import Quota, survivors
 from convswap.compress.prune.solver import Effort, reconstruct
 
@@ -136,7 +135,7 @@ class Refit:
         for paused in self._walk.visits(self._weight):
             call = paused.changed.tape.calls[paused.changed.position]
             pixels, targets = self._targets(paused)
-            inputs = patches(paused.changed.resolve(call.args[0]), call, pixels)
+            inputs = patches(paused.changed.resolve(call.args[0]), call.args, pixels)
             yield inputs, targets.unflatten(1, (self._groups, -1)).transpose(0, 1)
 
     def _outputs_and_targets(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

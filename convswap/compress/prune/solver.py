@@ -15,8 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.compress.analysis.covariance import Covariance
-from convswap.compress.analysis.regression import Regression
+from convswap.compress.calibration.regression import Covariance, Regression
 from convswap.compress.prune.masks import Quads, Quota, rough_survivors, survivors
 
 # What `doubt` adds at its highest, in units of an input's variance. Each was chosen on held-out

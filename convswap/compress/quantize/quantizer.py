@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from convswap.compress.analysis.outputs import comparable
-from convswap.compress.data.batches import Batch
+from convswap.compress.calibration.observer import InputStatistics, Observation
+from convswap.compress.calibration.outputs import comparable
+from convswap.compress.calibration.sensitivity import Harm, measure_harm
+from convswap.compress.compressed import CompressedModel
 from convswap.compress.job import CompressionJob
-from convswap.compress.quantize.budget import FLOAT32, Work, choose_forms
-from convswap.compress.quantize.clipping import with_sensitivities
-from convswap.compress.quantize.harm import Harm, measure_harm
-from convswap.compress.quantize.observation import Observation
-from convswap.compress.quantize.ranges import Reach
-from convswap.compress.quantize.rounding import WeightRounding
-from convswap.compress.quantize.simulation import simulation
-from convswap.compress.quantize.statistics import InputStatistics
-from convswap.frontend.module.wrapper import plain_copy
+from convswap.compress.quantize.ranges import Reach, with_sensitivities
+from convswap.compress.quantize.rounding import UNBOUNDED, WeightRounding
 from convswap.ir.filters import to_filters
-from convswap.ir.narrow import NarrowLayer
 from convswap.ir.quantization import Quantization, QuantizedLayer
 
 TOO_COARSE = "{} would change the outputs too much"
@@ -32,49 +27,6 @@ SENSITIVE = TOO_COARSE.format("int8")
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
 _PROBE_IMAGES = 8
 _ATTEMPTS, _HOPEFUL_ATTEMPTS = 7, 3
-
-
-@dataclass(frozen=True)
-class QuantizedModel:
-    """`model` holds float32 weights, which lie on a grid in each int8 layer."""
-
-    model: nn.Module
-    layers: dict[str, NarrowLayer]  # by the name of the weight
-    exemptions: dict[str, str]  # why each other weight is as it was
-    source: nn.Module
-    error: float = 0.0  # from `quantize`, which would choose otherwise if allowed any less
-
-    def without(self, names: Iterable[str], reason: str) -> QuantizedModel:
-        """With these layers back in float32, and their weights as they were."""
-        dropped = dict.fromkeys(names, reason)
-        rounded = {
-            name: (self.model.get_parameter(name), layer)
-            for name, layer in self.layers.items()
-            if name not in dropped
-        }
-        return _assemble(self.source, rounded, self.exemptions | dropped)
-
-    def with_layers(self, layers: dict[str, NarrowLayer]) -> QuantizedModel:
-        """For half-precision layers, whose weights stay as they are."""
-        exemptions = {name: why for name, why in self.exemptions.items() if name not in layers}
-        model = plain_copy(self.model, share_parameters=True)
-        return replace(self, model=model, layers=layers, exemptions=exemptions)
-
-    def simulation(self) -> nn.Module:
-        return simulation(self.model, self.layers)
-
-
-@torch.no_grad()
-def _assemble(
-    source: nn.Module,
-    rounded: Mapping[str, tuple[Tensor, NarrowLayer]],
-    exemptions: dict[str, str],
-) -> QuantizedModel:
-    model = plain_copy(source)
-    for name, (weight, _) in rounded.items():
-        model.get_parameter(name).copy_(weight)
-    layers = {name: layer for name, (_, layer) in rounded.items()}
-    return QuantizedModel(model, layers, exemptions, source)
 
 
 def candidates(weights: Mapping[str, str]) -> list[str]:
@@ -96,9 +48,9 @@ class Quantizer:
         seen: Observation | None = None,
     ) -> None:
         self._job, self._source, self._progress = job, model, job.progress
-        self._model = job.record(model).model
+        self._recorded = job.record(model)
         self._exemptions = {name: reason for name, reason in weights.items() if reason}
-        seen = seen or Observation(job, self._model, candidates(weights)).run()
+        seen = seen or Observation(job, self._recorded, candidates(weights)).run()
         self._generator, self._spread = seen.generator, seen.spread
         probes = job.calibration.batches_for(_PROBE_IMAGES, job.signature.batch_size)
         loaders = job.calibration.batches[: seen.batches + probes][-probes:]
@@ -112,13 +64,13 @@ class Quantizer:
 
     def move_to(self, model: nn.Module) -> None:
         """Go on with a model whose layers see much the same. Only new weights are rounded again."""
-        self._source, self._model = model, self._job.record(model).model
+        self._source, self._recorded = model, self._job.record(model)
         for name, rounding in self._roundings.items():
             if rounding.change_weight(self._weight(name)):
                 self._rounded = {key: v for key, v in self._rounded.items() if key[0] != name}
-        self._expected = [self._outputs(self._model, batch) for batch in self.probes]
+        self._expected = [self._recorded.outputs(batch) for batch in self.probes]
 
-    def quantize(self, most_error: float = MOST_ERROR) -> QuantizedModel:
+    def quantize(self, most_error: float = MOST_ERROR) -> CompressedModel:
         """`most_error` may be infinite. Further calls reuse the statistics.
 
         The harms say which layers to give up, and the measured error says how many: where a model
@@ -130,7 +82,9 @@ class Quantizer:
                 most_harm = min(most_harm, most_error**2)
             forms = choose_forms(harms, self._work, most_harm)
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
-            result = _assemble(self._source, self._round(forms), self._exemptions | sensitive)
+            result = CompressedModel.rounded(
+                self._source, self._round(forms), self._exemptions | sensitive
+            )
             predicted = sum(harms[name][run] for name, run in forms.items())
             measured = self._error(result.simulation())
             error = math.sqrt(predicted) if measured is None else measured
@@ -139,13 +93,13 @@ class Quantizer:
             most_harm = 0.8 * predicted * (most_error / error) ** 2
         return replace(result, error=error)
 
-    def quantize_all(self) -> QuantizedModel:
+    def quantize_all(self) -> CompressedModel:
         """Every layer in its fastest form, for timing weights whose accuracy means nothing."""
         self._inputs = {
             name: replace(layer.input, sensitivity=torch.zeros_like(layer.input.gain))
             for name, (_, layer) in self._round(self._fastest).items()
         }
-        return _assemble(self._source, self._round(self._fastest), self._exemptions)
+        return CompressedModel.rounded(self._source, self._round(self._fastest), self._exemptions)
 
     def _round(self, forms: Mapping[str, int]) -> dict[str, tuple[Tensor, QuantizedLayer]]:
         wanted = [(name, run) for name, run in forms.items() if run != FLOAT32]
@@ -166,16 +120,16 @@ class Quantizer:
             name: (w, layer.input) for name, (w, layer) in self._round(self._fastest).items()
         }
         measured, self._expected = measure_harm(
-            self._model, rounded, self.probes, self._spread, self._generator
+            self._recorded, rounded, self.probes, self._spread, self._generator
         )
         inputs = {name: rounding for name, (_, rounding) in rounded.items()}
         self._inputs = with_sensitivities(
-            self._model, inputs, measured, self.probes[0], self._spread
+            self._recorded, inputs, measured, self.probes[0], self._spread
         )
         return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}
 
     def _weight(self, name: str) -> Tensor:
-        return self._model.get_parameter(name)
+        return self._recorded.model.get_parameter(name)
 
     def _usable(self, observation: Observation) -> dict[str, InputStatistics]:
         seen = observation.layers
@@ -211,12 +165,8 @@ class Quantizer:
     def _error(self, model: nn.Module) -> float | None:
         spread = copy.deepcopy(self._spread)
         for batch, outputs in zip(self.probes, self._expected, strict=True):
-            spread.add(len(batch), outputs, self._outputs(model, batch))
+            spread.add(len(batch), outputs, comparable(batch.matching(model).call(model)))
         return spread.relative_error()
-
-    @staticmethod
-    def _outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
-        return comparable(batch.matching(model).call(model))
 
 
 def _by_form(rounding: WeightRounding, measured: Harm) -> dict[int, float]:
@@ -226,3 +176,50 @@ def _by_form(rounding: WeightRounding, measured: Harm) -> dict[int, float]:
         run: measured.of_input + measured.of_weight * float((step / first).square().mean())
         for run, step in rounding.steps.items()
     } | {FLOAT32: 0.0}
+
+
+FLOAT32 = -1  # in place of a run
+# Roughly the time of a multiply-add, by run. Only instruction sets without a dot product feel it.
+_PRODUCT_TIMES = {UNBOUNDED: 1.0, 16: 1.0, 8: 1.08, 4: 1.25, 2: 1.5, 1: 1.6, FLOAT32: 4.0}
+_WEIGHT_TIME = _OUTPUT_TIME = 24  # to move one as a byte, in multiply-adds
+# A price is the squared error that the model's whole time is worth. Shorter runs are cheap, and are
+# bought at this price however accurate the model. float32 is bought only to stay within the limit.
+_RUN_PRICE = 0.25
+_PRICES = [*(0.9**power for power in range(-200, 260)), 0.0]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a layer does for one image."""
+
+    products: float
+    traffic: float
+
+    @classmethod
+    def of(cls, weight: Tensor, pixels: float) -> Work:
+        traffic = _WEIGHT_TIME * weight.numel() + _OUTPUT_TIME * pixels * len(weight)
+        return cls(pixels * weight.numel(), traffic)
+
+    def time(self, form: int) -> float:
+        return self.products * _PRODUCT_TIMES[form] + self.traffic * (4 if form == FLOAT32 else 1)
+
+
+def choose_forms(
+    harms: Mapping[str, Mapping[int, float]], work: Mapping[str, Work], most_harm: float
+) -> dict[str, int]:
+    """The fastest choice within `most_harm`, given each layer's harm in each of its forms."""
+    total = sum(each.time(UNBOUNDED) for each in work.values())
+
+    def cost(name: str, form: int, price: float) -> float:
+        return harms[name][form] + price * work[name].time(form) / total
+
+    def best(name: str, price: float) -> int:
+        runs = (form for form in harms[name] if form != FLOAT32)
+        run = min(runs, key=lambda run: cost(name, run, min(price, _RUN_PRICE)))
+        return min(run, FLOAT32, key=lambda form: cost(name, form, price))
+
+    def fits(price: float) -> bool:
+        return sum(harms[name][best(name, price)] for name in harms) <= most_harm
+
+    price = _PRICES[bisect.bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=fits)]
+    return {name: best(name, price) for name in harms}

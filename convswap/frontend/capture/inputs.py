@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from convswap.backends.base import Backend
+from convswap.backends.devices import backend_for
 from convswap.frontend.capture.structure import flatten, map_tensors
 from convswap.support.errors import InputError
 
@@ -37,6 +39,10 @@ class Example:
     def image(self) -> Tensor:
         """The first tensor of the highest rank."""
         return max(self.tensors, key=Tensor.dim)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.image.device)
 
     @property
     def batched(self) -> bool:

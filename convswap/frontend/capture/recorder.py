@@ -22,8 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from convswap.frontend.capture.caches import STALE
 from convswap.frontend.capture.operations import CONVOLUTIONS, VIEW_ATTRIBUTES, name_of
 from convswap.frontend.capture.state import named_tensors
-from convswap.frontend.capture.structure import LITERALS, Parts
-from convswap.frontend.capture.subclasses import PLAIN_TENSORS
+from convswap.frontend.capture.structure import LITERALS, PLAIN_TENSORS, Parts
 from convswap.frontend.capture.symbols import Symbol, symbol
 from convswap.frontend.capture.trace import (
     SIZE_READS,

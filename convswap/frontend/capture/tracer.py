@@ -30,12 +30,10 @@ from convswap.frontend.capture.recorder import (
     Untraceable,
 )
 from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, named_tensors, trial
-from convswap.frontend.capture.structure import flatten, map_tensors
-from convswap.frontend.capture.subclasses import unlabelled
+from convswap.frontend.capture.structure import flatten, map_tensors, unlabelled
 from convswap.frontend.capture.symbols import Symbol
 from convswap.frontend.capture.trace import Signature, Trace, short_name
-from convswap.support.errors import InputError
-from convswap.support.suggest import first_line
+from convswap.support.errors import InputError, first_line
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 from convswap.support.torch_internals import hook_tables
 

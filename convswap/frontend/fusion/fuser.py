@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import fx, nn
 
-from convswap.frontend.capture.flow import Flow, Partition
+from convswap.frontend.capture.flow import Flow, Partition, operation_of, traced_tensor, writes
 from convswap.frontend.capture.trace import Trace
+from convswap.frontend.fusion.canonical import respell
 from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings
 from convswap.frontend.fusion.grouping import nodes_in_regions
-from convswap.frontend.fusion.idioms import respell_products
 from convswap.frontend.fusion.overlap import overlapping_views
 from convswap.frontend.fusion.patterns import spelling
-from convswap.frontend.fusion.respelling import respell
-from convswap.ops.base import Operation
-from convswap.ops.registry import operators
+from convswap.ir.ops import operators
+from convswap.ir.ops.base import Operation
 
 
 class Fusion:
@@ -68,3 +71,25 @@ def _match(node: fx.Node, asked: list[type[Operation]], around: Surroundings) ->
             if operation := operator.match(chain):
                 return Fused(chain.nodes, chain.sources, operation)
     return None
+
+
+def respell_products(graph: fx.Graph) -> None:
+    flow = Flow(graph)
+    for node in list(graph.nodes):
+        if operation_of(node) == "mul" and len(node.args) == 2 and not writes(node):
+            for x, factor in (node.args, node.args[::-1]):
+                alone = traced_tensor(factor) and len(factor.users) == 1 and not writes(factor)
+                if alone and flow.epoch[factor] == flow.epoch[node] and _absorb(node, x, factor):
+                    graph.erase_node(factor)
+                    break
+
+
+def _absorb(product: fx.Node, x: Any, factor: fx.Node) -> bool:
+    if operation_of(factor) == "expand_as" and factor.args[1:] == (x,):
+        product.args = (x, factor.args[0])
+        return True
+    if operation_of(factor) == "sigmoid" and factor.args == (x,):
+        product.op, product.target, product.args = "call_function", F.silu, (x,)
+        product.meta["traced"] = replace(product.meta["traced"], target="torch.nn.functional.silu")
+        return True
+    return False

@@ -12,24 +12,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from convswap.backends.cpu.launch import fork_safe_torch
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import derived_weight, has_hooks
-from convswap.frontend.capture.structure import flatten, map_tensors
-from convswap.frontend.capture.subclasses import PLAIN_TENSORS
+from convswap.frontend.capture.structure import PLAIN_TENSORS, flatten, map_tensors
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
-from convswap.frontend.fusion.rewrite import rewrite
-from convswap.frontend.module.calibrated import Calibrated
+from convswap.frontend.fusion.grouping import PlacedRegion, rewrite, schedule
 from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
 from convswap.frontend.module.grids import remembering_grids
-from convswap.frontend.module.labels import LabelledCalls
-from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, without_stand_ins
-from convswap.frontend.module.watch import Reach, Watch
+from convswap.frontend.module.stand_in import (
+    INSIDE_GRAPH,
+    Forward,
+    LabelledCalls,
+    without_stand_ins,
+)
+from convswap.frontend.module.watch import Calibrated, Reach, Watch
 from convswap.ir.plan import RegionPlan
 from convswap.ir.spec import Shape, shape_of
-from convswap.runtime.launch import fork_safe_torch
 from convswap.runtime.notices import Notices
 from convswap.runtime.runner import RegionRunner
 from convswap.support.errors import InputError

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from convswap.frontend.capture.operations import Mismatch
+from convswap.frontend.capture.structure import PLAIN_TENSORS, flatten, is_label, unlabelled
+from convswap.frontend.capture.tracer import same_result
 from convswap.runtime.notices import Notices
 from convswap.support.torch_internals import operations_are_intercepted
 
@@ -82,3 +86,43 @@ class Bypassed(Forward):
                 "first wrap it in a module whose forward calls it",
             )
         return self.__wrapped__(*args, **kwargs)
+
+
+_REMEDY = "pass x.as_subclass(torch.Tensor) if its values are all that matter"
+
+
+class LabelledCalls:
+    """For each combination of input classes, the classes that the original gives its results."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[type, ...], list[type] | None] = {}
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()  # local classes cannot be pickled
+
+    def run(
+        self,
+        tensors: Sequence[Tensor],
+        graph: Callable[[list[Tensor]], Any],
+        original: Callable[[], Any],
+    ) -> Any:
+        labelled = [tensor for tensor in tensors if type(tensor) not in PLAIN_TENSORS]
+        if unsafe := [type(tensor).__name__ for tensor in labelled if not is_label(tensor)]:
+            raise Mismatch(f"an input is a {unsafe[0]}, with its own behaviour or data; {_REMEDY}")
+        # torchvision has a switch for whether results keep the class.
+        key = (*map(type, tensors), *(type(tensor[...]) for tensor in labelled))
+        if key not in self._known:
+            with torch.no_grad():
+                expected = original()
+            same = same_result(graph(list(map(unlabelled, tensors))), expected)
+            self._known[key] = list(map(type, flatten(expected)[0])) if same else None
+            return expected
+        if (kinds := self._known[key]) is None:
+            name = type(labelled[0]).__name__
+            raise Mismatch(f"the model treats a {name} otherwise than a plain tensor")
+        results, structure = flatten(graph(list(map(unlabelled, tensors))))
+        return structure.fill(map(_labelled, results, kinds))
+
+
+def _labelled(tensor: Tensor, kind: Any) -> Tensor:
+    return tensor if type(tensor) is kind else tensor.as_subclass(kind)

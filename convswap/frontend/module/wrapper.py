@@ -14,11 +14,10 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace, short_name
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
-from convswap.frontend.module.calibrated import Calibrated
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
-from convswap.frontend.module.watch import Reach, reach_of
-from convswap.ir.narrow import NarrowLayer
+from convswap.frontend.module.watch import Calibrated, Reach, reach_of
+from convswap.ir.precision import NarrowLayer
 from convswap.runtime.notices import Notices
 from convswap.support.checksum import weights_checksum
 from convswap.support.errors import InputError

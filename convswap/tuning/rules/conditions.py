@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from convswap.support.errors import InputError
-from convswap.support.suggest import unknown
+from convswap.support.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from convswap.ir.spec import ConvSpec

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from convswap.support.errors import InputError
-from convswap.support.suggest import unknown
-from convswap.support.typed_files import read_typed_file
+from convswap.support.errors import InputError, unknown
+from convswap.support.files import read_typed_file
 from convswap.tuning.rules.conditions import CONDITION_KEYS, Condition, Range, parse_condition
 
 if TYPE_CHECKING:

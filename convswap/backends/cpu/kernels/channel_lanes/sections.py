@@ -1,0 +1,178 @@
+"""Cuts the output into segments, and moves each between planes and windows.
+
+A window is [row][column][lane] in scratch, for one vector of channels. Reading it in fills the
+padding, and writing it out drops what lies beyond the map, so the code in between has no edges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
+from convswap.backends.cpu.codegen.memory import ceil_div
+from convswap.backends.cpu.codegen.shuffles import pick, transpose
+from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
+from convswap.backends.cpu.kernels.generated import store_result
+from convswap.ir.spec import ConvSpec, Pair
+
+
+@dataclass(frozen=True)
+class Segments:
+    spec: ConvSpec
+    size: Pair  # output pixels
+    window: Pair  # input pixels
+    # Each square of this many pixels a side is read as one pixel with that many more channels.
+    unshuffle: int = 1
+
+    @classmethod
+    def direct(cls, spec: ConvSpec, size: Pair) -> Segments:
+        """With windows that hold just what the kernel reads."""
+        rows, columns = ((size[i] - 1) * spec.stride[i] + spec.span[i] for i in (0, 1))
+        return cls(spec, size, (rows, columns))
+
+    @property
+    def channels(self) -> int:
+        return self.spec.in_channels * self.unshuffle**2
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.spec.out_size[1], self.size[1])
+
+    @property
+    def per_image(self) -> int:
+        return ceil_div(self.spec.out_size[0], self.size[0]) * self.across
+
+    def input_floats(self, lanes: int) -> int:
+        return math.prod(self.window) * lanes
+
+    def output_floats(self, lanes: int) -> int:
+        # Writing out reads whole blocks of `lanes` pixels, so the last may reach past the end.
+        return (math.prod(self.size) + lanes) * lanes
+
+
+class Segment:
+    """The segment of this number, counting through the whole batch."""
+
+    def __init__(self, b: KernelBuilder, segments: Segments, number: Index) -> None:
+        self._b, self._segments, self._spec = b, segments, segments.spec
+        self.image, within = b.integer(number).split(segments.per_image)
+        row, column = (0, 0) if isinstance(within, int) else within.split(segments.across)
+        self.top, self.left = row * segments.size[0], column * segments.size[1]
+        self.rows = b.min(segments.size[0], self._spec.out_size[0] - self.top)
+        self.input_top = self.top * self._spec.stride[0] - self._spec.padding[0]
+
+    def read(self, window: Pointer, first_channel: Index, fill: float = 0.0) -> None:
+        if self._segments.unshuffle > 1:
+            self._read_unshuffled(window, first_channel)
+            return
+        b, spec = self._b, self._spec
+        (height, width), (rows, columns) = spec.in_size, self._segments.window
+        left = self.left * spec.stride[1] - spec.padding[2]
+        planes = b.input(0, self.image) + first_channel * (height * width)
+        channels = min(b.lanes, spec.in_channels)
+        always = spec.in_channels % b.lanes or b.lanes
+        # Zero for the last, partial vector of channels, which turns its missing planes' loads off.
+        full = b.min(b.max(spec.in_channels - first_channel - b.lanes + 1, 0), 1)
+
+        def read_block(source: Pointer, target: Pointer, x: Index, count: int) -> None:
+            start, stop = -(left + x), b.min(width - left - x, count)
+            inside = b.mask(start, stop)
+            optional = b.mask(start, stop * full) if always < channels else None
+            pixels = [
+                (source + (x + c * height * width)).load(inside if c < always else optional, fill)
+                for c in range(channels)
+            ]
+            pixels += [b.splat(fill)] * (b.lanes - channels)
+            for i, vector in enumerate(transpose(pixels)[:count]):
+                (target + (x + i) * b.lanes).store(vector)
+
+        for row in b.range(rows):
+            y, target = self.input_top + row, window + row * (columns * b.lanes)
+            for in_map in b.either(y.within(height)):
+                if in_map:
+                    source = planes + (y * width + left)
+                    _in_blocks(b, columns, lambda x, n: read_block(source, target, x, n))  # noqa: B023
+                else:
+                    for x in b.range(columns):
+                        (target + x * b.lanes).store(b.splat(fill))
+
+    def _read_unshuffled(self, window: Pointer, first_channel: Index) -> None:
+        b, spec, side = self._b, self._spec, self._segments.unshuffle
+        (height, width), (rows, columns) = spec.in_size, self._segments.window
+        left, first_plane = self.left * side - spec.padding[2], first_channel // side**2
+
+        def read_line(plane: Index, y: Int, x: Index) -> list[Vector]:
+            """A vector for each column of the squares."""
+            exists = y.within(height) & (b.integer(plane) < spec.in_channels)
+            end = b.select(exists, b.integer(width), b.integer(0))
+            line = b.input(0, self.image) + (plane * height + y) * width
+            starts = (left + x * side + part * b.lanes for part in range(side))
+            parts = [(line + at).load(b.mask(-at, end - at)) for at in starts]
+            return [
+                pick(parts, [divmod(lane * side + column, b.lanes) for lane in range(b.lanes)])
+                for column in range(side)
+            ]
+
+        def read_block(row: Int, x: Index, count: int) -> None:
+            pixels = [
+                vector
+                for plane in range(min(b.lanes // side**2, spec.in_channels))
+                for y in range(side)
+                for vector in read_line(first_plane + plane, self.input_top + row * side + y, x)
+            ]
+            pixels += [b.splat(0.0)] * (b.lanes - len(pixels))
+            for i, vector in enumerate(transpose(pixels)[:count]):
+                (window + (row * columns + x + i) * b.lanes).store(vector)
+
+        for row in b.range(rows):
+            _in_blocks(b, columns, partial(read_block, row))
+
+    def write(self, window: Pointer, first_channel: Index, bias: Vector | None) -> None:
+        """Add the bias, apply the epilogue and store the pixels that exist."""
+        b, spec = self._b, self._spec
+        (height, width), columns = spec.out_size, self._segments.size[1]
+        corner = first_channel * (height * width) + self.top * width + self.left
+        channels = min(b.lanes, spec.out_channels)
+        always = spec.out_channels % b.lanes or b.lanes
+
+        def write_block(source: Index, at: Index, count: int, mask: Flag | None) -> None:
+            pixels = [(window + (source + i) * b.lanes).load() for i in range(count)]
+            pixels = pixels if bias is None else [pixel + bias for pixel in pixels]
+            planes = transpose(pixels + [b.splat(0.0)] * (b.lanes - count))
+            for c in range(always):
+                store_result(b, spec, self.image, at + c * height * width, planes[c], mask)
+            if always < channels:
+                with b.when(b.integer(first_channel) + b.lanes <= spec.out_channels):
+                    for c in range(always, channels):
+                        store_result(b, spec, self.image, at + c * height * width, planes[c], mask)
+
+        if (
+            columns == width
+        ):  # whole rows follow each other, so no block is cut short by a row's end
+            pixels = self.rows * width
+            count = min(b.lanes, math.prod(self._segments.size))
+            for x in b.range(0, pixels, b.lanes):
+                write_block(x, corner + x, count, b.mask(0, pixels - x))
+            return
+        visible = b.min(columns, width - self.left)
+        for row in b.range(self.rows):
+            for x in b.range(0, visible, b.lanes):
+                at, count = corner + row * width + x, min(b.lanes, columns, width)
+                write_block(row * columns + x, at, count, b.mask(0, visible - x))
+
+
+def balanced(count: int, most: int) -> int:
+    """The size of the fewest equal pieces, none above `most`, that cover `count`."""
+    return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
+def _in_blocks(b: KernelBuilder, count: int, emit: Callable[[Index, int], None]) -> None:
+    """Cover `count` pixels with whole blocks of one vector's length, then a shorter one."""
+    whole = count - count % b.lanes
+    for x in b.range(0, whole, b.lanes):
+        emit(x, b.lanes)
+    if whole < count:
+        emit(whole, count - whole)

@@ -1,0 +1,157 @@
+"""The frame for kernels that reduce: norms, softmax, sums and maxima.
+
+A line is the values that are reduced together. Where they lie side by side, a vector holds part of
+one line. Otherwise each lane has a line of its own. A kernel is written once for both.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from convswap.backends.cpu.codegen.builder import Builder
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
+from convswap.backends.cpu.codegen.memory import ceil_div
+from convswap.backends.cpu.codegen.values import Flag, Index, Pointer, Vector
+from convswap.backends.cpu.kernels.access import Access
+
+_CHAINS = 4  # of sums, which hide each other's latency
+
+Term = Callable[[Vector], Vector]
+
+
+@dataclass(frozen=True)
+class Line:
+    b: Builder
+    length: int
+    side_by_side: bool
+    # Both take a position in the line, and a mask where a vector reaches past its end.
+    load: Callable[[Index, Flag | None], Vector]
+    store: Callable[[Index, Vector, Flag | None], None]
+
+    @property
+    def _step(self) -> int:
+        return self.b.lanes if self.side_by_side else 1
+
+    def fold(
+        self, combine: Callable[[Vector, Vector], Vector], neutral: float, term: Term = lambda x: x
+    ) -> Vector:
+        """In every lane that the line has."""
+        b, step, turn = self.b, self._step, _CHAINS * self._step
+        unrolled = self.length - self.length % turn
+        # Summing in blocks keeps the rounding error small on long lines.
+        block = turn * max(math.isqrt(self.length // turn), 16)
+        total = b.variable(b.splat(neutral))
+        for start in b.range(0, unrolled, block):
+            parts = [b.variable(b.splat(neutral)) for _ in range(_CHAINS)]
+            for at in b.range(start, b.min(start + block, unrolled), turn):
+                for i, part in enumerate(parts):
+                    part.value = combine(part.value, term(self.load(at + i * step, None)))
+            total.value = functools.reduce(combine, [each.value for each in (*parts, total)])
+        result = total.value
+        for last in range(unrolled, self.length, step):
+            mask = b.mask(0, self.length - last) if self.side_by_side else None
+            value = term(self.load(last, mask))
+            result = combine(
+                result, value if mask is None else b.select(mask, value, b.splat(neutral))
+            )
+        for level in range(step.bit_length() - 1):
+            result = combine(result, result.shuffle([lane ^ 1 << level for lane in range(step)]))
+        return result
+
+    def sum(self, term: Term = lambda x: x) -> Vector:
+        return self.fold(Vector.__add__, 0.0, term)
+
+    def mean(self, term: Term = lambda x: x) -> Vector:
+        return self.sum(term) / float(self.length)
+
+    def moments(self, eps: float) -> tuple[Vector, Vector]:
+        """The mean, and one over the deviation. In two passes, which a large mean cannot upset."""
+        mean = self.mean()
+        return mean, 1.0 / (self.mean(lambda x: (x - mean) * (x - mean)) + eps).sqrt()
+
+    def write(self, compute: Callable[..., Vector], tables: Sequence[Pointer] = ()) -> None:
+        """compute(value, its entry in each table) for the whole line. Tables are `per_channel`."""
+        read = Pointer.load if self.side_by_side else Pointer.broadcast
+
+        def write_at(at: Index, mask: Flag | None) -> None:
+            self.store(
+                at, compute(self.load(at, mask), *(read(each + at) for each in tables)), mask
+            )
+
+        whole = self.length - self.length % self._step
+        for at in self.b.range(0, whole, self._step):
+            write_at(at, None)
+        if whole < self.length:
+            write_at(whole, self.b.mask(0, self.length - whole))
+
+    def write_one(self, value: Vector) -> None:
+        """For a result whose lines have a length of 1."""
+        self.store(0, value, self.b.mask(0, 1))
+
+
+def lines(b: KernelBuilder, first: int, last: int) -> Iterator[Line]:
+    """This thread's lines along a map's axes `first` to `last`, of which 1 is the channels."""
+    source, result = b.input_types[0], b.output_type
+    length, kept = (math.prod(type_.shape[first - 1 : last]) for type_ in (source, result))
+    outer, inner = math.prod(source.shape[: first - 1]), math.prod(source.shape[last:])
+    if source.channels_last:
+        yield from _pixels(b)
+    elif inner == 1:
+        for item in b.share(b.batch * outer):
+            image, number = item.split(outer)
+            yield run(b.input(0, image) + number * length, b.output(image) + number * kept, length)
+    else:
+        vectors = ceil_div(inner, b.lanes)
+        for item in b.share(b.batch * (outer * vectors)):
+            rest, vector = item.split(vectors)
+            (image, number), x = rest.split(outer), vector * b.lanes
+            yield _across(
+                b.input(0, image) + (number * (length * inner) + x),
+                b.output(image) + (number * (kept * inner) + x),
+                length,
+                inner,
+                b.mask(0, inner - x) if inner % b.lanes else None,
+            )
+
+
+def run(source: Pointer, result: Pointer, length: int) -> Line:
+    """Floats that lie side by side."""
+    return Line(
+        source.builder,
+        length,
+        True,
+        lambda at, mask: (source + at).load(mask),
+        lambda at, value, mask: (result + at).store(value, mask),
+    )
+
+
+def _across(source: Pointer, result: Pointer, length: int, step: int, exist: Flag | None) -> Line:
+    return Line(
+        source.builder,
+        length,
+        False,
+        lambda at, _: (source + at * step).load(exist),
+        lambda at, value, _: (result + at * step).store(value, exist),
+    )
+
+
+def _pixels(b: KernelBuilder) -> Iterator[Line]:
+    """Each pixel's channels."""
+    source, result = b.input_types[0], b.output_type
+    reader, writer = Access.carried(b, source), Access.carried(b, result)
+
+    def line(pixel_in: Pointer, pixel_out: Pointer) -> Line:
+        return Line(
+            b,
+            source.shape[0],
+            True,
+            lambda at, _: reader.load(pixel_in, at),
+            lambda at, value, _: writer.store(pixel_out, at, value),
+        )
+
+    for item in b.share(b.batch * source.pixels):
+        image, pixel = item.split(source.pixels)
+        yield line(b.input(0, image) + pixel * source.pitch, b.output(image) + pixel * result.pitch)

@@ -1,0 +1,134 @@
+"""cuDNN at its best: benchmark mode, either layout, and the epilogue in as few passes as it can be.
+
+A tiling's "epilogue" is "cudnn" for its own fused bias, residual and ReLU, "triton" for one further
+pass, or "torch" for a pass per operation.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convswap.backends.cuda import device as gpu
+from convswap.backends.cuda import launch
+from convswap.backends.cuda.launch import fused_epilogue
+from convswap.backends.implementation import Implementation, Routine
+from convswap.backends.torch.common import MEMORY_FORMATS, finish_in_place, split_padding
+from convswap.ir.activations import IDENTITY
+from convswap.ir.plan import Tiling
+from convswap.ir.spec import ConvSpec
+from convswap.support.torch_internals import convolution_with_flags
+
+_BENCHMARK_FLAG = threading.Lock()
+_TENSOR_CORE_ALIGNMENT = 16  # bytes
+
+
+class Cudnn(Implementation):
+    name, method, rank = "torch", "cudnn", 0
+
+    def decline(self, spec: ConvSpec) -> str | None:
+        usable = spec.device.startswith("cuda") and torch.backends.cudnn.is_available()
+        return None if usable and torch.backends.cudnn.enabled else "cuDNN needs a CUDA device"
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        has_epilogue = spec.residual or spec.activation != IDENTITY
+        epilogues = ["triton" if has_epilogue and launch.decline(spec) is None else "torch"]
+        if spec.activation.kind == "relu" and spec.dtype != torch.float64:
+            epilogues.append("cudnn")
+        layouts = ("channels_last", "nchw")
+        return [{"layout": layout, "epilogue": each} for layout in layouts for each in epilogues]
+
+    def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
+        layout = MEMORY_FORMATS[str(tiling.get("layout", "nchw"))]
+        weight = weight.contiguous(memory_format=layout)
+        if tiling.get("epilogue") != "cudnn":  # the fused operators have a cache of their own
+            weight = _apart_from_eager(weight)
+        padding, pad_rest = split_padding(spec)
+        geometry = (spec.stride, padding, spec.dilation)
+
+        def prepare(x: Tensor) -> Tensor:
+            return pad_rest(x).contiguous(memory_format=layout)
+
+        def convolve(x: Tensor, added: Tensor | None) -> Tensor:
+            # `F.conv2d` with the flags as arguments, so that the user's settings stay as they are.
+            deterministic = _deterministic()
+            flags = (not deterministic, deterministic, True, gpu.uses_tf32(spec.dtype, x.device))
+            return convolution_with_flags(
+                prepare(x), weight, added, *geometry, False, (0, 0), spec.groups, *flags
+            )
+
+        def separate(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            y = finish_in_place(convolve(x, bias), residual, spec.activation)
+            return y.contiguous(memory_format=layout)
+
+        def fused(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            y = _fused_relu(prepare(x), weight, residual, bias, *geometry, spec.groups)
+            return y.contiguous(memory_format=layout)
+
+        if tiling.get("epilogue") == "triton" and launch.decline(spec) is None:
+            finish = fused_epilogue(spec, bias, weight.device, layout)
+            return lambda x, residual=None: finish(convolve(x, None), residual)
+        if tiling.get("epilogue") == "cudnn" and spec.activation.kind == "relu":
+            return _where_nan_survives(spec, weight, fused, separate)
+        return separate
+
+
+def _apart_from_eager(weight: Tensor) -> Tensor:
+    """A copy that is aligned for tensor cores, and no further.
+
+    torch benchmarks only problems for which it has no plan, and eager has left a guessed one. The
+    plans' key lacks the benchmark flag, but has the weight's alignment up to 32 bytes.
+    """
+    offset = _TENSOR_CORE_ALIGNMENT // weight.itemsize
+    memory = weight.new_empty(offset + weight.numel())
+    return memory.as_strided(weight.shape, weight.stride(), offset).copy_(weight)
+
+
+def _deterministic() -> bool:
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def _fused_relu(
+    x: Tensor, weight: Tensor, residual: Tensor | None, bias: Tensor | None, *geometry: Any
+) -> Tensor:
+    # These two take benchmark mode only from the global flag.
+    with _BENCHMARK_FLAG:
+        before = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = not _deterministic()
+        try:
+            if residual is None:
+                return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+            return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+        finally:
+            torch.backends.cudnn.benchmark = before
+
+
+def _where_nan_survives(
+    spec: ConvSpec, weight: Tensor, fused: Routine, separate: Routine
+) -> Routine:
+    """`fused` at each batch size where it puts NaN exactly where `separate` does.
+
+    cuDNN picks an engine per problem, and torch hands it the uninitialised output as an addend.
+    The second probe is likely to be given the memory that the first filled with NaN.
+    """
+    shapes = [spec.in_shape[1:], spec.out_shape[1:]][: 1 + spec.residual]
+
+    def agrees(batch: int, fill: float) -> bool:
+        inputs = [weight.new_zeros((batch, *shape)) for shape in shapes]
+        inputs[0].fill_(fill)
+        return torch.equal(fused(*inputs).isnan(), separate(*inputs).isnan())
+
+    @lru_cache(maxsize=256)
+    def choose(batch: int) -> Routine:
+        return fused if batch and agrees(batch, math.nan) and agrees(batch, 0) else separate
+
+    choose(spec.batch)
+    return lambda x, *residual: choose(len(x))(x, *residual)
+
+
+IMPLEMENTATIONS = [Cudnn]

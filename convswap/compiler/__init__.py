@@ -1,0 +1,1 @@
+"""From a model whose weights are final, and a recipe, to a checked and faster module."""

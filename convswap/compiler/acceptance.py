@@ -1,0 +1,131 @@
+"""Decides what is returned: the rewritten model if it is right and faster, else the original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from convswap.compiler.baseline import fold
+from convswap.compiler.evidence import fake_quantizer_advice
+from convswap.compiler.narrow_parity import check_narrow
+from convswap.compiler.parity import check_parity, distance
+from convswap.compiler.planning import ModelPlan
+from convswap.compiler.timing import measurably_faster, settled, time_against_baselines
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
+from convswap.recipe import Recipe
+from convswap.report.data import LossyError, Parity, Timing
+from convswap.support.errors import ParityError
+from convswap.support.progress import Progress
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    """The model to return. Its parities and timings are in the order of the examples."""
+
+    model: OptimizedModel
+    parities: Sequence[Parity]
+    timings: Sequence[Timing | None]
+    lossy: LossyError | None = None
+    kept_original: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+def rewrite_and_check(
+    model: nn.Module,
+    traces: Sequence[Trace],
+    planned: ModelPlan,
+    examples: Sequence[Example],
+    recipe: Recipe,
+) -> CheckedModel:
+    """`model` itself is never called, so that a call cannot spoil it as parity's reference."""
+    eager = plain_copy(model, share_parameters=True)
+    forced, progress = recipe.force is not None, recipe.progress
+
+    def build(plans: Sequence[Plans]) -> OptimizedModel:
+        return assemble(plain_copy(model, share_parameters=True), traces, plans, examples[0])
+
+    def as_planned() -> OptimizedModel:
+        fast = build(planned.plans)
+        planned.hand_over(fast)
+        return fast
+
+    def original(
+        reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
+    ) -> CheckedModel:
+        unplanned: list[Plans] = [[] for _ in traces]
+        parities = [check_parity(build(unplanned), model, example) for example in examples]
+        kept = build(unplanned)
+        return CheckedModel(
+            kept, parities, timings or [None] * len(examples), None, reason, warnings
+        )
+
+    if not any(planned.plans):
+        return original("it has no convolution that can be swapped")
+    decided, exact = forced or planned.pinned, not (planned.quantized or planned.lossy)
+    fast = as_planned() if exact else build(planned.exact)
+    parities: list[Parity] = []
+    for example in examples:
+        progress("Checking parity", len(parities), len(examples))
+        parities.append(check_parity(fast, model, example))
+    if planned.quantized and all(parity.passed for parity in parities):
+        fast = as_planned()
+        parities = [check_narrow(fast, *each) for each in zip(examples, parities, strict=True)]
+    progress("Checking parity", len(examples), len(examples))
+    if failed := next((parity for parity in parities if not parity.passed), None):
+        failure = (
+            f"the rewritten model failed parity: its error is {failed.max_error:.1e}, "
+            f"and {failed.tolerance:.1e} is allowed"
+            if failed.max_error > failed.tolerance
+            else f"parity cannot be shown: {failed.note}"
+        )
+        if advice := fake_quantizer_advice(model):
+            failure = f"{failure}. {advice}"
+        if forced:
+            raise ParityError(failure)
+        return original(failure, warnings=(failure,))
+    lossy = None
+    if planned.lossy:
+        fast = _warmed(as_planned(), examples[1:])
+        change = distance(fast, eager, examples[0])
+        lossy = LossyError(change.largest, change.mean)
+    timings = _time(fast, eager, fold(eager, traces, examples), examples, decided, progress)
+    if decided or measurably_faster(timings):
+        return CheckedModel(fast, parities, timings, lossy)
+    return original("the rewritten model was not measurably faster", timings)
+
+
+def _warmed(fast: OptimizedModel, examples: Sequence[Example]) -> OptimizedModel:
+    with trial(fast):
+        for example in examples:
+            example.run(fast)
+    return fast
+
+
+def _time(
+    fast: nn.Module,
+    eager: nn.Module,
+    folded: nn.Module | None,
+    examples: Sequence[Example],
+    decided: bool,
+    progress: Progress,
+) -> list[Timing]:
+    timings: list[Timing] = []
+
+    def advance(share: float) -> None:
+        progress("Timing the model", int(100 * (len(timings) + share)), 100 * len(examples))
+
+    def advance_again(share: float) -> None:
+        progress("Timing it for longer", int(100 * share), 100)
+
+    for example in examples:
+        measure = partial(time_against_baselines, fast, eager, folded, example)
+        timing = measure(advance)
+        timings.append(timing if decided else settled(timing, partial(measure, advance_again)))
+    return timings

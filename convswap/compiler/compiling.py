@@ -1,0 +1,113 @@
+"""From a model whose weights are final, and its examples, to a faster model."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from convswap.compiler.acceptance import rewrite_and_check
+from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls
+from convswap.compiler.planning import plan
+from convswap.compiler.reporting import write_report
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.tracer import capture
+from convswap.frontend.module.wrapper import OptimizedModel, plain_copy, report_of
+from convswap.ir.precision import NarrowLayer
+from convswap.recipe import Recipe
+from convswap.report.public import Report
+from convswap.report.steps import FFT
+from convswap.runtime.runner import clamping
+from convswap.support.threads import warn_once
+from convswap.support.torch_internals import autocast_disabled
+
+
+class Compilation:
+    """One model on its way to a faster one. Making it captures the model and times its layers.
+
+    `model` is in `eval()` mode, and the result shares its parameters. `narrow` has the layers that
+    run in a narrow precision, by the name of their weight. `calls` spares a run on each example.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        examples: Sequence[Example],
+        recipe: Recipe,
+        narrow: Mapping[str, NarrowLayer] | None = None,
+        calls: ConvCalls | None = None,
+    ) -> None:
+        start = time.perf_counter()
+        self.model, self.examples, self.recipe = model, examples, recipe
+        self.narrow, self._calls = narrow or {}, calls
+        warn_once(examples[0].backend.setup_warning())
+        with examples[0].backend.activated():
+            self.captured = capture(plain_copy(model, share_parameters=True), examples[0])
+            self.inventory = RegionInventory(model, self.captured.traces, examples)
+            self.plan = plan(self.inventory, recipe, by_every_name(model, self.narrow))
+        self._seconds = time.perf_counter() - start
+
+    @cached_property
+    def fast(self) -> OptimizedModel:
+        """The model rewritten, checked and timed, with its report."""
+        start = time.perf_counter() - self._seconds
+        model, examples, recipe = self.model, self.examples, self.recipe
+        with examples[0].backend.activated():
+            checked = rewrite_and_check(model, self.captured.traces, self.plan, examples, recipe)
+            calls = self._calls or [conv_calls(model, example) for example in examples]
+            report = write_report(
+                model, examples, calls, self.captured, self.inventory, self.plan, recipe, checked
+            )
+        checked.model.report = replace(report, seconds=time.perf_counter() - start)
+        return checked.model
+
+
+def by_every_name(model: nn.Module, quantized: Mapping[str, NarrowLayer]) -> dict[str, NarrowLayer]:
+    """A graph may know a tied weight by any of its names."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    layers = {id(weights[name]): layer for name, layer in quantized.items() if name in weights}
+    return {name: layers[id(weight)] for name, weight in weights.items() if id(weight) in layers}
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """The caller's inference mode or autocast must not leak into the weights and the plan.
+
+    Nor may int8 turn to float32 on the noise that it is checked and timed with.
+    """
+    with torch.inference_mode(False), autocast_disabled(), clamping():
+        yield
+
+
+def replanned(
+    model: nn.Module,
+    examples: Sequence[Example],
+    recipe: Recipe,
+    quantized: Mapping[str, NarrowLayer],
+    earlier: Report,
+) -> OptimizedModel:
+    """`earlier` is the report on these very weights."""
+    fast = Compilation(model, examples, recipe, quantized).fast
+    report = report_of(fast)
+    # The weights from before each step are gone, so what it adds here cannot be measured.
+    steps = [replace(step, gain=None) for step in earlier.steps if step.kind != FFT]
+    quantization = earlier.quantization
+    if quantization and report.kept_original:
+        layers = tuple(
+            replace(each, precision="float32", note=each.note or report.kept_original)
+            for each in quantization.layers
+        )
+        quantization = replace(quantization, layers=layers)
+    fast.report = replace(
+        report,
+        model=earlier.model,
+        pruning=earlier.pruning,
+        quantization=quantization,
+        steps=(*steps, *report.fft_steps()),
+    )
+    return fast

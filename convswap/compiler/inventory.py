@@ -1,0 +1,231 @@
+"""Runs a captured model once, to learn which regions and convolutions run, and on what shapes."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.operations import CONVOLUTIONS
+from convswap.frontend.capture.recorder import calling_module
+from convswap.frontend.capture.state import has_hooks, trial
+from convswap.frontend.capture.trace import Trace
+from convswap.frontend.capture.tracer import run_or_explain
+from convswap.frontend.fusion.fuser import Fusion
+from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.module.forward import Graph, RegionNode
+from convswap.frontend.module.wrapper import (
+    OptimizedModel,
+    assemble,
+    graphs_of,
+    noting_runs,
+    plain_copy,
+)
+from convswap.ir.region import Region
+from convswap.ir.spec import Pair, Shape, shape_of
+from convswap.support.errors import InputError
+
+_CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
+_TRANSPOSED_ARGUMENTS = (*_CONV_ARGUMENTS[:5], "output_padding", "groups", "dilation")
+_VIEWS = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "permute", "contiguous", "size"}
+
+
+@dataclass(frozen=True)
+class ConvCall:
+    """One call of a convolution, or of a linear layer on pixels or tokens, by the original model.
+
+    Its geometry is two-dimensional: a sequence is one row, and a volume's planes are stacked.
+    """
+
+    name: str
+    operation: str
+    input_shape: Shape
+    output_shape: Shape
+    kernel: Pair
+    stride: Pair
+    dilation: Pair
+    groups: int
+    sparsity: float
+    seconds: float
+
+
+ConvCalls = Sequence[list[ConvCall]]  # for each example
+
+
+@dataclass(frozen=True)
+class RegionVisit:
+    """One run of a region. Equal visits need one plan."""
+
+    trace: int
+    index: int  # among the regions of that trace
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class RegionSite:
+    """A region, and the kind of tensors that it takes and gives."""
+
+    region: Region
+    channels_last: bool
+    dtype: torch.dtype
+    device: str
+
+
+class _ConvSpy(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.names = {id(module): path for path, module in model.named_modules()}
+        self.calls: list[ConvCall] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **(kwargs or {}))
+        seconds = time.perf_counter() - start
+        operation = _LAYERS.get(function, "")
+        names = _TRANSPOSED_ARGUMENTS if "transpose" in operation else _CONV_ARGUMENTS
+        if operation:
+            given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+            self._note(operation, given, result, seconds)
+        return result
+
+    def _note(self, operation: str, given: dict[str, Any], y: Tensor, seconds: float) -> None:
+        x, weight = given["input"], given["weight"]
+        dimensions = weight.dim() - 2
+        if operation == "linear":
+            if x.dim() < 3 or dimensions:
+                return
+            x, y, dimensions = x.movedim(-1, 1), y.movedim(-1, 1), x.dim() - 2
+        call = ConvCall(
+            calling_module(self.names),
+            operation,
+            _as_maps(x, dimensions),
+            _as_maps(y, dimensions),
+            kernel=_two_sides(weight.shape[2:], dimensions),
+            stride=_two_sides(given.get("stride", 1), dimensions),
+            dilation=_two_sides(given.get("dilation", 1), dimensions),
+            groups=int(given.get("groups", 1)),
+            sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+            seconds=seconds,
+        )
+        self.calls.append(call)
+
+
+def _as_maps(tensor: Tensor, dimensions: int) -> Shape:
+    batch, channels, *planes, width = (1, *tensor.shape)[-dimensions - 2 :]
+    return batch, channels, math.prod(planes), width
+
+
+def _two_sides(setting: Any, dimensions: int) -> Pair:
+    sides = list(setting) if isinstance(setting, Sequence) else [setting]
+    *_, height, width = 1, 1, *(sides * dimensions if len(sides) == 1 else sides)
+    return int(height), int(width)
+
+
+def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:
+    model = plain_copy(model, share_parameters=True)
+    with trial(model), _ConvSpy(model) as spy:
+        run_or_explain(model, example)
+    return spy.calls
+
+
+class _Reference:
+    """Stands in for the runtime."""
+
+    blank = False  # while only their shapes are wanted, results are zeros
+
+    def __init__(self, region: Region, place: int) -> None:
+        self.region, self.place = region, place
+
+    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
+        try:
+            if any(tensor.dim() != 4 or not tensor.numel() for tensor in inputs):
+                return None
+            shapes = self.region.shapes([shape_of(tensor) for tensor in inputs])
+        except InputError:
+            return None
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        if self.blank:
+            outputs = tuple(inputs[0].new_zeros(shapes[value]) for value in self.region.outputs)
+        else:
+            outputs = self.region.reference(*inputs)
+        return tuple(y.contiguous(memory_format=layout) for y in outputs)
+
+
+class _ReferenceGraph(Graph):
+    def _region_node(self, lost: frozenset[str], index: int, placed: PlacedRegion) -> nn.Module:
+        return RegionNode(placed, _Reference(placed.region, index))
+
+    def _warn(self, cause: str) -> None:
+        """The report says what did not run in a region."""
+
+
+class RegionInventory:
+    """The regions of each trace, their visits on each example, and the convolutions left out."""
+
+    def __init__(
+        self, model: nn.Module, traces: Sequence[Trace], examples: Sequence[Example]
+    ) -> None:
+        self.left: dict[str, str] = {}
+        self.region_counts: list[int] = []
+        for trace in traces:
+            fusion = Fusion(trace, model.get_submodule(trace.path))
+            self.left.update(fusion.left)
+            self.region_counts.append(sum(isinstance(s, PlacedRegion) for s in schedule(fusion)))
+        twin = plain_copy(model, share_parameters=True)
+        unplanned: Any = [[[]] * count for count in self.region_counts]
+        self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
+        self.sites: dict[tuple[int, int], RegionSite] = {}
+        blank = _blankable(self.reference)
+        for runner in blank:
+            runner.blank = True
+        self.visits = [self._visits(example) for example in examples]
+        for runner in blank:
+            runner.blank = False
+
+    def _visits(self, example: Example) -> list[RegionVisit]:
+        programs = [graph.review().program for graph in graphs_of(self.reference)]
+        owners = {
+            node: trace
+            for trace, p in enumerate(programs)
+            if p is not None
+            for node in p.children()
+        }
+        with trial(self.reference), noting_runs() as runs:
+            example.run(self.reference)
+        visits = []
+        for node, shapes, dtype, device in runs:
+            if node in owners:  # unless the model changed its weights as it ran
+                visits.append(RegionVisit(owners[node], node.runner.place, shapes))
+                site = RegionSite(node.region, node.channels_last, dtype, device)
+                self.sites[owners[node], node.runner.place] = site
+        return visits
+
+
+def _blankable(model: OptimizedModel) -> list[_Reference]:
+    """Its regions' runners, if it is regions and views alone. No value then affects a shape."""
+    graphs = graphs_of(model)
+    if [graph.trace.path for graph in graphs] != [""] or has_hooks(graphs[0].module):
+        return []
+    program = graphs[0].review().program
+    if program is None or not all(map(_region_or_view, program.graph.nodes)):
+        return []
+    return [node.runner for node in program.children() if isinstance(node, RegionNode)]
+
+
+def _region_or_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return [each.op for each in node.all_input_nodes] == ["call_module"]
+    name = getattr(node.target, "__name__", node.target)
+    return node.op in ("placeholder", "call_module", "output") or name in _VIEWS

@@ -1,0 +1,86 @@
+"""Asks the planner about every region that the examples reach."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from convswap.compiler.inventory import RegionInventory, RegionVisit
+from convswap.frontend.module.forward import Plans, RegionNode
+from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.ir.plan import LayerDecision
+from convswap.ir.precision import NarrowLayer
+from convswap.recipe import Recipe
+from convswap.runtime.building import Prebuilt
+from convswap.tuning.planner import RegionCall, plan_regions
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    plans: list[Plans]  # for each trace
+    decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
+    pinned: bool  # a rule insists on some layer's implementation
+    prebuilt: dict[tuple[int, int, int], Prebuilt]  # by trace, region and plan
+
+    def hand_over(self, fast: OptimizedModel) -> None:
+        """Give the verified layers to a model that has just been assembled from `plans`."""
+        for trace, graph in enumerate(graphs_of(fast)):
+            program = graph.review().program
+            nodes = [] if program is None else program.children()
+            for index, node in enumerate(n for n in nodes if isinstance(n, RegionNode)):
+                for number in range(len(node.runner.plans)):
+                    if prebuilt := self.prebuilt.pop((trace, index, number), None):
+                        node.runner.adopt(number, prebuilt)
+        self.prebuilt.clear()
+
+    @property
+    def exact(self) -> list[Plans]:
+        return [[[plan.exact() for plan in sizes] for sizes in plans] for plans in self.plans]
+
+    @property
+    def lossy(self) -> bool:
+        """Whether an FFT option is on."""
+        return any(each.choice.lossy for decisions in self.decisions for each in decisions)
+
+    @property
+    def quantized(self) -> bool:
+        return any(plan.quantized for plans in self.plans for sizes in plans for plan in sizes)
+
+
+def plan(
+    inventory: RegionInventory,
+    recipe: Recipe,
+    quantized: Mapping[str, NarrowLayer],
+) -> ModelPlan:
+    visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
+    results = plan_regions(
+        [_call(inventory, visit) for visit in visits],
+        rules=recipe.rule_set,
+        force=recipe.force,
+        options=recipe.options,
+        progress=recipe.progress,
+        quantized=quantized,
+    )
+    plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
+    decisions: dict[RegionVisit, list[LayerDecision]] = {}
+    prebuilt = {}
+    for visit, result in zip(visits, results, strict=True):
+        sizes = plans[visit.trace][visit.index]
+        decisions[visit] = result.decisions
+        prebuilt[visit.trace, visit.index, len(sizes)] = result.prebuilt
+        sizes.append(result.plan)
+    return ModelPlan(
+        [regions if all(regions) else [] for regions in plans],
+        [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
+        any(
+            recipe.pin(each) not in (None, "torch")
+            for layers in decisions.values()
+            for each in layers
+        ),
+        prebuilt,
+    )
+
+
+def _call(inventory: RegionInventory, visit: RegionVisit) -> RegionCall:
+    site = inventory.sites[visit.trace, visit.index]
+    return RegionCall(site.region, visit.shapes, site.dtype, site.device, site.channels_last)

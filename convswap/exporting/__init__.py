@@ -1,5 +1,0 @@
-"""From an optimised model to the files that run it with no torch and no Python."""
-
-from convswap.exporting.writing import export
-
-__all__ = ["export"]

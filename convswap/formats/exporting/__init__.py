@@ -1,0 +1,1 @@
+"""From an optimised model to the files that run it with no torch and no Python."""

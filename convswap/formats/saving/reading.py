@@ -1,0 +1,206 @@
+"""`load`, and the report alone."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from convswap.backends.base import Backend
+from convswap.compiler.compiling import by_every_name, plain_torch, replanned
+from convswap.compiler.narrow_parity import compare_regions
+from convswap.compiler.reporting import environment
+from convswap.formats.saving import container, graph, hints, probe, schema, weights
+from convswap.frontend.capture.inputs import Example
+from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.tracer import capture, run_or_explain, with_lazy_setup
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.ir.precision import HalfLayer, NarrowLayer
+from convswap.recipe import Recipe
+from convswap.report.data import Environment
+from convswap.report.public import Report
+from convswap.support.codec import decode
+from convswap.support.errors import ConvswapError, InputError, ParityError
+from convswap.support.text import dimensions, printable
+from convswap.support.threads import warn_once
+
+ADAPTED = "The saved plan was adapted without timing"
+NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
+_MOST_RETUNED_ELEMENTS = 2**26
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module | None = None, *, retune: bool = False
+) -> OptimizedModel:
+    """The model that `save` wrote, checked against the probe output stored with it.
+
+    Nothing in the file is run as code. `model` supplies the class, and is needed if the saved one
+    kept Python parts; it is left alone, and its weights are not used. Nothing is timed: on another
+    machine the saved plan is adapted, with a warning. `retune=True` measures a new one.
+    """
+    path = as_path(path)
+    with _refusing(path), plain_torch():
+        found = container.read(path)
+        manifest: schema.Manifest = decode(schema.Manifest, found.manifest, "the manifest")
+        report = Report.from_dict(manifest.report)
+        hints.check(manifest.plan)
+        if model is None and manifest.graph is None:
+            raise InputError(NEEDS_MODEL.format(manifest.needs_model).replace("The file", "it", 1))
+        shapes = _shapes_to_retune(report) if retune else []
+        tensors = found.tensors()
+        loaded, quantized = weights.unpack(manifest.weights, tensors)
+        model, call = _restore(manifest, loaded, tensors, model)
+        here = environment(call.image.dtype, call.image.device)
+        quantized = _runnable(by_every_name(model, quantized), call.backend, report.environment)
+        if retune:
+            probe.check(model, call, manifest.probe, tensors)
+            return _retuned(model, list(map(call.resized, shapes)), manifest, report, quantized)
+        fast, replaced = _planned(model, call, manifest, tensors, quantized)
+    warn_once(call.backend.setup_warning())
+    notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
+    fast.report = replace(report, notes=(*report.notes, *notes))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return fast
+
+
+def read_report(path: str | os.PathLike[str]) -> Report:
+    path = as_path(path)
+    with _refusing(path):
+        return Report.from_dict(container.read(path).manifest.get("report"))
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the path must be a string or a Path, got a {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConvswapError as error:
+        raise type(error)(f"cannot load {path}: {error}") from error.__cause__
+
+
+def _restore(
+    manifest: schema.Manifest,
+    loaded: weights.WeightTensors,
+    tensors: dict[str, Tensor],
+    given: nn.Module | None,
+) -> tuple[nn.Module, Example]:
+    """The model in plain PyTorch, and the probe's call."""
+    if given is None:
+        assert manifest.graph is not None
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        same = accelerator is not None and accelerator.type == manifest.device
+        call = probe.example(
+            manifest.probe, tensors, torch.device(manifest.device if same else "cpu")
+        )
+        return graph.rebuild(manifest.graph, loaded, call), call
+    model = plain_copy(given, share_parameters=True)  # each parameter is about to be replaced
+    devices = (each.device for each in model.parameters() if not each.is_meta)
+    device = next(devices, torch.device("cpu"))
+    weights.install(model, weights.fitting(model, loaded), device)
+    call = probe.example(manifest.probe, tensors, device)
+    return with_lazy_setup(model, call), call
+
+
+def _runnable(
+    layers: Mapping[str, NarrowLayer], backend: Backend, saved: Environment
+) -> dict[str, NarrowLayer]:
+    """Half-precision layers have their float32 weights, and use those where they would be slow."""
+    runnable, planar = {}, not backend.generates_narrow_layers
+    same_machine = saved.hardware == backend.hardware()  # where its user chose them, slow or not
+    for name, layer in layers.items():
+        runs = layer.precision in backend.precisions
+        if not isinstance(layer, HalfLayer):
+            if not runs:
+                raise InputError("it has int8 layers, which run only on the CPU")
+            runnable[name] = layer
+        elif runs and (same_machine or backend.is_fast_in(layer.precision)):
+            runnable[name] = replace(layer, planar=planar)
+    return runnable
+
+
+def _planned(
+    model: nn.Module,
+    call: Example,
+    manifest: schema.Manifest,
+    tensors: dict[str, Tensor],
+    quantized: Mapping[str, NarrowLayer],
+) -> tuple[OptimizedModel, int]:
+    """The model on its saved plan, and how many of its layers could not follow that."""
+    traces = capture(model, call).traces
+    plans = [
+        hints.plans_for(t, model.get_submodule(t.path), manifest.plan, quantized) for t in traces
+    ]
+    exact = [[[plan.exact() for plan in sizes] for sizes in regions] for regions in plans]
+    # The probe's output is exact, so lossy options are off while it is checked.
+    twin = None if exact == plans else plain_copy(model, share_parameters=True)
+    checked = assemble(model if twin is None else twin, traces, exact, call)
+    probe.check(checked, call, manifest.probe, tensors)
+    fast = checked if twin is None else assemble(model, traces, plans, call)
+    if quantized and not (found := compare_regions(fast, call)).passed:
+        raise ParityError(
+            f"narrow layers are off by {found.largest:.1e} here, and {found.bound:.1e} is allowed"
+        )
+    with trial(fast):
+        ran = call.run(partial(implementations, fast))
+    saved = {(layer.name, layer.implementation) for hint in manifest.plan for layer in hint.layers}
+    # Older files plan only 2-D convolutions, and the others have replaced nothing.
+    replaced = {name for name, _ in set(ran) - saved} & {name for name, _ in saved}
+    return fast, len(replaced)
+
+
+def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[str]:
+    def machine(where: Environment) -> str:
+        return printable(where.machine)
+
+    causes = [f"{replaced} of its layers run another implementation here"] if replaced else []
+    if machine(saved) != machine(here):
+        causes.insert(0, f"it was tuned on {machine(saved)}, and this is {machine(here)}")
+    advice = "The report's times are the original ones; load(path, retune=True) measures anew."
+    return [f"{ADAPTED}: {'; '.join(causes)}. {advice}"] if causes else []
+
+
+def _shapes_to_retune(saved: Report) -> list[tuple[int, ...]]:
+    """The image of each saved call. A few bytes of a file must not decide to take gigabytes."""
+    calls = (saved.input_shapes, *(size.input_shapes for size in saved.other_sizes))
+    images = [max(shapes, key=len, default=()) for shapes in calls]
+    if sum(abs(math.prod(shape)) for shape in images) > _MOST_RETUNED_ELEMENTS:
+        largest = dimensions(max(images, key=math.prod))[:80]
+        raise InputError(
+            f"it was planned for inputs as large as {largest}, and retune=True takes at most "
+            f"{_MOST_RETUNED_ELEMENTS:,} input elements in all. For more, give your own example: "
+            "convswap.optimize(convswap.load(path), x)"
+        )
+    return images
+
+
+def _retuned(
+    model: nn.Module,
+    examples: list[Example],
+    manifest: schema.Manifest,
+    saved: Report,
+    quantized: Mapping[str, NarrowLayer],
+) -> OptimizedModel:
+    lossy: dict[str, Any] = {}
+    for hint in manifest.plan:
+        for layer in hint.layers:
+            lossy |= layer.lossy
+    recipe = Recipe(force=saved.force, **lossy)
+    for example in examples:
+        with trial(model):
+            run_or_explain(model, example)
+    return replanned(model, examples, recipe, quantized, saved)

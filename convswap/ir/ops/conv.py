@@ -1,0 +1,204 @@
+"""Convolution. Its kernels are the implementations, which compete layer by layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convswap.ir.activations import IDENTITY, Activation
+from convswap.ir.filters import Phases
+from convswap.ir.ops.base import Chain, Example, Operation, Weights, pair
+from convswap.ir.ops.pad import padding_of
+from convswap.ir.spec import ConvSpec, Padding, Pair, Shape, shape_of
+from convswap.support.errors import InputError
+
+CONV_ARGUMENTS = {
+    "weight": None,
+    "bias": None,
+    "stride": 1,
+    "padding": 0,
+    "dilation": 1,
+    "groups": 1,
+}
+
+
+@dataclass(frozen=True)
+class Conv(Operation):
+    """A convolution with its epilogue. A second input is a residual of the output's shape."""
+
+    name: str
+    weight_shape: Shape
+    weights: Weights = field(compare=False, repr=False)
+    stride: Pair = (1, 1)
+    padding: Padding = (0, 0, 0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    activation: Activation = IDENTITY
+    # TensorFlow's SAME: `padding` is replaced by what makes the output ceil(input / stride).
+    same_padding: bool = False
+    weight_name: str = ""  # the model's parameter, if the weight is one
+    origin: str = "conv2d"  # the function that the model calls
+    phases: Phases | None = None  # how a transposed convolution's weight gave these filters
+
+    spellings = ("conv2d",)
+    matches_first = True
+    # False for layers that only run as a convolution: `force` and pins pass them by.
+    convolves: ClassVar[bool] = True
+    # False for those that are worth a region only beside another.
+    founds_region: ClassVar[bool] = True
+
+    @classmethod
+    def match(cls, chain: Chain) -> Operation | None:
+        given = chain.unary(**CONV_ARGUMENTS)
+        conv = cls._bare(chain, given)
+        if isinstance(conv, str) or given is None:
+            if chain.origin != "linear":
+                chain.leave(str(conv))
+            return None
+        source = chain.args[0]
+        if (before := chain.before()) and (padded := conv._with_padding(before)):
+            chain.take_before()
+            conv, source = padded, before.args[0]
+        weights = chain.take_weights(given["weight"], given["bias"])
+        inputs = chain.read(source, *chain.take_residual())
+        return replace(conv, inputs=inputs, weights=weights, activation=chain.take_activation())
+
+    @classmethod
+    def _bare(cls, chain: Chain, given: dict[str, Any] | None) -> Conv | str:
+        """The convolution without its inputs, weights and epilogue, or why there is none."""
+        if given is None:
+            return "its input is not a batch of real feature maps computed from the model's input"
+        if not all(map(chain.is_constant, (given["weight"], given["bias"]))):
+            return "its weights depend on the input"
+        out_channels, in_channels, *kernel = chain.shape(given["weight"])
+        stride, dilation, padding = pair(given["stride"]), pair(given["dilation"]), given["padding"]
+        each_side = pair(0 if isinstance(padding, str) else padding)
+        if (
+            stride is None
+            or dilation is None
+            or each_side is None
+            or type(given["groups"]) is not int
+        ):
+            return "its stride, padding or groups depend on the input"
+        if not out_channels or not in_channels:
+            return "it has no channels"
+        height, width = (
+            (kernel[axis] - 1) * dilation[axis] if padding == "same" else 2 * each_side[axis]
+            for axis in range(2)
+        )
+        return cls(
+            (),
+            chain.caller,
+            (out_channels, in_channels, kernel[0], kernel[1]),
+            chain.constant((given["weight"], given["bias"])),
+            stride,
+            (height // 2, height - height // 2, width // 2, width - width // 2),
+            dilation,
+            given["groups"],
+            weight_name=chain.parameter_name(given["weight"]),
+            origin=chain.origin,
+            phases=chain.phases(given["weight"]),
+        )
+
+    def _with_padding(self, before: Chain) -> Conv | None:
+        if before.name == "pad_same" and before.is_map(before.args[0]):
+            window = (self.weight_shape[2:], self.stride, self.dilation)
+            same = tuple(map(pair, before.args[1:4])) == window and before.args[4] == 0
+            return replace(self, same_padding=True) if same and not any(self.padding) else None
+        pad = padding_of(before)
+        if pad is None or (pad.mode, pad.value) != ("constant", 0):
+            return None
+        top, bottom, left, right = map(sum, zip(pad.padding, self.padding, strict=True))
+        return replace(self, padding=(top, bottom, left, right))
+
+    def spec(self, shape: Shape, dtype: torch.dtype, device: str) -> ConvSpec:
+        out_channels, group_channels, *kernel = self.weight_shape
+        if shape[1] != group_channels * self.groups:
+            raise InputError(
+                f"{self.name} takes {group_channels * self.groups} channels, got {shape[1]}"
+            )
+        return ConvSpec(
+            batch=shape[0],
+            in_channels=shape[1],
+            out_channels=out_channels,
+            in_size=shape[2:],
+            kernel=(kernel[0], kernel[1]),
+            stride=self.stride,
+            padding=self._same_padding(shape[2:]) if self.same_padding else self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            dtype=dtype,
+            device=device,
+            residual=len(self.inputs) == 2,
+            activation=self.activation,
+        )
+
+    def _same_padding(self, size: Pair) -> Padding:
+        height, width = (
+            max((kernel - 1) * dilation - (extent - 1) % stride, 0)
+            for extent, kernel, stride, dilation in zip(
+                size, self.weight_shape[2:], self.stride, self.dilation, strict=True
+            )
+        )
+        return height // 2, height - height // 2, width // 2, width - width // 2
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        out_shape = self.spec(shapes[0], torch.float32, "cpu").out_shape
+        if shapes[1:] not in ((), (out_shape,)):
+            raise InputError(f"{self.name} gives {out_shape} but its residual is {shapes[1]}")
+        return out_shape
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        x, *residual = inputs
+        spec = self.spec(shape_of(x), x.dtype, x.device.type)
+        return spec.reference(x, *self.weights(), *residual)
+
+    @classmethod
+    def examples(cls) -> list[Example]:
+        return []  # the implementations have conformance tests of their own
+
+
+@dataclass(frozen=True)
+class Linear(Conv):
+    """On one vector for each image, as in a classifier's head."""
+
+    spellings = ("map_linear",)
+    convolves = founds_region = False
+
+    @classmethod
+    def match(cls, chain: Chain) -> Operation | None:
+        source, weight, bias = chain.args
+        outputs, features, _, _ = chain.shape(weight)
+        constant = chain.is_constant(weight) and chain.is_constant(bias)
+        if not (constant and outputs and features and chain.is_map(source)):
+            return None
+        weight_name = chain.parameter_name(weight)
+        return cls(
+            chain.read(source),
+            weight_name.removesuffix(".weight") or "linear",
+            (outputs, features, 1, 1),
+            chain.constant((weight, bias)),  # unfolded, so that a large head is never copied
+            activation=chain.take_activation(),
+            weight_name=weight_name,
+            origin=chain.origin,
+        )
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        weight, bias = self.weights()
+        by_pixel = F.linear(inputs[0].movedim(1, -1), weight.flatten(1), bias)
+        return self.activation(by_pixel.movedim(-1, 1))
+
+
+@dataclass(frozen=True)
+class PixelLinear(Conv):
+    """On each pixel or token. Far from any convolution, tokens are better left as they lie."""
+
+    spellings = ("map_pixel_linear",)
+    founds_region = False
+
+
+OPERATORS = [Conv, Linear, PixelLinear]

@@ -1,1 +1,0 @@
-"""Implementations of convolution: validity, tuning space, weight packing and kernel."""

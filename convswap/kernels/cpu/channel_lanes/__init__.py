@@ -1,1 +1,0 @@
-"""Kernels with channels in the vector lanes, which transpose a window of the map at a time."""

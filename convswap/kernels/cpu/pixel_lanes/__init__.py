@@ -1,1 +1,0 @@
-"""The kernel behind `ellr` and `shift` with pixels in the vector lanes."""

@@ -1,1 +1,0 @@
-"""From a plan to a program: liveness, the arena and the offset table."""

@@ -1,1 +1,0 @@
-"""One file for each operator. `base.py` says what it provides, and `registry.py` finds it."""

@@ -1,1 +1,0 @@
-"""`optimize` from top to bottom, with parity and acceptance."""

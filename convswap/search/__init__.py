@@ -1,0 +1,1 @@
+"""Applies the lossy steps of a recipe, and searches among them by measured speed and loss."""
