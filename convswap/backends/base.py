@@ -6,7 +6,6 @@ CUDA back ends override what they do better. Code above this package never asks 
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +27,7 @@ from convswap.ir.plan import PLAIN_TORCH, Choice, Schedule, Tiling
 from convswap.ir.spec import ConvSpec, NarrowCall
 from convswap.support.discovery import listed
 from convswap.support.errors import InputError
+from convswap.support.timer import host_seconds
 
 # From one layer's spec at any size to its routine.
 GeneralLayer = Callable[[ConvSpec], Routine]
@@ -213,15 +213,10 @@ class Backend:
 
     def seconds(self, call: Callable[[], object]) -> float:
         """How long the device takes for `call`."""
-        self._wait()
-        start = time.perf_counter()
-        call()
-        self._wait()
-        return time.perf_counter() - start
-
-    def _wait(self) -> None:
-        if self.asynchronous and torch.accelerator.is_available():
-            torch.accelerator.synchronize()
+        if not (self.asynchronous and torch.accelerator.is_available()):
+            return host_seconds(call)
+        torch.accelerator.synchronize()
+        return host_seconds(lambda: (call(), torch.accelerator.synchronize()))
 
     def timer(self, routine: Routine, inputs: Sequence[Tensor], shared: dict[Any, Any]) -> Timer:
         """Times `routine` as it runs among its neighbours. Rivals keep buffers in `shared`."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from convswap.backends.cuda.device import uses_tf32
+from convswap.benchmarks import DEFAULT_LIMIT
 from convswap.support.errors import ConvswapError, InputError, ParityError
 from convswap.support.progress import Progress
 from convswap.support.timer import Spread
@@ -87,7 +88,7 @@ def labelled(name: str, options: Mapping[str, object]) -> str:
 
 
 # Without a budget, a table takes at most the first, of which timing aims at the second.
-DEFAULT_LIMIT, _DEFAULT_TIMING = 120.0, 1.0
+_DEFAULT_TIMING = 1.0
 _TUNING_SHARE = 0.4
 _ROUNDS = 5
 _NEGLIGIBLE_ROUND = 0.02

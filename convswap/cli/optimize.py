@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from convswap.api import follow
 from convswap.cli import options, pruning_options
 from convswap.cli.machine import use_machine
 from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
@@ -164,6 +163,7 @@ def prune(
     check_distinct({"--weights": weights, "--classes": classes, "--output": output, "--json": json})
     use_machine(device, threads)
 
+    from convswap.api import follow
     from convswap.cli.workload import prepare
     from convswap.frontend.module.wrapper import model_of
     from convswap.models.checkpoints import write_checkpoint

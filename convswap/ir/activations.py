@@ -68,7 +68,7 @@ class Activation:
 class _Row:
     # By torch's name, a function of the arguments after the tensor, with torch's defaults. It
     # gives the settings, or None if these arguments make it another activation.
-    spellings: Mapping[str, Callable[..., dict[str, Any] | None]]
+    names: Mapping[str, Callable[..., dict[str, Any] | None]]
     in_torch: Callable[[Tensor, Activation], Tensor]
     on_vector: Callable[[Any, Activation], Any]
     in_place: Callable[[Tensor, Activation], Tensor] | None = None
@@ -137,8 +137,8 @@ def _polynomial_gelu(x: Any) -> Any:
     return floored * (near * (near * near).polynomial(_CDF_TERMS) + 0.5)
 
 
-def _unfused(spellings: Mapping[str, Any], in_torch: Any, on_vector: Any) -> _Row:
-    return _Row(spellings, lambda x, _: in_torch(x), lambda x, _: on_vector(x), fuses=False)
+def _unfused(names: Mapping[str, Any], in_torch: Any, on_vector: Any) -> _Row:
+    return _Row(names, lambda x, _: in_torch(x), lambda x, _: on_vector(x), fuses=False)
 
 
 _LINEAR_FROM = 20.0  # where softplus(x) is x, and tanh(x) is 1
@@ -278,17 +278,17 @@ _TABLE = {
 }
 EVERY_KIND = tuple(_TABLE)
 ACTIVATION_KINDS = tuple(kind for kind, row in _TABLE.items() if row.fuses)
-ACTIVATION_SPELLINGS = frozenset(name for row in _TABLE.values() for name in row.spellings)
+ACTIVATION_NAMES = frozenset(name for row in _TABLE.values() for name in row.names)
 IDENTITY = Activation()
 
 
-def activation_spelt(
+def activation_called(
     name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Activation | None:
     """What torch's function `name` computes, given these arguments after its tensor."""
     for kind, row in _TABLE.items():
         with contextlib.suppress(TypeError):  # arguments that the spelling does not take
-            settings = row.spellings[name](*args, **kwargs) if name in row.spellings else None
+            settings = row.names[name](*args, **kwargs) if name in row.names else None
             if settings is not None and all(map(is_number, settings.values())):
                 return Activation(kind, **{key: float(n) for key, n in settings.items()})
     return None

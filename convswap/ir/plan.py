@@ -33,7 +33,7 @@ PLAIN_TORCH = Choice(TORCH, "eager", {"layout": "nchw"})
 
 @dataclass(frozen=True)
 class Candidate:
-    """One implementation's best showing on a layer, or the reason why it has no time."""
+    """One implementation's best result on a layer, or the reason why it has no time."""
 
     implementation: str
     choice: Choice | None = None

@@ -38,7 +38,7 @@ from convswap.support.errors import InputError
 MOST_HALF_ERROR = 0.1  # root mean square, over the spread of the outputs
 IN_PYTORCH = "it runs in PyTorch, or not at all"
 LOSES_TOO_MUCH = "{} would lose more than max_drop allows"
-_PROBE_BATCHES = 2
+_SAMPLE_BATCHES = 2
 _WIDEN_MAPS, _KEEP_LAYER = range(2)
 _Remedy = tuple[int, str]  # with the name of the layer's weight
 
@@ -60,8 +60,8 @@ def in_half(
     reasons, example, error = exemptions(job, wide), job.signature.example, 0.0
     layers = half_layers(wide, candidates(reasons), PRECISIONS[precision].element)
     if not job.recipe.untrained:
-        probes = [load() for load in job.calibration.batches[:_PROBE_BATCHES]]
-        for batches in filter(None, [probes, [example] * (not probes or not example.noise)]):
+        samples = [load() for load in job.calibration.batches[:_SAMPLE_BATCHES]]
+        for batches in filter(None, [samples, [example] * (not samples or not example.noise)]):
             layers, own = within_error(wide, layers, batches, most_error)
             error = max(error, own)
     reasons = {name: why or TOO_COARSE.format(precision) for name, why in reasons.items()}

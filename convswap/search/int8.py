@@ -40,16 +40,21 @@ class Int8Step:
     def within_loss(self, judge: Judge) -> Trial | None:
         """The unpruned model with as much in int8 as the limit allows. Later models follow it."""
 
+        bounds: dict[CompressedModel | None, float] = {}
+
         def offer(error: float, best: Trial | None) -> Offer | None:
             if best and best.model and SENSITIVE not in best.model.exemptions.values():
                 return None
-            model = self.quantize(self._job.original, most_error=min(error**0.5, _BOLDEST_ERROR))
-            if best and len(model.layers) <= best.offer.gain:
-                return None
-            return Offer(model.error**2, len(model.layers), lambda: model)
+            # A bolder error counts only if it takes in a further layer.
+            for bound in (min(error**0.5, _BOLDEST_ERROR), _BOLDEST_ERROR):
+                model = self.quantize(self._job.original, most_error=bound)
+                if not best or len(model.layers) > best.offer.gain:
+                    bounds[model] = bound
+                    return Offer(model.error**2, len(model.layers), lambda: model)  # noqa: B023
+            return None
 
         if chosen := Searcher(offer, judge).run(MOST_ERROR**2):
-            self._most_error = min(chosen.allowed**0.5, _BOLDEST_ERROR)
+            self._most_error = bounds[chosen.model]
         else:
             too_much = LOSES_TOO_MUCH.format("int8")
             self._exemptions = {name: why or too_much for name, why in self._exemptions.items()}
@@ -73,8 +78,8 @@ class Int8Step:
                 self._most_error if most_error is None else most_error
             )
             if not quantized.layers.keys() <= self._wide_maps.keys():
-                allowed, probes = _STORAGE_SHARE * quantized.error, self._quantizer.probes
-                fitted, _ = within_error(self._original, quantized.layers, probes, allowed)
+                allowed, samples = _STORAGE_SHARE * quantized.error, self._quantizer.samples
+                fitted, _ = within_error(self._original, quantized.layers, samples, allowed)
                 self._wide_maps = {name: layer.wide_maps for name, layer in fitted.items()}
             layers: Any = quantized.layers
             wide = {n: replace(each, wide_maps=self._wide_maps[n]) for n, each in layers.items()}
@@ -89,7 +94,7 @@ class Int8Step:
             return quantized
         layers = {**quantized.layers, **half_layers(self._original, sensitive, torch.bfloat16)}
         allowed = _STORAGE_SHARE * max(quantized.error, MOST_ERROR / 2)
-        fitted, _ = within_error(self._original, layers, self._quantizer.probes, allowed)
+        fitted, _ = within_error(self._original, layers, self._quantizer.samples, allowed)
         return quantized.with_layers(fitted)
 
 

@@ -70,15 +70,15 @@ def _time(
     kernels: KernelCosts,
 ) -> dict[str, _Timed]:
     """Those layers that have a sparse kernel, with their smallest weights gone."""
-    probe = plain_copy(model)
+    sparse = plain_copy(model)
     weights = {
-        layer.name: probe.get_parameter(f"{layer.name}.weight".lstrip(".")) for layer in layers
+        layer.name: sparse.get_parameter(f"{layer.name}.weight".lstrip(".")) for layer in layers
     }
     for layer, weight in zip(layers, weights.values(), strict=True):
         scores = as_rows(weight.detach().abs().float(), layer.conv.groups)
         quota = kernels.quota(layer.conv, int(sparsity * layer.size))
         weight.mul_(as_weight(survivors(scores, scores != 0, quota), weight))
-    seconds = stopwatch(probe)
+    seconds = stopwatch(sparse)
     return {
         name: _Timed(int(weight.count_nonzero()) / weight.numel(), seconds[id(weight)])
         for name, weight in weights.items()

@@ -81,7 +81,7 @@ class InPlaceTiming:
         ]
         if len(variants) == 1:
             return choices
-        # One pass shows each kernel's time as well as several would.
+        # One micro-batch shows each kernel's time as well as several would.
         threads = usable_threads() if schedule.per_thread else 1
         inputs = [x[: threads * (schedule.micro_batch or self._in_cache)] for x in self._inputs]
         profiles: list[list[dict[int, float]]] = [[] for _ in variants]

@@ -15,7 +15,7 @@ from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import ParityError
 from convswap.tuning import timing_cache
 from convswap.tuning.rules import RuleSet
-from convswap.tuning.trials import Contest, best_per_implementation, verify
+from convswap.tuning.trials import Tuner, best_per_implementation, verify
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
 _TIE = 0.01
@@ -93,8 +93,8 @@ class Layer:
         self.trials = timing_cache.recall(self.backend, self.key) or []
         return bool(self.trials)
 
-    def contest(self) -> Contest:
-        return Contest(
+    def tuner(self) -> Tuner:
+        return Tuner(
             self.spec,
             self.conv.weights,
             self.density,

@@ -144,7 +144,7 @@ def _choose(
     sizes.append(layers[max(layers)].spec.batch * leaving)
     conversions = [size / 4 * per_float for size in sizes]
     mixed = cheapest_path(contenders, conversions, outside, backend)
-    # Timed alone, PyTorch's conv does not show what it costs to break up a stretch.
+    # Timed alone, PyTorch's conv does not show what it costs to break up a segment.
     unbroken = [
         next((choice for _, choice in ranked if backend.is_generated(choice)), fallback)
         for ranked, fallback in zip(contenders, mixed, strict=True)
@@ -179,7 +179,7 @@ def _evict_bytes(calls: Sequence[RegionCall], quantized: Mapping[str, NarrowLaye
     return max((backend_for(call.device).eviction_bytes(weights) for call in calls), default=0)
 
 
-# Leaving a native stretch and entering the next costs about this much Python.
+# Leaving a native segment and entering the next costs about this much Python.
 _CALL_SECONDS = 20e-6
 
 

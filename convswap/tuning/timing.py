@@ -21,13 +21,13 @@ from convswap.support.timer import Spread, time_interleaved
 _FIRST_ROUNDS, _FURTHER_ROUNDS, _MOST_ROUNDS = 3, 6, 200
 # Long runs vary less, so rounds stop early once they have taken this many seconds.
 _LONG_ENOUGH = 0.2
-_STILL_IN_THE_RACE = 1.3  # times the leader's first showing
+_STILL_CLOSE = 1.3  # times the leader's first timing
 # Signs of a stall: a share of the time spent waiting for a processor, or uneven runs.
 _MOST_WAITING, _MOST_UNEVEN = 0.2, 2.0
-_SHOWINGS = 3
+_ATTEMPTS = 3
 
 
-class Race:
+class Stopwatch:
     """Everything runs a few rounds, and those that are still close run more."""
 
     def __init__(
@@ -62,13 +62,13 @@ class Race:
     def run(self, budget: float) -> dict[int, float]:
         if not self._timers:
             return {}
-        first = self._first_showing()
+        first = self._first_timing()
         seconds = {number: spread.median for number, spread in first.items()}
         finalists = [
             number
             for number, own in seconds.items()
             if all(
-                own <= _STILL_IN_THE_RACE * other
+                own <= _STILL_CLOSE * other
                 for n, other in seconds.items()
                 if self._teams[n] == self._teams[number]
             )
@@ -83,18 +83,18 @@ class Race:
         drift = sum(final.values()) / sum(seconds[number] for number in finalists)
         return {number: final.get(number, own * drift) for number, own in seconds.items()}
 
-    def _first_showing(self) -> dict[int, Spread]:
+    def _first_timing(self) -> dict[int, Spread]:
         """It is so short that one stall can cover it, and then it is repeated."""
-        showings = []
-        for _ in range(_SHOWINGS):
+        timings = []
+        for _ in range(_ATTEMPTS):
             start, waited = time.perf_counter(), seconds_kept_waiting()
-            showings.append(self._time(list(self._timers), _LONG_ENOUGH, _FIRST_ROUNDS))
+            timings.append(self._time(list(self._timers), _LONG_ENOUGH, _FIRST_ROUNDS))
             waiting = (seconds_kept_waiting() - waited) / (time.perf_counter() - start)
-            even = all(s.median <= _MOST_UNEVEN * min(s.samples) for s in showings[-1].values())
+            even = all(s.median <= _MOST_UNEVEN * min(s.samples) for s in timings[-1].values())
             brief = time.perf_counter() - start < 2 * _LONG_ENOUGH
             if not brief or (even and waiting <= _MOST_WAITING):
                 break
-        return min(showings, key=lambda each: sum(spread.median for spread in each.values()))
+        return min(timings, key=lambda each: sum(spread.median for spread in each.values()))
 
     def _time(self, numbers: list[int], budget: float, most_rounds: int) -> dict[int, Spread]:
         return time_interleaved(

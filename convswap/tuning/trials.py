@@ -19,7 +19,7 @@ from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import InputError, ParityError
-from convswap.tuning.timing import Race
+from convswap.tuning.timing import Stopwatch
 
 OUT_OF_TIME = "there was no time to try it"
 # A leader that slows down by more than this was stalled, and its rivals may not have been.
@@ -57,37 +57,35 @@ def run_trials(
     Once one has a time, those that would end after `deadline`, on `time.perf_counter`, are left.
     """
     density = density_of(weight)
-    contest = Contest(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
-    heat = contest.untried if deadline is None else _best_guesses_first(contest)[:1]
-    while heat:
+    tuner = Tuner(spec, lambda: (weight, bias), density, proposals, in_network=in_network)
+    entries = tuner.untried if deadline is None else _best_guesses_first(tuner)[:1]
+    while entries:
         start = time.perf_counter()
-        with contest.backend.compiler() as pool:
-            contest.enter(heat, pool)
+        with tuner.backend.compiler() as pool:
+            tuner.enter(entries, pool)
             pool.finish()
-        contest.judge(0.0 if contest.untried else budget)
+        tuner.judge(0.0 if tuner.untried else budget)
         now, count = time.perf_counter(), 1
-        if deadline is not None and any(trial.seconds for trial in contest.trials):
+        if deadline is not None and any(trial.seconds for trial in tuner.trials):
             # The leader runs again, and another method may be far slower than those so far.
-            count = int((deadline - now) * len(heat) / (2 * (now - start))) - 1
-        heat = _best_guesses_first(contest)[: max(count, 0)]
-    left = (Candidate(c.implementation, c, reason=OUT_OF_TIME) for c in contest.untried)
-    return [*contest.trials, *left]
+            count = int((deadline - now) * len(entries) / (2 * (now - start))) - 1
+        entries = _best_guesses_first(tuner)[: max(count, 0)]
+    left = (Candidate(c.implementation, c, reason=OUT_OF_TIME) for c in tuner.untried)
+    return [*tuner.trials, *left]
 
 
-def _best_guesses_first(contest: Contest) -> list[Choice]:
+def _best_guesses_first(tuner: Tuner) -> list[Choice]:
     places: Counter[tuple[str, str]] = Counter()
 
     def place(choice: Choice) -> tuple[int, bool]:
         places[choice.implementation, choice.method] += 1
-        return places[choice.implementation, choice.method], not contest.backend.is_generated(
-            choice
-        )
+        return places[choice.implementation, choice.method], not tuner.backend.is_generated(choice)
 
-    return sorted(contest.untried, key=place)
+    return sorted(tuner.untried, key=place)
 
 
-class Contest:
-    """The trials of one layer, in as many heats as its caller wants.
+class Tuner:
+    """The trials of one layer, in as many rounds as its caller wants.
 
     `in_network` times each as it would run among neighbours of its own kind: in its own layout, and
     a generated kernel without the cost of a call. Between runs, `evict_bytes` of other memory pass
@@ -118,11 +116,11 @@ class Contest:
             self.untried += _choices(methods, options, spec, density_class(density))
 
     def enter(self, choices: Sequence[Choice], pool: Compiler) -> None:
-        """Pack the next heat's generated kernels, and start compiling them."""
+        """Pack the generated kernels among `choices`, and start compiling them."""
         leader = self.native_leader()
         self.untried = [choice for choice in self.untried if choice not in choices]
         self._constants = self._weights()
-        # An earlier leader runs again, which puts both heats on one scale.
+        # An earlier leader runs again, which puts both rounds on one scale.
         for choice in (*choices, *([leader.choice] if leader and leader.choice else [])):
             step = None
             if self.backend.is_generated(choice):
@@ -139,7 +137,7 @@ class Contest:
         (weight, bias), leader = self._constants, self.native_leader()
         del self._constants
         check = LayerCheck(self.spec, weight, bias)
-        heat: list[Candidate] = []
+        entries: list[Candidate] = []
         right: dict[int, tuple[Choice, Routine]] = {}
         for choice, packed in entered:
             forced = choice.implementation == self._forced
@@ -147,17 +145,19 @@ class Contest:
             own = weight.clone() if packed is None and self._evict_bytes else weight
             trial, step = verify(choice, self.spec, own, bias, check, forced=forced, exact=packed)
             if step is not None:
-                right[len(heat)] = choice, step
-            heat.append(trial)
-        race = Race(self.backend, check.inputs, right, self._in_network, self._evict_bytes)
-        seconds, scale = race.run(budget), 1.0
+                right[len(entries)] = choice, step
+            entries.append(trial)
+        stopwatch = Stopwatch(
+            self.backend, check.inputs, right, self._in_network, self._evict_bytes
+        )
+        seconds, scale = stopwatch.run(budget), 1.0
         if leader and leader.seconds:
-            heat.pop()
-            again = seconds.pop(len(heat), 0) or leader.seconds
+            entries.pop()
+            again = seconds.pop(len(entries), 0) or leader.seconds
             scale = max(leader.seconds / again, 1 / _MOST_DRIFT)
         for number, own_seconds in seconds.items():
-            heat[number] = replace(heat[number], seconds=own_seconds * scale)
-        self.trials += heat
+            entries[number] = replace(entries[number], seconds=own_seconds * scale)
+        self.trials += entries
 
     def native_leader(self) -> Candidate | None:
         timed = [

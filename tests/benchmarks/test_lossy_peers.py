@@ -10,12 +10,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from convswap.api import follow
 from convswap.benchmarks.comparison import Reference
 from convswap.benchmarks.engines import import_peer, in_torch
 from convswap.benchmarks.models import peers_named
 from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.options import INT8_PEERS
 from convswap.cli.options import parse_input_size
+from convswap.recipe import Recipe
 from convswap.support.progress import silent
 from tests.cases.engines import IMAGE, Scripted, compared
 from tests.cases.pruning import Net, images, job_for, summarised, write_image
@@ -114,13 +116,13 @@ def test_accuracy_is_what_pruning_reports(peers):
 
 
 def test_one_lossy_call_serves_every_batch_size(peers, monkeypatch):
-    calls, optimize = [], in_torch.optimize
+    calls = []
 
-    def noting(model, x, shapes, **arguments):
-        calls.append(arguments)
-        return optimize(model, x, shapes=shapes, force="shift")
+    def noting(recipe, *call):
+        calls.append(vars(recipe))
+        return follow(Recipe(force="shift"), *call)
 
-    monkeypatch.setattr(in_torch, "optimize", noting)
+    monkeypatch.setattr(in_torch, "follow", noting)
     _, rows = peers("--peers eager --precision int8 --max-drop 1 --calibration builtin --eval val")
     (arguments,) = calls
     assert (arguments["precision"], arguments["max_drop"]) == ("int8", 1)

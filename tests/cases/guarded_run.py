@@ -43,7 +43,7 @@ def guarded(array, at_end):
 
 def run_guarded(step, inputs, at_end, threads=3):
     """Each thread's share in turn, with the output and scratch full of NaN."""
-    kernel, batch = step.packed.kernel, len(inputs[0])
+    kernel, batch = step.kernel, len(inputs[0])
     stored = [type_.encode(x).contiguous() for type_, x in zip(kernel.inputs, inputs, strict=True)]
     arrays = [x.flatten(1).view(torch.uint8).numpy() for x in stored]
     arrays.append(np.full((batch, kernel.output.image_bytes), 255, np.uint8))
@@ -104,5 +104,5 @@ if __name__ == "__main__":
             tolerance = 8e-3 if getattr(case, "operands", "") == "bfloat16" else 1e-4
             for at_end in (False, True):
                 actual = run_guarded(step, inputs, at_end)
-                expected = step.packed.kernel.output.rounded_towards(exactly, actual)
+                expected = step.kernel.output.rounded_towards(exactly, actual)
                 assert scaled_error(actual, expected) < tolerance

@@ -15,7 +15,10 @@ def implementations(target=None):
 
 
 def find(name, method, target=None):
-    return next(i for i in implementations(target) if (i.name, i.method) == (name, method))
+    first = [] if target else backend_for("cpu").implementations
+    return next(
+        i for i in (*first, *implementations(target)) if (i.name, i.method) == (name, method)
+    )
 
 
 def accepting(name, spec, options=None, target=None):
@@ -39,6 +42,10 @@ class CudaOnTheHost(CudaBackend):
 
     asynchronous = False
     seconds, hardware, fingerprint = Backend.seconds, Backend.hardware, Backend.fingerprint
+
+
+def use_target(monkeypatch, target):
+    monkeypatch.setitem(BACKENDS, "cpu", lambda _: cpu_backend(target))
 
 
 def use_cuda_on_the_host(monkeypatch):

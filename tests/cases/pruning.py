@@ -9,6 +9,7 @@ from torch import nn
 from convswap.compress.job import open_job
 from convswap.recipe import Recipe
 from convswap.search.candidates import LayerSeconds
+from convswap.search.pruning import prune_with_summary
 
 SIDE = 12
 CONFIGURATION = {"mean": (0.5,) * 3, "std": (0.25,) * 3, "input_size": (3, SIDE, SIDE)}
@@ -103,7 +104,7 @@ class Stopwatch:
 
 def summarised(model, amount=None, *, example_inputs=None, stopwatch=None, **options):
     """The pruned model and its summary."""
-    return summarised(model, Recipe(prune=amount, **options), example_inputs, stopwatch)
+    return prune_with_summary(model, Recipe(prune=amount, **options), example_inputs, stopwatch)
 
 
 def job_for(model, example_inputs=None, **options):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
+from convswap.backends.cuda import _triton as kernels
 from convswap.backends.cuda import launch
-from convswap.backends.cuda import triton_kernels as kernels
 from tests.cases.implementations import use_cuda_on_the_host
 
 

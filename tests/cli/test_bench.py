@@ -159,7 +159,7 @@ def test_models_compares_exact_and_lossy_fft_and_survives_a_bad_name(bench):
 
 
 def test_peers_script_prunes_once_and_gives_the_geometric_mean(bench, monkeypatch):
-    from convswap.compress import prune as pruning
+    from convswap.search import pruning
 
     calls, prune = [], pruning.prune_with_summary
     monkeypatch.setattr(

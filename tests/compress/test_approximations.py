@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from convswap.backends.cpu.backend import cpu_backend
 from convswap.compress.calibration import recorded as rough
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.regression import Covariance, Regression, cosine_waves
@@ -36,7 +37,7 @@ def test_a_regression_by_frequency_equals_its_definition_in_float64(centred):
 
 @pytest.fixture
 def bfloat16_pays(monkeypatch):
-    monkeypatch.setattr(rough, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu_backend(), "torch_gains_from_bfloat16", True)
     monkeypatch.setattr(rough, "_LEAST_WORK", 0)
 
 

@@ -72,7 +72,7 @@ def test_the_interval_is_paired():
         ({"max_drop": 1, "amount": 0.5, "eval_data": images(8)}, "no amount"),
         ({"max_drop": 1, "eval_data": images(1)}, "more evaluation images"),
         ({"max_drop": 1, "evaluate": lambda _: None}, "one finite number"),
-        ({"amount": 0.5, "classes": ["a"]}, "without an evaluation folder"),
+        ({"amount": 0.5, "classes": ["a"]}, "eval_data, which is missing"),
         ({"amount": 0.5, "eval_data": []}, "empty"),
         ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 6]))]}, "from 0 to 5"),
         ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 1, 2]))]}, "3 labels"),

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from convswap.compress.calibration.observer import InputStatistics
-from convswap.compress.calibration.recorded import RecordedModel
-from convswap.compress.data.batches import Batch
+from convswap.compress.calibration.tape import Playback, Tape
 from convswap.compress.quantize.quantizer import FLOAT32, SENSITIVE, Quantizer, Work, choose_forms
 from convswap.compress.quantize.ranges import Reach
 from convswap.compress.quantize.rounding import WeightRounding
@@ -39,8 +38,10 @@ def quantize(model, calibration=None, **options):
 
 def rounding_of(layer, x):
     seen = InputStatistics(layer.weight, len(x), torch.Generator().manual_seed(0))
-    recorded = RecordedModel(layer, Batch((x,)))
-    recorded.outputs(Batch((x,)), {id(recorded.model.weight): seen.note})
+    playback = Playback(tape := Tape(layer, [x], lambda: [layer(x)]), {tape.inputs[0]: x}, {})
+    playback.handlers = {id(layer.weight): seen.note}
+    with torch.no_grad():
+        playback.finish()
     reach = Reach(seen.extremes(), seen.density())
     rounding = WeightRounding(layer.weight.detach(), seen.take_blocks(), reach.rough_gain)
     rounding.set_input(reach.quantization([rounding]))

@@ -20,8 +20,8 @@ from convswap.ir.ops.moves import Rearrange
 from convswap.ir.ops.pool import Pool
 from convswap.ir.plan import Choice
 from convswap.ir.region import Region
-from convswap.runtime import runner as runner_module
 from convswap.runtime.runner import RegionRunner
+from tests.cases.implementations import use_target
 from tests.cases.operations import native
 from tests.cases.regions import assert_right, bottleneck, conv, linear, plan_with, tangle
 
@@ -78,7 +78,7 @@ def test_a_huge_pooling_window_is_left_to_torch():
 
 
 def test_a_large_linear_layer_takes_the_whole_batch(launches, monkeypatch):
-    monkeypatch.setattr(runner_module, "host_target", lambda: replace(host_target(), l3_bytes=1024))
+    use_target(monkeypatch, replace(host_target(), l3_bytes=1024))
     region = Region(1, (conv((0,), 4, 4), Rearrange((1,), (-1, 1, 1)), linear((2,), 36, 9)), (3,))
     runner = RegionRunner(region, [plan_with(region, (1, 4, 3, 3), "shift")])
     assert_right(runner, torch.randn(6, 4, 3, 3))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import convswap
+from convswap.backends.cpu.backend import CpuBackend
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.compiler.compiling import Compilation
 from convswap.frontend.capture.inputs import example_for
@@ -15,12 +16,11 @@ from convswap.frontend.module.wrapper import plain_copy
 from convswap.ir.precision import HalfLayer
 from convswap.recipe import Recipe
 from convswap.report.public import Report
-from convswap.search import checks as precision_module
 from convswap.search import precision as narrow
 from convswap.support.timer import Spread
 from tests.cases import graphs
 from tests.cases.exporting import binding, needs, on_linux
-from tests.cases.implementations import find
+from tests.cases.implementations import find, use_cuda_on_the_host
 from tests.cases.pruning import Net, images, relative_error
 
 
@@ -110,13 +110,14 @@ def test_it_is_left_out_where_it_is_no_faster(monkeypatch):
 
 
 def test_float16_is_refused_on_the_cpu():
-    with pytest.raises(convswap.ConvswapError, match="only on CUDA"):
+    with pytest.raises(convswap.ConvswapError, match="float16 does not run on cpu"):
         optimised(Net(), precision="float16")
 
 
 @pytest.mark.parametrize("element", [torch.float16, torch.bfloat16])
-def test_a_librarys_half_precision_kernels_serve_a_float32_model(element):
+def test_a_librarys_half_precision_kernels_serve_a_float32_model(element, monkeypatch):
     """As on CUDA, here with the CPU's own half-precision convolution."""
+    use_cuda_on_the_host(monkeypatch)
     model, x = Net(blocks=1), images(4)
     layers = {
         n: HalfLayer(element, planar=True) for n in ("stem.0.weight", "blocks.0.second.0.weight")
@@ -133,7 +134,7 @@ def test_a_librarys_half_precision_kernels_serve_a_float32_model(element):
 def test_the_planner_can_take_onednn(precision, monkeypatch):
     monkeypatch.setattr(find("torch", "onednn narrow"), "last_resort", False)
     monkeypatch.setattr(
-        "convswap.tuning.layer.handicap", lambda c: 1e-6 if "narrow" in c.method else 1
+        "convswap.tuning.layer.Layer.handicap", lambda _, c: 1e-6 if "narrow" in c.method else 1
     )
     monkeypatch.setattr(narrow, "no_faster_when_narrow", lambda *_: set())
     model, x = Net(width=20, blocks=1), images(4)
@@ -147,7 +148,7 @@ def test_the_planner_can_take_onednn(precision, monkeypatch):
 @pytest.fixture
 def timed(monkeypatch):
     """Makes `auto` try both precisions, and find that its models take these times."""
-    monkeypatch.setattr(precision_module, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(CpuBackend, "is_fast_in", lambda *_: True)
 
     def take(*seconds):
         spreads = [Spread((each,) * 3) for each in seconds]
@@ -194,7 +195,7 @@ def test_auto_gives_bfloat16_the_layers_that_int8_would_damage(timed):
 
 @pytest.mark.parametrize("precision", ["auto", "bfloat16"])
 def test_a_form_that_loses_more_than_max_drop_is_not_returned(precision, monkeypatch):
-    monkeypatch.setattr(precision_module, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(CpuBackend, "is_fast_in", lambda *_: True)
     model, x = Net(width=16, blocks=1), images(4)
 
     def closeness(candidate):

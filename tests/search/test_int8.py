@@ -16,8 +16,8 @@ from convswap.frontend.module.wrapper import narrow_layers, plain_copy
 from convswap.recipe import Recipe
 from convswap.report.public import Report
 from convswap.runtime.runner import RegionRunner, clamping
-from convswap.search import int8 as int8_step
 from convswap.search import precision as narrow
+from convswap.search.half import IN_PYTORCH
 from convswap.support.errors import InputError, ParityError
 from tests.cases.int8_models import in_int8, int8_names
 from tests.cases.pruning import Net, convs, images, relative_error, zero_share
@@ -103,7 +103,7 @@ def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
         return {"stem.0.weight"} & {each.weight_name for each in narrow if each.spec.narrow}
 
     monkeypatch.setattr(narrow, "no_faster_when_narrow", slow)
-    monkeypatch.setattr(narrow.Preferences, "insist_on", lambda *_: False)
+    monkeypatch.setattr(Recipe, "insists_on", lambda *_: False)
     monkeypatch.setattr(narrow, "_faster", lambda *_: refuted)
     model = Net(blocks=1)
     fast = in_int8(model)
@@ -172,7 +172,7 @@ def test_regions_that_reshape(tmp_path):
 def test_tied_layers_and_python_parts():
     fast = in_int8(Unusual())
     assert [row.precision for row in fast.report.layers] == ["int8", "int8"]
-    assert fast.report.quantization.float_layers() == {int8_step.IN_PYTORCH: ["head"]}
+    assert fast.report.quantization.float_layers() == {IN_PYTORCH: ["head"]}
     assert fast.report.parity.passed
 
 
@@ -194,7 +194,7 @@ def test_parity_catches_a_wrong_int8_result(monkeypatch, fault):
     [
         (nn.Module.half, {}, "float32 weights, and this model's are float16"),
         (nn.Module.bfloat16, {}, "are bfloat16"),
-        (lambda model: model.to("meta"), {}, "only on the CPU"),
+        (lambda model: model.to("meta"), {}, "does not run on meta"),
         (nn.Module.float, {"precision": "int4"}, "unknown precision 'int4'"),
         (nn.Module.float, {"calibration": "none"}, "int8 needs images"),
         (nn.Module.float, {"compress_rate": 0.5}, "not both"),

@@ -133,12 +133,11 @@ def test_the_search_confirms_on_held_back_images(labelled):
 
 @pytest.mark.parametrize(("refusals", "least_share"), [(1, 0.92), (3, 0.8), (4, 0)])
 def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch, refusals, least_share):
-    confirm, amounts = judges.DataJudge.confirm, []
+    amounts = []
 
     def refuse_the_first(self, model, verdict):
         amounts.append(zero_share(model.model))
-        accuracy = confirm(self, model, verdict).accuracy
-        return Confirmation(accuracy, "" if amounts[refusals:] else "lost too much")
+        return Confirmation(None, "" if amounts[refusals:] else "lost too much")
 
     monkeypatch.setattr(judges.DataJudge, "confirm", refuse_the_first)
     model, x, labels = centred_net()

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from convswap.support.files import atomic_path, write_text
 
 KILLED = """
@@ -21,10 +19,10 @@ def names(folder):
     return {path.name for path in folder.iterdir()}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there, only age tells")
-def test_the_next_write_deletes_what_a_killed_one_left(tmp_path):
+def test_a_later_write_deletes_what_a_killed_one_left(tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "model.bin"]).returncode == 9
-    assert len(names(tmp_path)) == 1
+    (left,) = names(tmp_path)
+    os.utime(tmp_path / left, (0, 0))
     write_text(tmp_path / "report.json", "{}")
     assert names(tmp_path) == {"report.json"}
 
@@ -36,10 +34,10 @@ def test_a_write_in_progress_is_left_alone(tmp_path):
     assert (tmp_path / "first").read_text() == "slow"
 
 
-def test_another_machines_file_goes_only_once_it_is_old(tmp_path):
-    recent = {".partial-0123456789ab-00000000.bin", ".partial-0123456789ab.bin"}
+def test_a_partial_file_goes_only_once_it_is_old(tmp_path):
+    recent = {".partial-0123456789ab.bin"}
     users = {".partial-results.csv", ".partial-0123456789ab.bin.backup"}
-    abandoned = {".partial-ba9876543210-00000000", ".partial-ba9876543210.bin"}
+    abandoned = {".partial-ba9876543210", ".partial-ba9876543210.bin"}
     for name in recent | users | abandoned:
         (tmp_path / name).touch()
     for name in users | abandoned:

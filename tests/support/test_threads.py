@@ -24,7 +24,7 @@ def imitate_container(process, membership, root, system, files):
 def container(tmp_path, monkeypatch):
     def forget():
         threads.quota_threads.cache_clear()
-        threads._warn_once.cache_clear()
+        threads.warn_once.cache_clear()
 
     def enter(membership, root, system, files):
         imitate_container(tmp_path, membership, root, system, files)
@@ -64,7 +64,7 @@ def test_too_many_threads_are_named_once_and_in_the_report(container, set_thread
         convswap.save(fast, tmp_path / "model")
         convswap.load(tmp_path / "model")
     assert len(caught) == 1 and "OMP_NUM_THREADS=1" in fast.report.warnings[0]
-    threads._warn_once.cache_clear()
+    threads.warn_once.cache_clear()
     with pytest.warns(UserWarning, match="CPU quota"):
         convswap.load(tmp_path / "model")
 

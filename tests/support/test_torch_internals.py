@@ -1,7 +1,5 @@
 """Each private name of torch still means what convswap takes it to mean."""
 
-import ctypes
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,7 +90,6 @@ def test_trees_operators_and_the_library():
     assert internals.is_registered_operator(torch.ops.aten.relu)
     assert internals.is_registered_operator(torch.ops.aten.relu.default)
     assert not internals.is_registered_operator(torch.relu)
-    assert ctypes.CDLL(internals.extension_path()).PyInit__C
 
 
 def test_convolutions():
@@ -101,9 +98,3 @@ def test_convolutions():
     flags = (False, False, True, False)
     y = internals.convolution_with_flags(x, weight, None, one, one, one, False, (0, 0), 1, *flags)
     torch.testing.assert_close(y, expected)
-    if torch.backends.mkldnn.is_available():
-        assert not internals.onednn_supports(torch.float64)
-        assert {type(internals.onednn_supports(t)) for t in (torch.half, torch.bfloat16)} == {bool}
-        packed = internals.onednn_reorder_weight(weight, one, one, one, 1, x.shape)
-        y = internals.onednn_convolution()(x, packed, None, one, one, one, 1, "relu", [], "")
-        torch.testing.assert_close(y, expected.relu(), atol=1e-4, rtol=0)

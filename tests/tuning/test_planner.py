@@ -1,11 +1,15 @@
+import operator
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 import torch
 
+from convswap.backends.base import Timer
+from convswap.backends.cpu.backend import CpuBackend, cpu_backend
 from convswap.backends.cpu.codegen import compiler, workers
 from convswap.backends.cpu.codegen.builder import Builder
 from convswap.backends.cpu.codegen.target import host_target, named_target
@@ -18,7 +22,6 @@ from convswap.support.errors import InputError, ParityError
 from convswap.support.timer import Spread, time_interleaved
 from convswap.support.tolerance import scaled_error
 from convswap.tuning import layer, search, trials
-from convswap.tuning import timing as race
 from convswap.tuning.planner import Kind, RegionCall, cheapest_path, plan_regions
 from convswap.tuning.rules import load_rules
 from tests.cases.implementations import find
@@ -83,9 +86,7 @@ def test_a_remembered_choice_is_still_verified(monkeypatch):
 
 def test_timings_are_reused_until_something_changes(monkeypatch, set_threads):
     timed = []
-    monkeypatch.setattr(
-        layer, "Contest", lambda *a, **k: timed.append(1) or trials.Contest(*a, **k)
-    )
+    monkeypatch.setattr(layer, "Tuner", lambda *a, **k: timed.append(1) or trials.Tuner(*a, **k))
     region = one_conv()
     set_threads(2)
     assert plan(region) == plan(region)
@@ -156,24 +157,24 @@ def test_a_layout_change_must_pay_for_itself(conversion, middle):
         [(0.5, in_torch), (1.0, native)],
         [(1.0, native)],
     ]
-    path = cheapest_path(contenders, [conversion] * 4, Kind.NCHW)
+    path = cheapest_path(contenders, [conversion] * 4, Kind.NCHW, cpu_backend())
     assert [choice.implementation for choice in path] == ["shift", middle, "shift"]
 
 
 def test_the_timer_interleaves_and_discards_the_warm_up():
     order = []
     calls = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
-    spreads = time_interleaved(calls, budget=0, min_rounds=3, self_timed="ab")
+    spreads = time_interleaved(calls, budget=0, min_rounds=3, clock=operator.call)
     assert "".join(order) == "ab" + "ba" + "ab" + "ba"
     assert spreads["a"].samples == (4, 5, 8)
     assert Spread((1.0, 2.0)).speedup_over(Spread((3.0, 6.0))).median == 3
 
 
 def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
-    def seconds(race, budget):
-        return dict.fromkeys(race._calls, race._tensors[0][0][0].numel() * 1e-9)
+    def seconds(stopwatch, budget):
+        return dict.fromkeys(stopwatch._timers, stopwatch._timers[0].tensors[0][0].numel() * 1e-9)
 
-    monkeypatch.setattr(trials.Race, "run", seconds)
+    monkeypatch.setattr(trials.Stopwatch, "run", seconds)
     monkeypatch.setattr(search, "_FURTHER_TILINGS", 2)
     settings = layer.TuningSettings(load_rules(), "shift")
     op = conv((0,), 16, 16)
@@ -191,29 +192,29 @@ def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
 
 @pytest.mark.parametrize(("leader_again", "expected"), [(5.0, 4.8), (2.0, 12.0), (400.0, 4.0)])
 def test_a_later_heat_follows_drift_but_not_a_stall(leader_again, expected, monkeypatch):
-    showings = iter([{0: 4.0}, {0: 6.0, 1: leader_again}])
-    monkeypatch.setattr(trials.Race, "run", lambda race, budget: next(showings))
+    timings = iter([{0: 4.0}, {0: 6.0, 1: leader_again}])
+    monkeypatch.setattr(trials.Stopwatch, "run", lambda stopwatch, budget: next(timings))
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
-    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}})
-    with CompilerPool(1) as pool:
+    tuner = trials.Tuner(spec, op.weights, 0.5, {"shift": {}})
+    with cpu_backend().compiler() as pool:
         for _ in range(2):
-            contest.enter(contest.untried[:1], pool)
-            contest.judge()
-    assert [trial.seconds for trial in contest.trials] == pytest.approx([4.0, expected])
+            tuner.enter(tuner.untried[:1], pool)
+            tuner.judge()
+    assert [trial.seconds for trial in tuner.trials] == pytest.approx([4.0, expected])
 
 
 def test_a_stalled_first_showing_is_repeated(monkeypatch):
-    showings = iter([(9.0, 3.0, 8.0), (1.0, 1.1, 1.2)])
-    monkeypatch.setattr(trials.Race, "_time", lambda *_: {0: Spread(next(showings))})
+    timings = iter([(9.0, 3.0, 8.0), (1.0, 1.1, 1.2)])
+    monkeypatch.setattr(trials.Stopwatch, "_time", lambda *_: {0: Spread(next(timings))})
     monkeypatch.setattr("convswap.tuning.timing.seconds_kept_waiting", lambda: 0.0)
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
-    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}})
-    with CompilerPool(1) as pool:
-        contest.enter(contest.untried[:1], pool)
-        contest.judge()
-    assert [trial.seconds for trial in contest.trials] == [1.1]
+    tuner = trials.Tuner(spec, op.weights, 0.5, {"shift": {}})
+    with cpu_backend().compiler() as pool:
+        tuner.enter(tuner.untried[:1], pool)
+        tuner.judge()
+    assert [trial.seconds for trial in tuner.trials] == [1.1]
 
 
 def distinct_sources(count):
@@ -227,7 +228,7 @@ def distinct_sources(count):
 def test_a_worker_process_fills_the_cache(name):
     target = named_target(name) if name else host_target()
     sources = list(distinct_sources(6))
-    with CompilerPool(2) as pool:
+    with closing(CompilerPool(2)) as pool:
         for source in sources:
             pool.submit(source, target)
         ((process, feeder),) = pool._workers
@@ -244,23 +245,21 @@ def test_workers_that_cannot_work_cost_only_time(python, monkeypatch):
     else:
         monkeypatch.setattr(workers, "__name__", "no_such_module")
     sources = list(distinct_sources(6))
-    with CompilerPool(2) as pool:
+    with closing(CompilerPool(2)) as pool:
         for source in sources:
             pool.submit(source, host_target())
         pool.finish()
     assert all(compiler.is_compiled(source, host_target()) for source in sources)
 
 
-def test_no_run_meets_vector_units_that_an_eviction_has_let_go_cold(monkeypatch):
-    events, ballast = [], torch.ones(1)
-    monkeypatch.setattr(race, "ballast", lambda _: events.append("evict") or ballast)
-    monkeypatch.setattr(race, "_warm_up", lambda _: lambda: events.append("warm up"))
-    monkeypatch.setattr(race, "native_seconds", lambda *_: events.append("run") or 1.0)
+def test_the_caches_are_prepared_before_every_run(monkeypatch):
+    events, timer = [], Timer(lambda: events.append("run") or 1.0, [])
+    monkeypatch.setattr(CpuBackend, "prepare_caches", lambda _, size, timer: events.append(size))
+    monkeypatch.setattr(CpuBackend, "timer", lambda *_: timer)
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
-    contest = trials.Contest(spec, op.weights, 0.5, {"shift": {}}, evict_bytes=4)
-    with CompilerPool(1) as pool:
-        contest.enter(contest.untried[:2], pool)
-        contest.judge()
-    assert {before for before, event in pairwise(events) if event == "run"} == {"warm up"}
-    assert "evict" in events
+    tuner = trials.Tuner(spec, op.weights, 0.5, {"shift": {}}, evict_bytes=4)
+    with cpu_backend().compiler() as pool:
+        tuner.enter(tuner.untried[:2], pool)
+        tuner.judge()
+    assert {before for before, event in pairwise(events) if event == "run"} == {0, 4}

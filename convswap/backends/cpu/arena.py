@@ -15,7 +15,7 @@ from convswap.backends.cpu.program import Arena, Place
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.types import ValueType
 
-_MOST_IMAGES_PER_PASS = 64
+_LARGEST_MICRO_BATCH = 64
 
 
 def zone_of(type_: ValueType) -> Hashable:
@@ -92,7 +92,7 @@ def images_in_cache(flow: Dataflow, target: Target) -> int:
     else:
         peak = max(list(_working_bytes(flow).values())[len(opening(flow, target)) :])
     fitting = target.l3_bytes // 2 // peak
-    return min(2 ** max(fitting.bit_length() - 1, 0), _MOST_IMAGES_PER_PASS)
+    return min(2 ** max(fitting.bit_length() - 1, 0), _LARGEST_MICRO_BATCH)
 
 
 _OPENING = "opening"  # a zone

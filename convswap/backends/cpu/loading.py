@@ -69,8 +69,8 @@ class LoadedProgram:
     def __call__(
         self,
         inputs: Sequence[Tensor],
-        images_per_pass: int = 0,
-        pass_per_thread: bool = False,
+        micro_batch: int = 0,
+        per_thread: bool = False,
         counters: array | None = None,
     ) -> list[Tensor]:
         """Each image's clipping is added to its place in `counters`."""
@@ -80,7 +80,7 @@ class LoadedProgram:
         outputs = self.new_outputs(batch)
         tensors = [(x.resolve_neg() if x.is_neg() else x).contiguous() for x in inputs] + outputs
         address = 0 if counters is None else counters.buffer_info()[0]
-        self._launch(tensors, batch, images_per_pass, pass_per_thread, counters=address)
+        self._launch(tensors, batch, micro_batch, per_thread, counters=address)
         return outputs
 
     def memory(self) -> dict[int, int]:
@@ -93,14 +93,14 @@ class LoadedProgram:
         return [new_output((batch, *shape), element) for shape, element in self._outputs]
 
     def profile(
-        self, tensors: Sequence[Tensor], images_per_pass: int = 0, pass_per_thread: bool = False
+        self, tensors: Sequence[Tensor], micro_batch: int = 0, per_thread: bool = False
     ) -> list[float]:
         """Each kernel call's seconds, on contiguous inputs and then the caller's own outputs."""
         batch = self._check(tensors, self._inputs + self._outputs)
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise InputError("generated kernels need contiguous buffers")
         ticks = np.zeros(len(self._table), np.int64)
-        self._launch(tensors, batch, images_per_pass, pass_per_thread, ticks.ctypes.data)
+        self._launch(tensors, batch, micro_batch, per_thread, ticks.ctypes.data)
         # Arm's counter may run at only 24 MHz, and a small kernel can end within one tick.
         return (ticks.clip(min=1) * seconds_per_tick()).tolist()
 
@@ -108,27 +108,27 @@ class LoadedProgram:
         self,
         tensors: Sequence[Tensor],
         batch: int,
-        images_per_pass: int,
-        pass_per_thread: bool,
+        micro_batch: int,
+        per_thread: bool,
         ticks: int = 0,
         counters: int = 0,
     ) -> None:
         if batch == 0:
             return
         threads = usable_threads()
-        pass_per_thread = pass_per_thread and batch >= threads
-        most = batch // threads if pass_per_thread else batch
-        images_per_pass = min(images_per_pass, most) if images_per_pass > 0 else most
-        arena_size = self._arena.size * images_per_pass
-        arenas_size = round_up(arena_size * (threads if pass_per_thread else 1), CACHE_LINE)
+        per_thread = per_thread and batch >= threads
+        most = batch // threads if per_thread else batch
+        micro_batch = min(micro_batch, most) if micro_batch > 0 else most
+        arena_size = self._arena.size * micro_batch
+        arenas_size = round_up(arena_size * (threads if per_thread else 1), CACHE_LINE)
         workspace = _take_workspace(arenas_size + threads * self._scratch_bytes)
         call = array("q", bytes(8 * Call.TENSORS))
         call[Call.KERNEL_CALLS], call[Call.KERNEL_CALL_COUNT] = (
             self._table_address,
             len(self._table),
         )
-        call[Call.BATCH], call[Call.IMAGES_PER_PASS] = batch, images_per_pass
-        call[Call.PASS_PER_THREAD], call[Call.YIELD] = pass_per_thread, yield_address()
+        call[Call.BATCH], call[Call.MICRO_BATCH] = batch, micro_batch
+        call[Call.PER_THREAD], call[Call.YIELD] = per_thread, yield_address()
         call[Call.ARENA], call[Call.ARENA_SIZE] = workspace[1], arena_size
         call[Call.SCRATCH] = workspace[1] + arenas_size
         call[Call.SCRATCH_SIZE] = self._scratch_bytes

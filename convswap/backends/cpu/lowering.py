@@ -39,18 +39,18 @@ class ProgramStage(Stage):
 
     native: ClassVar[bool] = True
 
-    def passes(self, schedule: Schedule) -> tuple[int, bool]:
+    def batching(self, schedule: Schedule) -> tuple[int, bool]:
         if not self.micro_batch:
             return 0, False
         return schedule.micro_batch or self.micro_batch, schedule.per_thread
 
     def run(self, inputs: list[Tensor], schedule: Schedule, counters: array | None) -> list[Tensor]:
-        return self.work(inputs, *self.passes(schedule), counters)
+        return self.work(inputs, *self.batching(schedule), counters)
 
     def profile(self, inputs: list[Tensor], schedule: Schedule) -> tuple[list[Tensor], list[float]]:
         results = self.work.new_outputs(len(inputs[0]))
         tensors = [x.contiguous() for x in inputs] + results
-        return results, self.work.profile(tensors, *self.passes(schedule))
+        return results, self.work.profile(tensors, *self.batching(schedule))
 
     def memory(self) -> dict[int, int]:
         return self.work.memory()

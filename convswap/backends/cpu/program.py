@@ -39,7 +39,7 @@ class KernelCall:
 
 @dataclass(frozen=True)
 class Arena:
-    """For each image of a pass. Its opening part is for values that only the opening calls use."""
+    """Bytes for each image. The opening part is for values that only the opening calls use."""
 
     size: int = 0
     opening_size: int = 0

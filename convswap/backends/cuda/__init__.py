@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs. Only `triton_kernels` imports Triton, when a kernel is built."""
+"""The back end for NVIDIA GPUs. Only `_triton` imports Triton, when a kernel is built."""

@@ -40,7 +40,7 @@ class TritonShift(Implementation):
         return [{"layout": "channels_last", "pixels": m, "outputs": n} for m, n in blocks]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
-        from convswap.backends.cuda.triton_kernels import shift_conv
+        from convswap.backends.cuda._triton import shift_conv
 
         pixel_block = launch.block_size(tiling, "pixels", _SIZES)
         output_block = launch.block_size(tiling, "outputs", _SIZES)
@@ -130,7 +130,7 @@ class TritonEllr(Implementation):
         return [{"layout": "nchw", "rows": rows, "pixels": strip} for rows, strip in blocks]
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
-        from convswap.backends.cuda.triton_kernels import ellr_conv
+        from convswap.backends.cuda._triton import ellr_conv
 
         rows = launch.block_size(tiling, "rows", _ROWS)
         strip = launch.block_size(tiling, "pixels", _PIXELS)

@@ -145,7 +145,7 @@ def fused_epilogue(
     spec: ConvSpec, bias: Tensor | None, device: torch.device, layout: torch.memory_format
 ) -> Callable[[Tensor, Tensor | None], Tensor]:
     """A function of the unbiased output, which it may overwrite, and the residual."""
-    from convswap.backends.cuda.triton_kernels import epilogue
+    from convswap.backends.cuda._triton import epilogue
 
     biases = float_bias(spec, bias, device)
     plane = 1 if layout == torch.channels_last else math.prod(spec.out_size)

@@ -63,7 +63,7 @@ def _routine(
 
 
 def _pool(op: Pool, image: ImageShape, device: torch.device) -> Routine:
-    from convswap.backends.cuda.triton_kernels import pool
+    from convswap.backends.cuda._triton import pool
 
     shares = [torch.from_numpy(op.shares(i, size)).to(device) for i, size in enumerate(image[1:])]
     window = (*op.window, *op.stride, *op.padding)
@@ -77,7 +77,7 @@ def _pool(op: Pool, image: ImageShape, device: torch.device) -> Routine:
 
 
 def _norm(op: LayerNorm | GroupNorm, image: ImageShape, device: torch.device) -> Routine:
-    from convswap.backends.cuda.triton_kernels import normalise
+    from convswap.backends.cuda._triton import normalise
 
     if isinstance(op, GroupNorm):
         groups, repeats, apart = op.groups or image[0], math.prod(image[1:]), 1

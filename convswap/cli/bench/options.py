@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from convswap.benchmarks.cells import DEFAULT_LIMIT
+from convswap.benchmarks import DEFAULT_LIMIT
 from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
 from convswap.support.errors import InputError, unknown
 from convswap.tuning.rules import implementation_names

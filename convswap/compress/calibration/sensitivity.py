@@ -179,7 +179,7 @@ class _LayerStatistics:
             gradient = as_map(gradient)
             energy = gradient.square().sum((0, 2, 3)).float()
             self._gradient_energy += energy
-            # Errors that agree across a map add up, and so do more harm than independent ones.
+            # Errors that agree across a map add up, and so do more damage than independent ones.
             self._coherent += float((gradient * error).sum((2, 3)).float().square().sum())
             self._incoherent += float(energy @ error.square().mean((0, 2, 3)).float())
 
@@ -250,7 +250,7 @@ def _removed(energy: Tensor) -> np.ndarray:
 
 
 @dataclass
-class Harm:
+class RoundingSensitivity:
     """Mean squared errors of the model's outputs, in units of their spread."""
 
     of_input: float = 0.0
@@ -259,20 +259,20 @@ class Harm:
     of_one_step: Tensor | None = None
 
 
-def measure_harm(
+def measure_rounding(
     recorded: RecordedModel,
     rounded: Mapping[str, tuple[Tensor, Quantization]],
     batches: Sequence[Batch],
     spread: OutputSpread,
     generator: torch.Generator,
-) -> tuple[dict[str, Harm], list[list[Tensor]]]:
+) -> tuple[dict[str, RoundingSensitivity], list[list[Tensor]]]:
     """Given rounded weights and their inputs' bytes by name. Also the float model's outputs."""
     model, anchor = recorded.model, torch.zeros((), requires_grad=True)
-    probes = {
-        name: _Probe(weight - model.get_parameter(name), quantization, anchor)
+    samples = {
+        name: _RoundingEffects(weight - model.get_parameter(name), quantization, anchor)
         for name, (weight, quantization) in rounded.items()
     }
-    handlers = {id(model.get_parameter(name)): each.watch for name, each in probes.items()}
+    handlers = {id(model.get_parameter(name)): each.watch for name, each in samples.items()}
     results = []
     for batch in batches:
         try:
@@ -283,14 +283,14 @@ def measure_harm(
         except RuntimeError:  # an operation that autograd refuses
             outputs = recorded.outputs(batch, handlers)
         results.append([output.detach() for output in outputs])
-    return {name: probe.harm(len(batches)) for name, probe in probes.items()}, results
+    return {name: effects.error(len(batches)) for name, effects in samples.items()}, results
 
 
-class _Probe:
+class _RoundingEffects:
     def __init__(self, error: Tensor, quantization: Quantization, anchor: Tensor) -> None:
         self._error, self._quantization, self._anchor = error, quantization, anchor
         self._effects = {"input": 0.0, "weight": 0.0}
-        self._local = Harm()
+        self._local = RoundingSensitivity()
         self._of_one_step: list[Tensor] = []
 
     def watch(self, call: LayerCall) -> Tensor:
@@ -300,7 +300,9 @@ class _Probe:
             "input": self._quantization.round(plain, call.channel_axis).sub_(plain),
             "weight": call.run(input=plain, weight=self._error, bias=None),
         }
-        self._local = Harm(_share(errors["input"], plain), _share(errors["weight"], y.detach()))
+        self._local = RoundingSensitivity(
+            _share(errors["input"], plain), _share(errors["weight"], y.detach())
+        )
         for source, value in (("input", x), ("weight", y)):
 
             def note(gradient: Tensor, source: str = source) -> None:
@@ -315,12 +317,12 @@ class _Probe:
                 value.register_hook(note)
         return y
 
-    def harm(self, batches: int) -> Harm:
+    def error(self, batches: int) -> RoundingSensitivity:
         """A layer that no gradient reaches is judged by its own relative error."""
         if not 0 < sum(self._effects.values()) < torch.inf:
             return self._local
         of_one_step = torch.stack(self._of_one_step).mean(0) if self._of_one_step else None
-        return Harm(
+        return RoundingSensitivity(
             self._effects["input"] / batches, self._effects["weight"] / batches, of_one_step
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from convswap.compress.calibration.observer import InputStatistics, Observation
 from convswap.compress.calibration.outputs import comparable
-from convswap.compress.calibration.sensitivity import Harm, measure_harm
+from convswap.compress.calibration.sensitivity import RoundingSensitivity, measure_rounding
 from convswap.compress.compressed import CompressedModel
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.ranges import Reach, with_sensitivities
@@ -25,7 +25,7 @@ from convswap.ir.quantization import Quantization, QuantizedLayer
 TOO_COARSE = "{} would change the outputs too much"
 SENSITIVE = TOO_COARSE.format("int8")
 MOST_ERROR = 0.2  # root mean square, over the spread of the outputs
-_PROBE_IMAGES = 8
+_SAMPLE_IMAGES = 8
 _ATTEMPTS, _HOPEFUL_ATTEMPTS = 7, 3
 
 
@@ -52,9 +52,9 @@ class Quantizer:
         self._exemptions = {name: reason for name, reason in weights.items() if reason}
         seen = seen or Observation(job, self._recorded, candidates(weights)).run()
         self._generator, self._spread = seen.generator, seen.spread
-        probes = job.calibration.batches_for(_PROBE_IMAGES, job.signature.batch_size)
-        loaders = job.calibration.batches[: seen.batches + probes][-probes:]
-        self.probes = [load() for load in loaders]
+        samples = job.calibration.batches_for(_SAMPLE_IMAGES, job.signature.batch_size)
+        loaders = job.calibration.batches[: seen.batches + samples][-samples:]
+        self.samples = [load() for load in loaders]
         self._expected: list[list[Tensor]] = []  # the float model's outputs on them
         self._work: dict[str, Work] = {}
         self._roundings = self._prepare(self._usable(seen))
@@ -68,29 +68,29 @@ class Quantizer:
         for name, rounding in self._roundings.items():
             if rounding.change_weight(self._weight(name)):
                 self._rounded = {key: v for key, v in self._rounded.items() if key[0] != name}
-        self._expected = [self._recorded.outputs(batch) for batch in self.probes]
+        self._expected = [self._recorded.outputs(batch) for batch in self.samples]
 
     def quantize(self, most_error: float = MOST_ERROR) -> CompressedModel:
         """`most_error` may be infinite. Further calls reuse the statistics.
 
-        The harms say which layers to give up, and the measured error says how many: where a model
+        The errors say which layers to give up, and the measured error says how many: where a model
         is steep, as attention is, gradients foretell many times the error that there is.
         """
-        harms, most_harm = self._harms, math.inf
+        errors, allowed = self._errors, math.inf
         for attempt in range(_ATTEMPTS):
             if attempt >= _HOPEFUL_ATTEMPTS:
-                most_harm = min(most_harm, most_error**2)
-            forms = choose_forms(harms, self._work, most_harm)
+                allowed = min(allowed, most_error**2)
+            forms = choose_forms(errors, self._work, allowed)
             sensitive = {name: SENSITIVE for name, run in forms.items() if run == FLOAT32}
             result = CompressedModel.rounded(
                 self._source, self._round(forms), self._exemptions | sensitive
             )
-            predicted = sum(harms[name][run] for name, run in forms.items())
+            predicted = sum(errors[name][run] for name, run in forms.items())
             measured = self._error(result.simulation())
             error = math.sqrt(predicted) if measured is None else measured
             if error <= most_error:
                 break
-            most_harm = 0.8 * predicted * (most_error / error) ** 2
+            allowed = 0.8 * predicted * (most_error / error) ** 2
         return replace(result, error=error)
 
     def quantize_all(self) -> CompressedModel:
@@ -114,19 +114,19 @@ class Quantizer:
         }
 
     @cached_property
-    def _harms(self) -> dict[str, dict[int, float]]:
+    def _errors(self) -> dict[str, dict[int, float]]:
         """Each layer's in each of its forms."""
         rounded = {
             name: (w, layer.input) for name, (w, layer) in self._round(self._fastest).items()
         }
-        measured, self._expected = measure_harm(
-            self._recorded, rounded, self.probes, self._spread, self._generator
+        measured, self._expected = measure_rounding(
+            self._recorded, rounded, self.samples, self._spread, self._generator
         )
         inputs = {name: rounding for name, (_, rounding) in rounded.items()}
         self._inputs = with_sensitivities(
-            self._recorded, inputs, measured, self.probes[0], self._spread
+            self._recorded, inputs, measured, self.samples[0], self._spread
         )
-        return {n: _by_form(self._roundings[n], harm) for n, harm in measured.items()}
+        return {n: _by_form(self._roundings[n], error) for n, error in measured.items()}
 
     def _weight(self, name: str) -> Tensor:
         return self._recorded.model.get_parameter(name)
@@ -164,13 +164,13 @@ class Quantizer:
 
     def _error(self, model: nn.Module) -> float | None:
         spread = copy.deepcopy(self._spread)
-        for batch, outputs in zip(self.probes, self._expected, strict=True):
+        for batch, outputs in zip(self.samples, self._expected, strict=True):
             spread.add(len(batch), outputs, comparable(batch.matching(model).call(model)))
         return spread.relative_error()
 
 
-def _by_form(rounding: WeightRounding, measured: Harm) -> dict[int, float]:
-    """The weights' part of the harm goes with the square of their step."""
+def _by_form(rounding: WeightRounding, measured: RoundingSensitivity) -> dict[int, float]:
+    """The weights' part of the error goes with the square of their step."""
     first = rounding.steps[rounding.runs[0]]
     return {
         run: measured.of_input + measured.of_weight * float((step / first).square().mean())
@@ -205,21 +205,21 @@ class Work:
 
 
 def choose_forms(
-    harms: Mapping[str, Mapping[int, float]], work: Mapping[str, Work], most_harm: float
+    errors: Mapping[str, Mapping[int, float]], work: Mapping[str, Work], allowed: float
 ) -> dict[str, int]:
-    """The fastest choice within `most_harm`, given each layer's harm in each of its forms."""
+    """The fastest choice within `allowed`, given each layer's error in each of its forms."""
     total = sum(each.time(UNBOUNDED) for each in work.values())
 
     def cost(name: str, form: int, price: float) -> float:
-        return harms[name][form] + price * work[name].time(form) / total
+        return errors[name][form] + price * work[name].time(form) / total
 
     def best(name: str, price: float) -> int:
-        runs = (form for form in harms[name] if form != FLOAT32)
+        runs = (form for form in errors[name] if form != FLOAT32)
         run = min(runs, key=lambda run: cost(name, run, min(price, _RUN_PRICE)))
         return min(run, FLOAT32, key=lambda form: cost(name, form, price))
 
     def fits(price: float) -> bool:
-        return sum(harms[name][best(name, price)] for name in harms) <= most_harm
+        return sum(errors[name][best(name, price)] for name in errors) <= allowed
 
     price = _PRICES[bisect.bisect_left(_PRICES, True, hi=len(_PRICES) - 1, key=fits)]
-    return {name: best(name, price) for name in harms}
+    return {name: best(name, price) for name in errors}

@@ -18,7 +18,7 @@ from torch import Tensor
 from convswap.compress.calibration.layer_calls import LayerCall
 from convswap.compress.calibration.outputs import OutputSpread
 from convswap.compress.calibration.recorded import RecordedModel
-from convswap.compress.calibration.sensitivity import Harm
+from convswap.compress.calibration.sensitivity import RoundingSensitivity
 from convswap.compress.data.batches import Batch
 from convswap.compress.quantize.rounding import WeightRounding, coarse
 from convswap.ir.quantization import LARGEST_BYTE, Quantization
@@ -31,7 +31,7 @@ _TOLERATED = 1.1  # times the least error, in return for wider ranges
 # A channel may have been silent by chance, so it counts for at least these shares of a typical one.
 _LEAST_RANGE, _LEAST_ENERGY = 0.25, 0.1
 _SMALLEST_RANGE = 2.0**-40  # keeps a gain times a step far from overflow and from denormals
-_COHERENCE = 2.0  # a weight's error repeats across the map, and so does more harm than an input's
+_COHERENCE = 2.0  # a weight's error repeats across the map, and so costs more than an input's
 _WIDENINGS = torch.logspace(-4, 4, 33, base=2, dtype=torch.float64)
 
 
@@ -107,19 +107,19 @@ _MOST_OVERSTATEMENT = 6.0
 def with_sensitivities(
     recorded: RecordedModel,
     inputs: Mapping[str, Quantization],
-    harms: Mapping[str, Harm],
+    errors: Mapping[str, RoundingSensitivity],
     batch: Batch,
     spread: OutputSpread,
 ) -> dict[str, Quantization]:
-    """`inputs` and `harms` are by the name of each layer's weight."""
+    """`inputs` and `errors` are by the name of each layer's weight."""
     outputs = recorded.outputs(batch)
     positions = max(map(_positions, outputs), default=1)
     most_clipping = min((_MOST_LOCAL_ERROR / _MOST_ERROR) ** 2 / positions, 1.0)
 
     def scaled(factor: float) -> dict[str, Quantization]:
         result = dict(inputs)
-        for name, harm in harms.items():
-            if (squares := harm.of_one_step) is not None:
+        for name, error in errors.items():
+            if (squares := error.of_one_step) is not None:
                 sensitivity = squares.clamp_min(_LEAST_SHARE * squares.mean()) * factor
                 result[name] = replace(
                     inputs[name], sensitivity=sensitivity.float(), most_clipping=most_clipping

@@ -83,7 +83,7 @@ def _lowered(
     for stage in stages_of(flow, routines, target, all_generated=True):
         assert isinstance(stage, ProgramStage)
         launches.append(
-            Launch(stage.work, (*stage.inputs, *stage.outputs), *stage.passes(plan.schedule))
+            Launch(stage.work, (*stage.inputs, *stage.outputs), *stage.batching(plan.schedule))
         )
     return flow, launches
 

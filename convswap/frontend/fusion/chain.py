@@ -23,7 +23,7 @@ from convswap.frontend.fusion.patterns import (
     shape,
     spelling,
 )
-from convswap.ir.activations import IDENTITY, Activation, activation_spelt
+from convswap.ir.activations import IDENTITY, Activation, activation_called
 from convswap.ir.filters import Phases
 from convswap.ir.ops.base import Operation, ScaleAndShift, Weights
 from convswap.ir.region import Formula, Sized
@@ -170,7 +170,7 @@ class NodeChain:
         user = self._follower(last) if self._around.epilogues else None
         if user is None or user.args[:1] != (last,) or not patterns.is_map(last, user, self._flow):
             return IDENTITY
-        activation = activation_spelt(spelling(user), user.args[1:], user.kwargs)
+        activation = activation_called(spelling(user), user.args[1:], user.kwargs)
         if activation is None or not activation.fuses:
             return IDENTITY
         self.nodes.append(user)

@@ -32,7 +32,7 @@ class Fusion:
         kept = {node.name for node in overlapping_views(trace.graph())}
         while True:
             self.graph = trace.graph()
-            respell_products(self.graph)
+            canonicalise_products(self.graph)
             origins = respell(self.graph, kept, device, self.left) if epilogues else {}
             self.flow = Flow(self.graph)
             around = Surroundings(self.flow, module, trace.path, device, epilogues, left=self.left)
@@ -66,14 +66,14 @@ def _measuring_their_own(operations: list[Fused]) -> list[Fused]:
 def _match(node: fx.Node, asked: list[type[Operation]], around: Surroundings) -> Fused | None:
     name = spelling(node)
     for operator in asked:
-        if name in operator.spellings:
+        if name in operator.names:
             chain = NodeChain(node, around)
             if operation := operator.match(chain):
                 return Fused(chain.nodes, chain.sources, operation)
     return None
 
 
-def respell_products(graph: fx.Graph) -> None:
+def canonicalise_products(graph: fx.Graph) -> None:
     flow = Flow(graph)
     for node in list(graph.nodes):
         if operation_of(node) == "mul" and len(node.args) == 2 and not writes(node):

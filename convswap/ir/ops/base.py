@@ -100,7 +100,7 @@ class Operation(ABC):
     inputs: tuple[int, ...]
 
     # The names of the nodes that `match` is asked about.
-    spellings: ClassVar[Collection[str]] = ()
+    names: ClassVar[Collection[str]] = ()
     # Matched before all others, as it takes in the node before it.
     matches_first: ClassVar[bool] = False
 

@@ -44,7 +44,7 @@ class Conv(Operation):
     origin: str = "conv2d"  # the function that the model calls
     phases: Phases | None = None  # how a transposed convolution's weight gave these filters
 
-    spellings = ("conv2d",)
+    names = ("conv2d",)
     matches_first = True
     # False for layers that only run as a convolution: `force` and pins pass them by.
     convolves: ClassVar[bool] = True
@@ -166,7 +166,7 @@ class Conv(Operation):
 class Linear(Conv):
     """On one vector for each image, as in a classifier's head."""
 
-    spellings = ("map_linear",)
+    names = ("map_linear",)
     convolves = founds_region = False
 
     @classmethod
@@ -197,7 +197,7 @@ class Linear(Conv):
 class PixelLinear(Conv):
     """On each pixel or token. Far from any convolution, tokens are better left as they lie."""
 
-    spellings = ("map_pixel_linear",)
+    names = ("map_pixel_linear",)
     founds_region = False
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.ir.activations import ACTIVATION_SPELLINGS, IDENTITY, Activation, activation_spelt
+from convswap.ir.activations import ACTIVATION_NAMES, IDENTITY, Activation, activation_called
 from convswap.ir.ops.base import Chain, Example, Operation, ScaleAndShift
 from convswap.ir.spec import Shape
 from convswap.ir.types import ImageShape
@@ -40,7 +40,7 @@ class Combine(Operation):
     # In place of a second input, shaped as one image. An anchor grid is one for each size.
     constant: Tensor | None = field(default=None, compare=False, repr=False)
 
-    spellings = tuple(ARITHMETIC)
+    names = tuple(ARITHMETIC)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -115,7 +115,7 @@ class Pointwise(Operation):
     activation: Activation = IDENTITY
     affine: ScaleAndShift | None = field(default=None, compare=False, repr=False)
 
-    spellings = ACTIVATION_SPELLINGS | {
+    names = ACTIVATION_NAMES | {
         "batch_norm",
         "add",
         "sub",
@@ -133,7 +133,7 @@ class Pointwise(Operation):
             return cls(chain.read(source), chain.take_activation(), constants)
         if chain.name == "clone" and chain.unary() is not None:
             return cls(chain.read(chain.args[0]))
-        activation = activation_spelt(chain.name, chain.args[1:], chain.kwargs)
+        activation = activation_called(chain.name, chain.args[1:], chain.kwargs)
         if activation and chain.args and chain.is_map(chain.args[0]):
             return cls(chain.read(chain.args[0]), activation)
         return None

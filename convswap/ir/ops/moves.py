@@ -49,7 +49,7 @@ def is_one_run(axes: Iterable[Axis]) -> bool:
 
 @dataclass(frozen=True)
 class Concat(Operation):
-    spellings = ("cat",)
+    names = ("cat",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -138,7 +138,7 @@ class Gather(Operation):
 class Join(Operation):
     axis: int
 
-    spellings = ("map_join",)
+    names = ("map_join",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -170,7 +170,7 @@ class Rearrange(Operation):
     split: tuple[int, ...] = (-1,)
     order: tuple[int, ...] = (0,)
 
-    spellings = ("map_rearrange",)
+    names = ("map_rearrange",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -245,7 +245,7 @@ class Slice(Operation):
     rows: Bounds = WHOLE
     columns: Bounds = WHOLE
 
-    spellings = ("map_slice",)
+    names = ("map_slice",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

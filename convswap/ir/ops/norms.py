@@ -33,7 +33,7 @@ class LayerNorm(Operation):
     gains: Gains = field(compare=False, repr=False)
     activation: Activation = IDENTITY
 
-    spellings = ("map_layer_norm",)
+    names = ("map_layer_norm",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -86,7 +86,7 @@ class GroupNorm(Operation):
     eps: float = 1e-5
     activation: Activation = IDENTITY
 
-    spellings = ("group_norm", "instance_norm")
+    names = ("group_norm", "instance_norm")
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -134,7 +134,7 @@ class Softmax(Operation):
     axis: int
     log: bool = False
 
-    spellings = ("map_softmax",)
+    names = ("map_softmax",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

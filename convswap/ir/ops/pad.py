@@ -18,7 +18,7 @@ class Pad(Operation):
     mode: str = "constant"
     value: float = 0.0
 
-    spellings = ("pad",)
+    names = ("pad",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

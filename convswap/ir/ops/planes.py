@@ -24,7 +24,7 @@ class PixelShuffle(Operation):
     block: Pair
     crop: Padding = (0, 0, 0, 0)
 
-    spellings = ("map_pixel_shuffle",)
+    names = ("map_pixel_shuffle",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -80,7 +80,7 @@ class Restack(Operation):
     padding: int = 0
     dilation: int = 1
 
-    spellings = ("map_restack",)
+    names = ("map_restack",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

@@ -31,7 +31,7 @@ class Pool(Operation):
     ceil_mode: bool = False
     count_include_pad: bool = True
 
-    spellings = ("max_pool2d", "avg_pool2d")
+    names = ("max_pool2d", "avg_pool2d")
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -106,7 +106,7 @@ class Reduce(Operation):
     kind: str = "mean"
     axes: tuple[int, ...] = (2, 3)
 
-    spellings = ("map_reduce",)
+    names = ("map_reduce",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:

@@ -36,7 +36,7 @@ class Resize(Operation):
     recompute_scale: bool | None = None
     antialias: bool = False
 
-    spellings = ("interpolate", "adaptive_avg_pool2d")
+    names = ("interpolate", "adaptive_avg_pool2d")
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -46,10 +46,10 @@ class Resize(Operation):
             given = {"size": given["output_size"], "scale": None, "mode": "area"}
         if given is None:
             return None
-        return chain.sized(chain.read(chain.args[0]), cls._as_spelt, *given.values())
+        return chain.sized(chain.read(chain.args[0]), cls._as_called, *given.values())
 
     @classmethod
-    def _as_spelt(cls, inputs: tuple[int, ...], size: Any, scale: Any, *rest: Any) -> Resize:
+    def _as_called(cls, inputs: tuple[int, ...], size: Any, scale: Any, *rest: Any) -> Resize:
         if size is not None:
             if pair(size) is None:
                 raise InputError(f"cannot resize to {size}")

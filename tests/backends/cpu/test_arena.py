@@ -10,6 +10,7 @@ from convswap.ir.ops.pool import Pool
 from convswap.ir.region import Region
 from convswap.ir.types import ValueType
 from convswap.runtime import runner
+from tests.cases.implementations import use_target
 from tests.cases.regions import assert_right, bottleneck, conv, plan_with
 
 
@@ -49,7 +50,7 @@ def test_the_opening_goes_image_by_image(threads, per_thread, monkeypatch, set_t
     )
     set_threads(threads)
     region, target = Region(1, operations, (4, 7)), replace(host_target(), l2_bytes=16000)
-    monkeypatch.setattr(runner, "host_target", lambda: target)
+    use_target(monkeypatch, target)
     shape = (4, 4, 16, 16)
     assert opening(Dataflow.of(region, region.shapes([shape])), target) == {1, 2, 3, 4, 5}
     plan = plan_with(region, shape, micro_batch=3, per_thread=per_thread)

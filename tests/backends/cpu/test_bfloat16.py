@@ -21,6 +21,7 @@ from convswap.support.tolerance import scaled_error
 from tests.cases.convs import CASES, drawn_specs, exact, padded
 from tests.cases.implementations import build_routine
 from tests.cases.narrow import bfloat16_layer
+from tests.cases.operations import kernel_of
 
 KINDS = [kind for kind in IMPLEMENTATIONS if kind.operands == ("bfloat16",)]
 HOST = replace(host_target(), l1_bytes=4096, l2_bytes=32768)
@@ -79,9 +80,7 @@ def test_any_nan_survives_conversion_and_pooling(channels):
     x.view(torch.int32)[0, 0, 0, 0], x.view(torch.int32)[1, -1, 5, 5] = -1, 2**31 - 1
     stored = ValueType.by_pixel(x.shape[1:], torch.bfloat16)
     packed = replace(stored, pitch=4) if channels <= 4 else stored
-    converted = NativeRoutine(Convert((0,)).packed.kernel([ValueType(x.shape[1:])], packed, HOST))(
-        x
-    )
+    converted = NativeRoutine(kernel_of(Convert((0,)), [ValueType(x.shape[1:])], packed, HOST))(x)
     torch.testing.assert_close(converted, x, rtol=2**-8, atol=0, equal_nan=True)
     pool, pooled = (
         Pool((0,), "max", (2, 2), (2, 2), (0, 0)),
@@ -89,5 +88,5 @@ def test_any_nan_survives_conversion_and_pooling(channels):
     )
     negative = stored.encode(converted)
     negative.view(torch.int16)[0, 0, 0, 0] = -64  # the NaN that x86 makes
-    (result,) = NativeRoutine(pool.kernel([stored], pooled, HOST)).program([negative])
+    (result,) = NativeRoutine(kernel_of(pool, [stored], pooled, HOST)).program([negative])
     torch.testing.assert_close(pooled.decode(result), pool(converted), equal_nan=True)

@@ -52,7 +52,7 @@ def test_a_large_mean_does_not_upset_a_group_norm():
     norm, x = GroupNorm((0,), 4, lambda: (None, None)), torch.randn(1, 32, 40, 50) + 1000
     x[:, :, 0, 0] -= 50
     type_ = by_pixel((32, 40, 50), torch.float32)
-    actual = NativeRoutine(norm.kernel([type_], type_, host_target()))(x)
+    actual = NativeRoutine(kernel_of(norm, [type_], type_, host_target()))(x)
     assert scaled_error(actual, norm(x.double()).float()) < 1e-5
 
 

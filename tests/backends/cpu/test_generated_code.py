@@ -44,7 +44,7 @@ def test_each_target_compiles_to_its_own_instructions(name):
         if implementation.operands == ("float",):
             weight, bias, _ = random_layer(spec)
             step = implementation.build(spec, weight, bias, implementation.tilings(spec, 0.5)[0])
-            text = assembly(step.packed.kernel.source, target)
+            text = assembly(step.kernel.source, target)
             assert re.search(wanted, text)
             assert unwanted is None or unwanted not in text
             # Constants can be loaded any distance from the code.
@@ -101,13 +101,13 @@ def test_one_image_is_shared_evenly_among_many_threads(name, method, spec, threa
 
 
 def _written_by(step, x, thread, threads):
-    output = np.full(np.prod(step.packed.kernel.output.shape), np.nan, np.float32)
+    output = np.full(np.prod(step.kernel.output.shape), np.nan, np.float32)
     constants = [np.ascontiguousarray(each) for each in step.constants]
     tensors = np.array([x.data_ptr(), 0, output.ctypes.data, 0], np.int64)
     addresses = np.array([each.ctypes.data for each in constants], np.int64)
     scratch, code = (
-        np.zeros(step.packed.kernel.scratch_bytes, np.uint8),
-        step.packed.kernel.compile(),
+        np.zeros(step.kernel.scratch_bytes, np.uint8),
+        step.kernel.compile(),
     )
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(code.address)
     kernel(tensors.ctypes.data, addresses.ctypes.data, 1, thread, threads, scratch.ctypes.data)

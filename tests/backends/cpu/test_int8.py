@@ -138,9 +138,7 @@ def test_only_zen_multiplies_weights_straight_from_memory(cpu, from_memory):
     implementation = Int8Shift(replace(named_target("avx512-vnni"), cpu=cpu))
     layer = int8_layer(ConvSpec(1, 64, 64, (14, 14), (1, 1)), torch.uint8)
     tiling = implementation.tilings(layer[0], 1.0)[0]
-    text = assembly(
-        implementation.build(*layer[:3], tiling).packed.kernel.source, implementation.target
-    )
+    text = assembly(implementation.build(*layer[:3], tiling).kernel.source, implementation.target)
     assert bool(re.search(r"vpdpbusd\s.*\(", text)) == from_memory
 
 

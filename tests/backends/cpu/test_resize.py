@@ -8,17 +8,22 @@ import torch.nn.functional as F
 from torch import nn
 
 import convswap
+from convswap.backends.cpu.backend import cpu_backend
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels.generated import Generated
+from convswap.backends.cpu.kernels.operators import OperatorKernel, resampling
 from convswap.backends.cpu.loading import NativeRoutine
 from convswap.ir.ops.resize import Resize
 from convswap.ir.types import ValueType
 from tests.cases.graphs import Net, assert_behaves
+from tests.cases.operations import kernel_of
+
+(KERNEL,) = resampling.KERNELS
 
 
 def resized(resize, x):
     types = [ValueType(shape[1:]) for shape in (x.shape, resize.out_shape(x.shape))]
-    return NativeRoutine(resize.kernel(types[:1], types[1], host_target()))(x)
+    return NativeRoutine(kernel_of(resize, types[:1], types[1], host_target()))(x)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -40,7 +45,9 @@ def test_infinity_stays_infinite():
 
 
 def test_an_unknown_mode_is_declined():
-    assert "lanczos" in Resize((0,), (24, 24), mode="lanczos", antialias=True).decline([(1, 9, 9)])
+    assert "lanczos" in KERNEL.decline(
+        Resize((0,), (24, 24), mode="lanczos", antialias=True), [(1, 9, 9)]
+    )
 
 
 def test_a_kernel_that_is_wrong_only_at_a_later_size_never_serves(monkeypatch):
@@ -48,10 +55,9 @@ def test_a_kernel_that_is_wrong_only_at_a_later_size_never_serves(monkeypatch):
         return m.b(F.interpolate(m.a(x), (12, 12), mode="bilinear"))
 
     model = Net(forward, a=nn.Conv2d(3, 8, 1), b=nn.Conv2d(8, 4, 1)).eval()
-    fast, kernel = convswap.optimize(model, torch.randn(1, 3, 8, 8), force="shift"), Resize.kernel
-    monkeypatch.setattr(
-        Resize, "kernel", lambda self, *rest: kernel(replace(self, mode="nearest"), *rest)
-    )
+    fast = convswap.optimize(model, torch.randn(1, 3, 8, 8), force="shift")
+    wrong = OperatorKernel(Resize, lambda op, b: KERNEL.generate(replace(op, mode="nearest"), b))
+    monkeypatch.setattr(cpu_backend(), "generators", [wrong])
     with pytest.warns(RuntimeWarning, match="runs a Resize in PyTorch"):
         assert_behaves(fast, model, torch.randn(1, 3, 20, 20))
 

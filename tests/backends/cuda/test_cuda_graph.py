@@ -10,7 +10,7 @@ from convswap.backends.cuda import device as gpu
 from convswap.backends.cuda.graphs import Recording, Replay
 from convswap.ir.ops.conv import Conv
 from convswap.ir.ops.pool import Pool
-from convswap.ir.plan import Choice, RegionPlan
+from convswap.ir.plan import Choice, RegionPlan, Schedule
 from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
 from convswap.support.timer import Spread
@@ -128,7 +128,7 @@ def test_a_runner_replays_its_planned_shape(device, monkeypatch):
     replays, replay = [], Recording.__call__
     monkeypatch.setattr(Recording, "__call__", lambda self: replays.append(replay(self)))
     region = small_region(device)
-    plan = RegionPlan(((2, 4, 6, 6),), {1: Choice("shift", "ops")}, cuda_graph=True)
+    plan = RegionPlan(((2, 4, 6, 6),), {1: Choice("shift", "ops")}, Schedule(cuda_graph=True))
     runner = RegionRunner(region, [plan])
     for batch in (2, 3, 2):
         x = torch.randn(batch, 4, 6, 6, dtype=torch.float64, device=device)
@@ -151,4 +151,4 @@ def test_the_planner_replays_only_where_that_measures_faster(monkeypatch, tmp_pa
     call = planner.RegionCall(small_region("cpu"), [(1, 4, 6, 6)], torch.float64)
     for _ in ("measured", "recalled"):
         ((plan, *_),) = planner.plan_regions([call], rules=load_rules(None))
-        assert plan.cuda_graph == (replay_seconds < 1)
+        assert plan.schedule.cuda_graph == (replay_seconds < 1)

@@ -12,10 +12,10 @@ from convswap.backends.cuda import cudnn, launch
 from convswap.backends.cuda import device as gpu
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
-from convswap.support.tolerance import scaled_error
+from convswap.support.tolerance import TF32_EPSILON, scaled_error
 from convswap.tuning.trials import try_implementations
 from tests.cases.convs import CASES, RELU, exact, random_layer
-from tests.cases.implementations import accepting, build_routine, find
+from tests.cases.implementations import accepting, build_routine, find, use_cuda_on_the_host
 
 CUDNN = find("torch", "cudnn")
 TWO_FOUR = find("semi_structured", "cusparselt")
@@ -116,6 +116,7 @@ def sparse_tensor_cores(monkeypatch):
     monkeypatch.setattr(gpu, "has_tensor_float", lambda device: True)
     monkeypatch.setattr(torch.backends.cusparselt, "is_available", lambda: True)
     monkeypatch.setattr(torch.sparse, "to_sparse_semi_structured", lambda matrix: matrix)
+    use_cuda_on_the_host(monkeypatch)
 
 
 @pytest.mark.parametrize("stride", [(1, 1), (2, 3)])
@@ -158,8 +159,9 @@ def test_a_candidate_that_cannot_be_built_is_dropped_with_its_reason(monkeypatch
 
 def test_tf32_follows_torchs_setting_into_the_tolerance(monkeypatch):
     monkeypatch.setattr(gpu, "has_tensor_float", lambda device: True)
+    use_cuda_on_the_host(monkeypatch)
     spec = CASES["groups"]
-    for allowed, tolerance in ((True, gpu.TF32_EPSILON), (False, 1e-4)):
+    for allowed, tolerance in ((True, TF32_EPSILON), (False, 1e-4)):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         assert LayerCheck(spec, *random_layer(spec)[:2]).tolerance == tolerance
         assert not gpu.uses_tf32(torch.float16, "cuda")

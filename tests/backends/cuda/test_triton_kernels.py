@@ -224,11 +224,11 @@ def test_a_whole_region_runs_in_triton_under_one_plan(launched):
 
 @pytest.fixture
 def launched(monkeypatch):
-    from convswap.backends.cuda import triton_kernels
+    from convswap.backends.cuda import _triton
 
     names = []
     for name in ("shift_conv", "normalise", "pool"):
-        kernel = getattr(triton_kernels, name)
+        kernel = getattr(_triton, name)
         hooks = [*kernel.pre_run_hooks, lambda *_, name=name, **__: names.append(name)]
         monkeypatch.setattr(kernel, "pre_run_hooks", hooks)
     return names

@@ -10,6 +10,7 @@ from convswap.backends.torch.fft.geometry import Geometry, Rings, transform_size
 from convswap.backends.torch.fft.pipeline import SmallMapPipeline, time_phases
 from convswap.ir.spec import ConvSpec
 from convswap.support.errors import InputError
+from convswap.support.timer import host_seconds
 from convswap.support.tolerance import scaled_error
 from tests.cases.convs import (
     ACTIVATIONS,
@@ -165,6 +166,6 @@ def test_the_memory_bound():
 
 def test_every_phase_is_timed():
     weight, bias, (x,) = random_layer(SAME)
-    phases = time_phases(SAME, weight, bias, {}, x, rounds=2)
+    phases = time_phases(host_seconds, SAME, weight, bias, {}, x, rounds=2)
     assert list(phases) == ["pad", "forward transform", "product", "inverse transform", "crop"]
     assert all(len(spread.samples) == 2 and spread.median > 0 for spread in phases.values())

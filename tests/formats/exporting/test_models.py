@@ -19,6 +19,7 @@ from convswap.cli.main import app
 from convswap.formats.exporting import writing
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import graphs_of
+from convswap.ir.plan import Schedule
 from convswap.support.errors import InputError, ParityError
 from tests.cases.exporting import binding, compiled, needs, on_linux, on_x86, succeeded
 from tests.cases.graphs import Net, assert_same, block, conv, forced, image, no_warnings, randomised
@@ -116,24 +117,22 @@ def test_every_plan_becomes_generated_code(force, tmp_path):
     assert_exports(fast, model, tmp_path, image(3))
 
 
-@pytest.mark.parametrize("pass_per_thread", [False, True])
-def test_passes_and_a_head_that_takes_the_whole_batch(
-    pass_per_thread, tmp_path, bundles, monkeypatch
-):
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_passes_and_a_head_that_takes_the_whole_batch(per_thread, tmp_path, bundles, monkeypatch):
     model = randomised(nn.Sequential(block(), nn.Flatten(), nn.Linear(800, 7), nn.ReLU()))
     fast = forced(model)
     (plans,) = graphs_of(fast)[0].plans
-    plans[0] = replace(plans[0], micro_batch=2, per_thread=pass_per_thread)
+    plans[0] = replace(plans[0], schedule=Schedule(2, per_thread))
     monkeypatch.setattr(writing, "chosen_target", lambda _: replace(host_target(), l3_bytes=2**15))
     assert_exports(fast, model, tmp_path, image(41), threads=3)
-    assert [launch.images_per_pass for launch in bundles[0].launches] == [2, 0]
+    assert [launch.micro_batch for launch in bundles[0].launches] == [2, 0]
 
 
 def test_an_opening_that_goes_image_by_image(tmp_path, bundles, monkeypatch):
     model = randomised(nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(2), conv()))
     fast = forced(model, image(4))
     (plans,) = graphs_of(fast)[0].plans
-    plans[0] = replace(plans[0], micro_batch=3, per_thread=True)
+    plans[0] = replace(plans[0], schedule=Schedule(3, True))
     small_cache = replace(host_target(), l2_bytes=3000, threads=2)
     monkeypatch.setattr(writing, "chosen_target", lambda _: small_cache)
     assert_exports(fast, model, tmp_path, image(11))

@@ -21,6 +21,7 @@ from torch.nn.utils import prune
 from typer.testing import CliRunner
 
 import convswap
+from convswap.backends.base import Backend
 from convswap.cli.main import app
 from convswap.formats.saving import hints, probe, weights
 from convswap.formats.saving.reading import read_report
@@ -28,7 +29,6 @@ from convswap.formats.saving.schema import LayerHint, RegionHint
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import implementations
-from convswap.support import timer
 from tests.cases.graphs import Net, assert_behaves
 from tests.cases.saving import Branching, Keepsake, contents, formula, rewritten
 
@@ -211,8 +211,8 @@ def test_another_machine_adapts_without_timing_and_says_so(saved, tmp_path, monk
 
     path = rewritten(saved[1], tmp_path / "model", elsewhere)
     with monkeypatch.context() as patch:
-        patch.setattr(timer, "_host_seconds", lambda call: pytest.fail("load timed something"))
-        with pytest.warns(UserWarning, match="Other CPU with 64 threads.*1 of its layers"):
+        patch.setattr(Backend, "seconds", lambda *_: pytest.fail("load timed something"))
+        with pytest.warns(UserWarning, match="Other CPU, 64 threads.*1 of its layers"):
             loaded = convswap.load(path)
         close(loaded(X), Keepsake()(X))
     assert "adapted" in loaded.report.notes[-1] and ran(loaded, X)[1:] == ["ellr", "ellr"]

@@ -28,8 +28,8 @@ class Call(enum.IntEnum):
     KERNEL_CALLS = 0
     KERNEL_CALL_COUNT = 1
     BATCH = 2
-    IMAGES_PER_PASS = 3
-    PASS_PER_THREAD = 4
+    MICRO_BATCH = 3
+    PER_THREAD = 4
     ARENA = 5
     ARENA_SIZE = 6  # of one pass
     SCRATCH = 7
@@ -56,7 +56,7 @@ def sequencer_source(target: Target) -> str:
     """Of `void worker(i64 *call, i64 thread, i64 threads)`."""
     b = Builder(target, ["ptr", "i64", "i64"])
     call, thread, threads = b.pointer_parameter(0, "i64"), b.int_parameter(1), b.int_parameter(2)
-    batch, pass_size = call[Call.BATCH], call[Call.IMAGES_PER_PASS]
+    batch, pass_size = call[Call.BATCH], call[Call.MICRO_BATCH]
     scratch = (call[Call.SCRATCH] + thread * call[Call.SCRATCH_SIZE]).pointer()
     tensors = b.stack("i64", CLIPPING_WORD + 1)
     arrivals_due = b.variable(b.integer(0))
@@ -107,7 +107,7 @@ def sequencer_source(target: Target) -> str:
     with _flushing_subnormals(b):
         with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no kernel
             barrier()
-        each = b.select(threads.equals(1), batch, batch // threads * call[Call.PASS_PER_THREAD])
+        each = b.select(threads.equals(1), batch, batch // threads * call[Call.PER_THREAD])
         own_arena = call[Call.ARENA] + thread * call[Call.ARENA_SIZE]
         opening, count = call[Call.OPENING_CALLS], call[Call.KERNEL_CALL_COUNT]
         for first, images in passes(thread * each, (thread + 1) * each):

@@ -30,8 +30,8 @@ class Launch:
 
     program: Program
     buffers: tuple[int, ...]  # of its inputs and then its outputs
-    images_per_pass: int = 0  # 0 for all that there are
-    pass_per_thread: bool = False
+    micro_batch: int = 0  # 0 for all that there are
+    per_thread: bool = False
 
 
 @dataclass(frozen=True)

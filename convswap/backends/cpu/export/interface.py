@@ -65,14 +65,12 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     launches, size = bundle.launches, f.variable(f.integer(worker_start(bundle, threads) * 8))
 
     def at_once(launch: Launch) -> Index:
-        return launch.images_per_pass * (threads if launch.pass_per_thread else 1)
+        return launch.micro_batch * (threads if launch.per_thread else 1)
 
     step = _largest(f, [1, *map(at_once, launches)])
     images = _round_up(f.integer(max(bundle.planned_batch, _LEAST_ROUND)), step)
     scratch_bytes = max(launch.program.scratch_bytes for launch in launches)
-    arenas = [
-        e.program.arena.size * (at_once(e) if e.images_per_pass else images) for e in launches
-    ]
+    arenas = [e.program.arena.size * (at_once(e) if e.micro_batch else images) for e in launches]
     scratch, arena = _take(size, threads * scratch_bytes), _take(size, _largest(f, arenas))
     inner = {buffer: _take(size, images * each) for buffer, each in bundle.inner_bytes.items()}
     counters = _take(size, 8 * images)
@@ -153,11 +151,11 @@ def _refuse_overlap(f: Function, starts: list[Int], sizes: list[Int], input_coun
 
 def _schedule(f: Function, launch: Launch, call: Pointer, images: Int, team: Int) -> None:
     """As `LoadedProgram` does for a batch."""
-    separately = (images >= team) & (f.integer(launch.pass_per_thread) > 0)
+    separately = (images >= team) & (f.integer(launch.per_thread) > 0)
     most = f.select(separately, images // team, images)
-    pass_size = f.min(launch.images_per_pass, most) if launch.images_per_pass else most
-    call[Call.BATCH], call[Call.IMAGES_PER_PASS] = images, pass_size
-    call[Call.PASS_PER_THREAD] = f.select(separately, f.integer(1), f.integer(0))
+    pass_size = f.min(launch.micro_batch, most) if launch.micro_batch else most
+    call[Call.BATCH], call[Call.MICRO_BATCH] = images, pass_size
+    call[Call.PER_THREAD] = f.select(separately, f.integer(1), f.integer(0))
     call[Call.ARENA_SIZE], call[Call.ARRIVALS] = pass_size * launch.program.arena.size, 0
 
 

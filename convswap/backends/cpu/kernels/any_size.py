@@ -65,8 +65,11 @@ def takes(spec: ConvSpec) -> bool:
 
 def layer(spec: ConvSpec, weight: Tensor, bias: Tensor | None, target: Target) -> GeneralLayer:
     """Packs the weights once. Each size then needs only its own `_types` and `_sizes`."""
-    vectors = _vectors(spec, target)
-    width, (*inputs, output) = vectors * target.lanes, _types(spec)
+    return partial(_at_size, LoadedProgram(Program.alone(pack(spec, weight, bias, target))), target)
+
+
+def pack(spec: ConvSpec, weight: Tensor, bias: Tensor | None, target: Target) -> PackedKernel:
+    width, (*inputs, output) = _vectors(spec, target) * target.lanes, _types(spec)
     biases = np.zeros(spec.out_channels, np.float32) if bias is None else bias.detach().numpy()
     chunks = torch.from_numpy(in_chunks(weight.detach().contiguous().numpy(), width))
     constants = (
@@ -76,8 +79,7 @@ def layer(spec: ConvSpec, weight: Tensor, bias: Tensor | None, target: Target) -
         _sizes(spec, target),
     )
     unsized = kernel(spec, target)
-    packed = PackedKernel(replace(unsized, inputs=tuple(inputs), output=output), constants)
-    return partial(_at_size, LoadedProgram(Program.alone(packed)), target)
+    return PackedKernel(replace(unsized, inputs=tuple(inputs), output=output), constants)
 
 
 def _at_size(program: LoadedProgram, target: Target, spec: ConvSpec) -> Routine:

@@ -55,7 +55,7 @@ class Depthwise(Generated[SlidingLayout]):
         target = self.target
         # Registers hold the run's sums and the inputs that the next taps use again.
         runs = [(target.registers - 4) // (1 + min(spec.stride[1], 2)), 8]
-        rows = sliding.segment_rows(spec, target)
+        rows = sliding.section_rows(spec, target)
         return distinct([{"run": balanced(spec.out_size[1], run), "rows": rows} for run in runs])
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> SlidingLayout:
@@ -75,7 +75,7 @@ class Depthwise(Generated[SlidingLayout]):
 
 
 def _convolve_run(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
-    spec = layout.segments.spec
+    spec = layout.sections.spec
     _, members, rows, columns = spec.weight_shape
     bias = (b.constant(1) + run.vector * b.lanes).load()
     sums = [b.variable(bias) for _ in range(layout.run)]
@@ -84,7 +84,7 @@ def _convolve_run(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vec
     first_row = b.max(row_step - 1 - top, 0) // row_step
     end_row = b.min(b.max(spec.in_size[0] - top + row_step - 1, 0) // row_step, rows)
     for r in b.range(first_row, end_row):
-        inputs = run.corner + r * (row_step * layout.segments.window[1] * b.lanes)
+        inputs = run.corner + r * (row_step * layout.sections.window[1] * b.lanes)
         weights = b.constant(0) + (run.vector * rows + r) * (members * columns * b.lanes)
         for member in range(members):
             loaded: dict[int, Vector] = {}

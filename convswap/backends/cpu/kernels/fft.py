@@ -12,7 +12,7 @@ from convswap.backends.cpu.codegen.kernel import Kernel
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.kernels.channel_lanes.fourier import RealFourier, whole_size
-from convswap.backends.cpu.kernels.channel_lanes.sections import Segment, Segments
+from convswap.backends.cpu.kernels.channel_lanes.sections import Section, Sections
 from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transformed
 from convswap.backends.cpu.kernels.generated import (
     Floats,
@@ -86,22 +86,22 @@ class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
     def generate(self, layout: tuple[RealFourier, Target]) -> Kernel:
         transform, spec = layout[0], layout[0].spec
         b = conv_builder(spec, layout[1])
-        segments = Segments(spec, transform.out_size, transform.in_size)
-        window = b.scratch(max(segments.input_floats(b.lanes), segments.output_floats(b.lanes)))
+        sections = Sections(spec, transform.out_size, transform.in_size)
+        window = b.scratch(max(sections.input_floats(b.lanes), sections.output_floats(b.lanes)))
         spectrum = Grid(b.scratch(2 * transform.points * b.lanes), b.lanes)
         vectors = ceil_div(spec.in_channels, b.lanes)
-        for item in b.share(b.batch * (segments.per_image * vectors)):
+        for item in b.share(b.batch * (sections.per_image * vectors)):
             number, vector = item.split(vectors)
-            segment = Segment(b, segments, number)
+            section = Section(b, sections, number)
             weights = Grid(b.constant(0) + vector * (2 * transform.points * b.lanes), b.lanes)
-            segment.read(window, vector * b.lanes)
-            transform.forward(b, Grid(window, segments.window[1] * b.lanes), spectrum)
+            section.read(window, vector * b.lanes)
+            transform.forward(b, Grid(window, sections.window[1] * b.lanes), spectrum)
             for plane in b.range(0, 2 * transform.points, 2):
                 x, y, u, v = (g.at(plane + i).load() for g in (spectrum, weights) for i in (0, 1))
                 spectrum.at(plane).store(x * u - y * v)
                 spectrum.at(plane + 1).store(x * v + y * u)
-            transform.inverse(b, spectrum, Grid(window, segments.size[1] * b.lanes))
-            segment.write(window, vector * b.lanes, (b.constant(1) + vector * b.lanes).load())
+            transform.inverse(b, spectrum, Grid(window, sections.size[1] * b.lanes))
+            section.write(window, vector * b.lanes, (b.constant(1) + vector * b.lanes).load())
         return b.finish(overwrites=1 if spec.residual else None)
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:

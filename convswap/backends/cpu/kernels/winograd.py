@@ -16,7 +16,7 @@ from convswap.ir.spec import ConvSpec
 from convswap.support.errors import InputError
 
 _LONGEST_ROW = 64  # taps are unrolled
-_WIDEST_DILATION = 16  # a segment holds at least that many tiles
+_WIDEST_DILATION = 16  # a section holds at least that many tiles
 # Kernel, stride, dilation and groups.
 _SQUARES = [
     ((side, side), (stride, stride), (1, 1), 1)

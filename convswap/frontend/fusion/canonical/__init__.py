@@ -14,7 +14,7 @@ from torch import fx
 from convswap.frontend.capture.flow import writes
 from convswap.frontend.fusion.canonical import arithmetic, views, volumes
 from convswap.frontend.fusion.canonical import convolutions as layers
-from convswap.frontend.fusion.canonical.maps import Maps, Unspellable
+from convswap.frontend.fusion.canonical.maps import Maps, Unsupported
 from convswap.frontend.fusion.patterns import spelling
 
 _COMPUTED = {**arithmetic.RULES, **layers.RULES}
@@ -35,7 +35,7 @@ def respell(
             try:
                 with maps.working_on(node):
                     _respell(maps, node)
-            except Unspellable as refusal:
+            except Unsupported as refusal:
                 if (scope := node.meta["traced"].scope) and spelling(node) != "linear":
                     left.setdefault(scope, str(refusal))
     return maps.finish()

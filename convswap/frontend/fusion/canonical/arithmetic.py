@@ -16,7 +16,7 @@ from convswap.frontend.fusion.canonical.maps import (
     Axes,
     Held,
     Maps,
-    Unspellable,
+    Unsupported,
     given,
     image_axis,
     map_shape,
@@ -24,7 +24,7 @@ from convswap.frontend.fusion.canonical.maps import (
 )
 from convswap.frontend.fusion.canonical.views import division_of, part_bounds, sliced
 from convswap.frontend.fusion.patterns import shape, spelling
-from convswap.ir.activations import ACTIVATION_SPELLINGS
+from convswap.ir.activations import ACTIVATION_NAMES
 from convswap.ir.ops.elementwise import ARITHMETIC
 from convswap.ir.ops.pool import REDUCTIONS
 
@@ -37,7 +37,7 @@ def _common_axes(maps: Maps, tensors: list[Any]) -> Axes:
     """Those of the largest. Among equals, permuted ones are what a layer has just produced."""
     helds = [maps.held(tensor) for tensor in tensors]
     if len({len(held.axes) for held in helds}) != 1:
-        raise Unspellable
+        raise Unsupported
     return max(helds, key=lambda held: (math.prod(shape(held.map)), held.axes[1:2] > (1,))).axes
 
 
@@ -47,7 +47,7 @@ def _elementwise(maps: Maps, node: fx.Node) -> Held | None:
         return None
     axes = _common_axes(maps, tensors)
     if len(axes) != len(shape(node)):
-        raise Unspellable
+        raise Unsupported
     return maps.again(axes, *(_operand(maps, each, axes) for each in node.args))
 
 
@@ -68,7 +68,7 @@ def _onto_axes(constant: Tensor, axes: Axes) -> Tensor:
 def _prelu(maps: Maps, node: fx.Node) -> Held:
     held, slopes = maps.held(node.args[0]), given(node, weight=None)["weight"]
     if maps.is_data(slopes):
-        raise Unspellable
+        raise Unsupported
     sizes = map_shape((1, math.prod(shape(slopes))), held.axes[:2])
     on_map = maps.call(torch.reshape, slopes, sizes, like=slopes, sizes=sizes)
     return maps.result(held.axes, "map_prelu", held.map, on_map)
@@ -121,12 +121,12 @@ def reduced(maps: Maps, held: Held, kind: str, dims: Any, keep: Any) -> Held:
     dims = dims if isinstance(dims, tuple | list) else [dims]
     axes = {held.axes[image_axis(dim, len(held.axes))] for dim in dims}
     if not axes or type(keep) is not bool:
-        raise Unspellable
+        raise Unsupported
     # A sequence's mean is a whole map's, which has kernels for more layouts.
     unused = set(held.order[len(held.axes) :])
     span = tuple(range(min(axes), max(axes) + 1)) if axes | unused != {2, 3} else (2, 3)
     if not set(span) <= axes | unused:
-        raise Unspellable
+        raise Unsupported
     kept = tuple(axis for axis in held.axes if keep or axis not in axes)
     return maps.result(kept, "map_reduce", held.map, kind, span)
 
@@ -159,7 +159,7 @@ def _layer_norm(maps: Maps, node: fx.Node) -> Held:
     rest: Any = {"bias": None, "eps": 1e-5} if centred else {"eps": None}
     found = given(node, normalized_shape=(), weight=None, **rest)
     if not isinstance(sizes := found["normalized_shape"], tuple | list) or len(sizes) != 1:
-        raise Unspellable
+        raise Unsupported
     computed_in = torch.promote_types(node.meta["traced"].tensor.dtype, torch.float32)
     eps = torch.finfo(computed_in).eps if found["eps"] is None else found["eps"]
     settings = held.axes[-1], sizes[0], eps, centred, found["weight"], found.get("bias")
@@ -167,7 +167,7 @@ def _layer_norm(maps: Maps, node: fx.Node) -> Held:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys((*ACTIVATION_SPELLINGS, *ARITHMETIC, "neg", "clone"), _elementwise),
+    **dict.fromkeys((*ACTIVATION_NAMES, *ARITHMETIC, "neg", "clone"), _elementwise),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from convswap.frontend.fusion.canonical.arithmetic import Rule, reduced
-from convswap.frontend.fusion.canonical.maps import STANDARD, Held, Maps, Split, Unspellable, given
+from convswap.frontend.fusion.canonical.maps import STANDARD, Held, Maps, Split, Unsupported, given
 from convswap.frontend.fusion.patterns import is_functional, shape, spelling
 from convswap.ir.filters import Phases
 from convswap.ir.ops.base import all_ints, pair
@@ -29,7 +29,7 @@ _NOT_A_BATCH = "its input is not a batch"
 def _of_rank(maps: Maps, node: fx.Node, *ranks: int) -> fx.Node:
     """The map of the first argument, with its axes in the standard places."""
     if not node.args or len(shape(node.args[0])) not in ranks:
-        raise Unspellable(_NOT_A_BATCH)
+        raise Unsupported(_NOT_A_BATCH)
     return maps.standard(node.args[0])
 
 
@@ -39,7 +39,7 @@ def _on_standard_map(maps: Maps, node: fx.Node) -> Held | None:
     any_rank = spelling(node).endswith("_norm") and is_functional(node)
     source = _of_rank(maps, node, *((2, 3, 4) if any_rank else (4,)))
     if spelling(node).endswith("_norm") and not any_rank:
-        raise Unspellable
+        raise Unsupported
     return maps.again(STANDARD[len(shape(node))], source, *node.args[1:])
 
 
@@ -66,10 +66,10 @@ def _linear(maps: Maps, node: fx.Node) -> Held:
         or len(shape(weight)) != 2
         or (bias is not None and shape(bias) != shape(weight)[:1])
     ):
-        raise Unspellable
+        raise Unsupported
     # Elsewhere torch's own matrix product wants its features last.
     if rank > 2 and (maps.device.type, node.meta["traced"].tensor.dtype) != ("cpu", torch.float32):
-        raise Unspellable
+        raise Unsupported
     axes = held.axes if held.axes[-1] == 1 else _FEATURES_FIRST[rank]
     source, filters = maps.along(held, axes), maps.filters(weight, (*shape(weight), 1, 1))
     return maps.result(
@@ -88,7 +88,7 @@ def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
         for key, neutral in neutrals.items()
     ]
     if None in geometry or type(groups) is not int:
-        raise Unspellable("its stride, padding or groups depend on the input")
+        raise Unsupported("its stride, padding or groups depend on the input")
     stride, _, _, dilation = geometry
     (inputs, _, *kernel), phases = shape(weight), Phases(stride, dilation, groups)
     (rows, *row_edges), (columns, *column_edges) = map(_phases, [1, *kernel][-2:], *geometry)
@@ -160,7 +160,7 @@ def _adaptive_pool(maps: Maps, node: fx.Node) -> Held | None:
         given(node, output_size=None, return_indices=False)["output_size"],
     )
     if len(shape(node.args[0])) != rank:
-        raise Unspellable
+        raise Unsupported
     if pair(size) == (1, 1):
         kind = "amax" if "max" in name else "mean"
         return reduced(maps, maps.held(node.args[0]), kind, list(range(2, rank)), True)
@@ -175,7 +175,7 @@ def _pad(maps: Maps, node: fx.Node) -> Held | None:
         return _on_standard_map(maps, node)
     sides, *rest = given(node, pad=None, mode="constant", value=None).values()
     if not all_ints(sides) or len(sides) != 2:
-        raise Unspellable
+        raise Unsupported
     return maps.result(STANDARD[3], "pad", _of_rank(maps, node, 3), sides, *rest)
 
 

@@ -25,7 +25,7 @@ Size = int | fx.Node
 STANDARD: dict[int, Axes] = {1: (0,), 2: (0, 1), 3: (0, 1, 3), 4: (0, 1, 2, 3)}
 
 
-class Unspellable(Exception):
+class Unsupported(Exception):
     """The node stays as it is."""
 
 
@@ -80,14 +80,14 @@ def stacked(sizes: Sequence[int]) -> tuple[int, ...]:
 def given(node: fx.Node, **defaults: Any) -> dict[str, Any]:
     """The arguments after the first, by name."""
     if (found := arguments(node, **defaults)) is None:
-        raise Unspellable("it has arguments that convswap does not know")
+        raise Unsupported("it has arguments that convswap does not know")
     return found
 
 
 def image_axis(dim: Any, rank: int) -> int:
     """`dim` counted from the front, if it is fixed and not the batch."""
     if type(dim) is not int or dim % rank == 0:
-        raise Unspellable("it works across images")
+        raise Unsupported("it works across images")
     return dim % rank
 
 
@@ -121,7 +121,7 @@ class Maps:
             tensor and result and tensor.dtype == result.dtype and tensor.dtype.is_floating_point
         )
         if not (alike and self.is_data(argument) and len(shape(argument)) > 1):
-            raise Unspellable("its input is not a batch of real values from the model's input")
+            raise Unsupported("its input is not a batch of real values from the model's input")
         if argument not in self.forms:
             if len(shape(argument)) == 4:
                 return Held(argument, STANDARD[4])
@@ -139,7 +139,7 @@ class Maps:
 
     def held(self, argument: Any) -> Held:
         if len(shape(argument)) > 4 or not isinstance(form := self.form(argument), Held):
-            raise Unspellable("its input has more than four axes")
+            raise Unsupported("its input has more than four axes")
         return form
 
     def along(self, held: Held, axes: Axes) -> fx.Node:
@@ -266,7 +266,7 @@ class Maps:
         """A view, made as early as can be, so that every read of a size can go to it."""
         sizes = shape(tensor)
         if len(sizes) > 5 or (len(sizes) == 5 and tensor in self.flow.unstable):
-            raise Unspellable("its input has too many axes, or is written through a view")
+            raise Unsupported("its input has too many axes, or is written through a view")
         following = tensor.next
         while following.op == "placeholder":
             following = following.next

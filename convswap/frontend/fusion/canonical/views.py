@@ -18,7 +18,7 @@ from convswap.frontend.fusion.canonical.maps import (
     Maps,
     Size,
     Split,
-    Unspellable,
+    Unsupported,
     given,
     image_axis,
     map_shape,
@@ -55,7 +55,7 @@ def _listed(node: fx.Node, *names: str) -> list[Any]:
     """Arguments that may be given one by one, in a list, or by one of these names."""
     items = [*node.args[1:], *node.kwargs.values()]
     if not node.args or not set(node.kwargs) <= set(names):
-        raise Unspellable
+        raise Unsupported
     return list(items[0]) if len(items) == 1 and isinstance(items[0], tuple | list) else items
 
 
@@ -98,7 +98,7 @@ def _viewed(
     """`node`, which has each image of `split` viewed with `sizes`."""
     example = shape(node)
     if len(example) != len(sizes) + 1 or example[0] != shape(split.map)[0]:
-        raise Unspellable
+        raise Unsupported
     split = replace(split, batches=(*split.batches, *batches))
     if len(example) <= 4:
         axes = STANDARD[len(example)]
@@ -120,7 +120,7 @@ def _quotient(sizes: Sequence[int], divisors: Sequence[int]) -> int:
 def _reshape(maps: Maps, node: fx.Node) -> Form:
     form, sizes = maps.form(node.args[0]), _listed(node, "shape", "size")
     if not sizes or not (sizes[0] == -1 or ((read := size_read(sizes[0])) and read[1] == 0)):
-        raise Unspellable
+        raise Unsupported
     form = _viewed(maps, node, _as_split(maps, form)[0], sizes[1:], *{sizes[0]} - {-1})
     if isinstance(form, Split) and sizes[0] == -1:
         # It may be no batch at another size, which only a node of its own would notice.
@@ -162,7 +162,7 @@ def _unsqueeze(maps: Maps, node: fx.Node) -> Form:
 def _with_new_axis(held: Held, position: int) -> Held:
     before, after, unused = held.axes[:position], held.axes[position:], held.order[len(held.axes) :]
     if not unused:
-        raise Unspellable
+        raise Unsupported
     in_order = next((axis for axis in unused if axis > before[-1]), unused[0])
     return Held(held.map, (*before, in_order, *after))
 
@@ -190,13 +190,13 @@ def _getitem(maps: Maps, node: fx.Node) -> Form:
         return sliced(maps, held, {axis: bounds}, shape(node))
     held, items = maps.held(source), list(index) if isinstance(index, tuple) else [index]
     if not all(item is None or type(item) in (int, slice, type(...)) for item in items):
-        raise Unspellable
+        raise Unsupported
     if ... not in items:
         items.append(...)
     at, named = items.index(...), sum(item is not None for item in items) - 1
     items[at : at + 1] = [slice(None)] * (len(held.axes) - named)
     if items[0] != slice(None):
-        raise Unspellable
+        raise Unsupported
     picks = [item for item in items if item is not None]
     sizes = iter(size for size, item in zip(shape(node), _kept(items), strict=True) if item)
     example = [1 if type(item) is int else next(sizes) for item in picks]

@@ -16,13 +16,13 @@ from convswap.frontend.fusion.canonical.maps import (
     Held,
     Maps,
     Split,
-    Unspellable,
+    Unsupported,
     Volume,
     given,
     stacked,
 )
 from convswap.frontend.fusion.patterns import is_functional, shape, spelling
-from convswap.ir.activations import ACTIVATION_SPELLINGS
+from convswap.ir.activations import ACTIVATION_NAMES
 from convswap.ir.ops.base import all_ints
 from convswap.ir.ops.conv import CONV_ARGUMENTS
 from convswap.ir.ops.elementwise import ARITHMETIC
@@ -37,14 +37,14 @@ def reads_volume(node: fx.Node) -> bool:
 
 def _volume(maps: Maps, argument: Any) -> Volume:
     if len(shape(argument)) != 5:
-        raise Unspellable("its input is not a batch")
+        raise Unsupported("its input is not a batch")
     if isinstance(known := maps.forms.get(argument), Volume):
         return known
     split = maps.form(argument)
     assert isinstance(split, Split)
     channels, *sides = sizes = tuple(split.sizes[axis] for axis in split.order)
     if type(channels) is not int:
-        raise Unspellable("its number of channels depends on the input")
+        raise Unsupported("its number of channels depends on the input")
     return Volume(maps.rearranged(split, (channels, -1, sides[2]), stacked(shape(argument))), sizes)
 
 
@@ -61,7 +61,7 @@ def _again(maps: Maps, node: fx.Node, like: Volume, *args: Any) -> Volume:
 def _triple(setting: Any) -> tuple[int, ...]:
     items = list(setting) if isinstance(setting, tuple | list) else [setting]
     if not all_ints(items):
-        raise Unspellable("its stride or padding is not a fixed number")
+        raise Unsupported("its stride or padding is not a fixed number")
     return tuple(items * 3 if len(items) == 1 else items)
 
 
@@ -104,7 +104,7 @@ def _pitch(height: int, taps: int, stride: int, padding: int, dilation: int) -> 
 def _elementwise(maps: Maps, node: fx.Node) -> Volume:
     tensors = [each for each in node.args if maps.is_data(each)]
     if any(shape(each) for each in node.args if each not in tensors):
-        raise Unspellable
+        raise Unsupported
     if len(tensors) == 1:
         like = _volume(maps, tensors[0])
         return _again(
@@ -113,9 +113,9 @@ def _elementwise(maps: Maps, node: fx.Node) -> Volume:
     volumes = [_dense(maps, each) for each in tensors]
     whole = [v for v, each in zip(volumes, tensors, strict=True) if shape(each) == shape(node)]
     if not whole or len(node.args) != 2:
-        raise Unspellable
+        raise Unsupported
     if any(shape(each)[2:] not in (shape(node)[2:], _ONE_VOXEL) for each in tensors):
-        raise Unspellable
+        raise Unsupported
     # Maps of one size can hold volumes of different depths.
     for volume, each in zip(volumes, tensors, strict=True):
         fills = shape(each)[2:] == shape(node)[2:]
@@ -125,7 +125,7 @@ def _elementwise(maps: Maps, node: fx.Node) -> Volume:
 
 def _norm(maps: Maps, node: fx.Node) -> Volume:
     if not is_functional(node):
-        raise Unspellable
+        raise Unsupported
     per_value = spelling(node) == "batch_norm"  # operators take it only with running statistics
     source = (_volume if per_value else _dense)(maps, node.args[0])
     return _again(maps, node, source, source.map, *node.args[1:])
@@ -133,7 +133,7 @@ def _norm(maps: Maps, node: fx.Node) -> Volume:
 
 def _cat(maps: Maps, node: fx.Node) -> Volume:
     if given(node, dim=0)["dim"] not in (1, -4):
-        raise Unspellable
+        raise Unsupported
     parts = [_dense(maps, each) for each in node.args[0]]  # type: ignore[union-attr]
     for part in parts[1:]:
         maps.call(expect, part.sizes[1:], parts[0].sizes[1:])
@@ -177,14 +177,14 @@ def _mean(maps: Maps, node: fx.Node) -> Held | Volume:
     else:
         whole = _triple(given(node, output_size=None)["output_size"]) == _ONE_VOXEL
     if not whole:
-        raise Unspellable
+        raise Unsupported
     source = _dense(maps, node.args[0])
     mean = maps.emit("map_reduce", (*shape(node)[:2], 1, 1), source.map, "mean", (2, 3))
     return Held(mean, STANDARD[2]) if len(shape(node)) == 2 else Volume(mean, shape(node)[1:])
 
 
 RULES: dict[str, Callable[[Maps, fx.Node], Held | Volume]] = {
-    **dict.fromkeys((*ACTIVATION_SPELLINGS, *ARITHMETIC, "neg"), _elementwise),
+    **dict.fromkeys((*ACTIVATION_NAMES, *ARITHMETIC, "neg"), _elementwise),
     **dict.fromkeys(("batch_norm", "group_norm", "instance_norm"), _norm),
     **dict.fromkeys(("max_pool3d", "avg_pool3d"), _pool),
     **dict.fromkeys(("mean", "adaptive_avg_pool3d"), _mean),

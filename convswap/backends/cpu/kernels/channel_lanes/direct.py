@@ -2,7 +2,7 @@
 
     y[:, p] = epilogue(bias + sum over live taps t, channels c of x[c, p + t] * w[t, c, :])
 
-A band of segments is read into windows once. Blocks of pixels then keep their sums in registers
+A band of sections is read into windows once. Blocks of pixels then keep their sums in registers
 while each tap adds its shifted, strided view of those windows.
 """
 
@@ -25,7 +25,7 @@ from convswap.backends.cpu.kernels.channel_lanes import (
     in_chunks,
     most_pixels,
 )
-from convswap.backends.cpu.kernels.channel_lanes.sections import Segment, Segments, balanced
+from convswap.backends.cpu.kernels.channel_lanes.sections import Section, Sections, balanced
 from convswap.backends.cpu.kernels.generated import Floats, conv_builder, pad_axis
 from convswap.backends.torch.shifted import live_taps
 from convswap.ir.spec import ConvSpec
@@ -36,10 +36,10 @@ _MOST_BAND_PIXELS = 256
 
 @dataclass(frozen=True)
 class DirectLayout:
-    segments: Segments
+    sections: Sections
     target: Target
-    block: tuple[int, int, int]  # segments, rows and columns that are computed together
-    band: int  # segments
+    block: tuple[int, int, int]  # sections, rows and columns that are computed together
+    band: int  # sections
     vectors: int
     original: ConvSpec
 
@@ -57,18 +57,18 @@ class DirectLayout:
         columns = round_up(columns, block_columns)
         rows = balanced(height, pixels // columns)
         block_rows = balanced(rows, most // block_columns)
-        segments = Segments.direct(spec, (round_up(rows, block_rows), columns))
-        batch_segments = max(spec.batch, 1) * segments.per_image
-        band = balanced(batch_segments, pixels // math.prod(segments.window))
+        sections = Sections.direct(spec, (round_up(rows, block_rows), columns))
+        batch_sections = max(spec.batch, 1) * sections.per_image
+        band = balanced(batch_sections, pixels // math.prod(sections.window))
         block = (balanced(band, most // (block_rows * block_columns)), block_rows, block_columns)
-        return cls(segments, target, block, round_up(band, block[0]), vectors, original)
+        return cls(sections, target, block, round_up(band, block[0]), vectors, original)
 
 
 def pack(layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
     """Weights, bias, and the count and window offsets of the taps that can add anything."""
-    spec, lanes = layout.segments.spec, layout.target.lanes
+    spec, lanes = layout.sections.spec, layout.target.lanes
     rows, columns = np.array(live_taps(spec, torch.from_numpy(weight)), np.int64).reshape(-1, 2).T
-    offsets = rows * spec.dilation[0] * layout.segments.window[1] + columns * spec.dilation[1]
+    offsets = rows * spec.dilation[0] * layout.sections.window[1] + columns * spec.dilation[1]
     width = layout.vectors * lanes
     weights = in_chunks(weight, width)
     return (
@@ -79,21 +79,21 @@ def pack(layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, .
 
 
 def generate(layout: DirectLayout) -> Kernel:
-    segments, spec = layout.segments, layout.segments.spec
+    sections, spec = layout.sections, layout.sections.spec
     b = conv_builder(layout.original, layout.target)
     all_weights, bias, taps = b.constant(0), b.constant(1), b.constant(2, "i64")
     width = layout.vectors * b.lanes
-    in_floats, out_floats = segments.input_floats(b.lanes), segments.output_floats(b.lanes)
+    in_floats, out_floats = sections.input_floats(b.lanes), sections.output_floats(b.lanes)
     in_vectors = ceil_div(spec.in_channels, b.lanes)
     inputs = b.scratch(in_vectors * layout.band * in_floats)
     outputs = b.scratch(layout.vectors * layout.band * out_floats)
 
     def input_offset(member, row, column):  # type: ignore[no-untyped-def]
-        pixel = row * (spec.stride[0] * segments.window[1]) + column * spec.stride[1]
+        pixel = row * (spec.stride[0] * sections.window[1]) + column * spec.stride[1]
         return member * in_floats + pixel * b.lanes
 
     def output_offset(member, row, column):  # type: ignore[no-untyped-def]
-        return member * out_floats + (row * segments.size[1] + column) * b.lanes
+        return member * out_floats + (row * sections.size[1] + column) * b.lanes
 
     block = list(itertools.product(*map(range, layout.block)))
     shape = ProductShape(
@@ -101,9 +101,9 @@ def generate(layout: DirectLayout) -> Kernel:
         pixel_offsets=[input_offset(*pixel) for pixel in block],
         vectors=layout.vectors,
         channel_vector_step=layout.band * in_floats,
-        passes=layout.band * math.prod(segments.size) // len(block),
+        passes=layout.band * math.prod(sections.size) // len(block),
     )
-    total, tap_floats = b.batch * segments.per_image, spec.in_channels * width
+    total, tap_floats = b.batch * sections.per_image, spec.in_channels * width
     for band, first_chunk, end_chunk in b.share_rows(
         (total + layout.band - 1) // layout.band,
         ceil_div(spec.out_channels, width),
@@ -112,16 +112,16 @@ def generate(layout: DirectLayout) -> Kernel:
     ):
         members = b.min(layout.band, total - band * layout.band)
         for member in b.range(members):
-            segment = Segment(b, segments, band * layout.band + member)
+            section = Section(b, sections, band * layout.band + member)
             for vector in b.range(in_vectors):
-                segment.read(inputs + (vector * layout.band + member) * in_floats, vector * b.lanes)
+                section.read(inputs + (vector * layout.band + member) * in_floats, vector * b.lanes)
 
         for chunk in b.range(first_chunk, end_chunk):
             weights = all_weights + chunk * taps[0] * tap_floats
             upcoming = b.variable(weights + taps[0] * tap_floats)
             for member in b.range(0, members, layout.block[0]):
-                for row in b.range(0, segments.size[0], layout.block[1]):
-                    for column in b.range(0, segments.size[1], layout.block[2]):
+                for row in b.range(0, sections.size[0], layout.block[1]):
+                    for column in b.range(0, sections.size[1], layout.block[2]):
                         product = Product(b, shape)
                         corner = inputs + input_offset(member, row, column)
                         for tap in b.range(taps[0]):
@@ -136,11 +136,11 @@ def generate(layout: DirectLayout) -> Kernel:
 
             channels = b.min(width, spec.out_channels - chunk * width)
             for member in b.range(members):
-                segment = Segment(b, segments, band * layout.band + member)
+                section = Section(b, sections, band * layout.band + member)
                 for lane in b.range(0, channels, b.lanes):
                     window = outputs + (lane // b.lanes * layout.band + member) * out_floats
                     channel = chunk * width + lane
-                    segment.write(window, channel, (bias + channel).load())
+                    section.write(window, channel, (bias + channel).load())
     return b.finish(overwrites=1 if spec.residual else None)
 
 

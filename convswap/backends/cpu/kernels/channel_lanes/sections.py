@@ -1,4 +1,4 @@
-"""Cuts the output into segments, and moves each between planes and windows.
+"""Cuts the output into sections, and moves each between planes and windows.
 
 A window is [row][column][lane] in scratch, for one vector of channels. Reading it in fills the
 padding, and writing it out drops what lies beyond the map, so the code in between has no edges.
@@ -20,7 +20,7 @@ from convswap.ir.spec import ConvSpec, Pair
 
 
 @dataclass(frozen=True)
-class Segments:
+class Sections:
     spec: ConvSpec
     size: Pair  # output pixels
     window: Pair  # input pixels
@@ -28,7 +28,7 @@ class Segments:
     unshuffle: int = 1
 
     @classmethod
-    def direct(cls, spec: ConvSpec, size: Pair) -> Segments:
+    def direct(cls, spec: ConvSpec, size: Pair) -> Sections:
         """With windows that hold just what the kernel reads."""
         rows, columns = ((size[i] - 1) * spec.stride[i] + spec.span[i] for i in (0, 1))
         return cls(spec, size, (rows, columns))
@@ -53,23 +53,23 @@ class Segments:
         return (math.prod(self.size) + lanes) * lanes
 
 
-class Segment:
-    """The segment of this number, counting through the whole batch."""
+class Section:
+    """The section of this number, counting through the whole batch."""
 
-    def __init__(self, b: KernelBuilder, segments: Segments, number: Index) -> None:
-        self._b, self._segments, self._spec = b, segments, segments.spec
-        self.image, within = b.integer(number).split(segments.per_image)
-        row, column = (0, 0) if isinstance(within, int) else within.split(segments.across)
-        self.top, self.left = row * segments.size[0], column * segments.size[1]
-        self.rows = b.min(segments.size[0], self._spec.out_size[0] - self.top)
+    def __init__(self, b: KernelBuilder, sections: Sections, number: Index) -> None:
+        self._b, self._sections, self._spec = b, sections, sections.spec
+        self.image, within = b.integer(number).split(sections.per_image)
+        row, column = (0, 0) if isinstance(within, int) else within.split(sections.across)
+        self.top, self.left = row * sections.size[0], column * sections.size[1]
+        self.rows = b.min(sections.size[0], self._spec.out_size[0] - self.top)
         self.input_top = self.top * self._spec.stride[0] - self._spec.padding[0]
 
     def read(self, window: Pointer, first_channel: Index, fill: float = 0.0) -> None:
-        if self._segments.unshuffle > 1:
+        if self._sections.unshuffle > 1:
             self._read_unshuffled(window, first_channel)
             return
         b, spec = self._b, self._spec
-        (height, width), (rows, columns) = spec.in_size, self._segments.window
+        (height, width), (rows, columns) = spec.in_size, self._sections.window
         left = self.left * spec.stride[1] - spec.padding[2]
         planes = b.input(0, self.image) + first_channel * (height * width)
         channels = min(b.lanes, spec.in_channels)
@@ -100,8 +100,8 @@ class Segment:
                         (target + x * b.lanes).store(b.splat(fill))
 
     def _read_unshuffled(self, window: Pointer, first_channel: Index) -> None:
-        b, spec, side = self._b, self._spec, self._segments.unshuffle
-        (height, width), (rows, columns) = spec.in_size, self._segments.window
+        b, spec, side = self._b, self._spec, self._sections.unshuffle
+        (height, width), (rows, columns) = spec.in_size, self._sections.window
         left, first_plane = self.left * side - spec.padding[2], first_channel // side**2
 
         def read_line(plane: Index, y: Int, x: Index) -> list[Vector]:
@@ -133,7 +133,7 @@ class Segment:
     def write(self, window: Pointer, first_channel: Index, bias: Vector | None) -> None:
         """Add the bias, apply the epilogue and store the pixels that exist."""
         b, spec = self._b, self._spec
-        (height, width), columns = spec.out_size, self._segments.size[1]
+        (height, width), columns = spec.out_size, self._sections.size[1]
         corner = first_channel * (height * width) + self.top * width + self.left
         channels = min(b.lanes, spec.out_channels)
         always = spec.out_channels % b.lanes or b.lanes
@@ -153,7 +153,7 @@ class Segment:
             columns == width
         ):  # whole rows follow each other, so no block is cut short by a row's end
             pixels = self.rows * width
-            count = min(b.lanes, math.prod(self._segments.size))
+            count = min(b.lanes, math.prod(self._sections.size))
             for x in b.range(0, pixels, b.lanes):
                 write_block(x, corner + x, count, b.mask(0, pixels - x))
             return

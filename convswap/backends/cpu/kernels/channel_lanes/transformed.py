@@ -3,7 +3,7 @@
     tile of y = epilogue(bias + inverse(sum over c of forward(tile of x[c]) * weights[c]))
 
 The product is pointwise in the transformed domain, so the channel sum is one matrix product for
-each point. A segment is a row of tiles. A band of segments is transformed into scratch as
+each point. A section is a row of tiles. A band of sections is transformed into scratch as
 [plane][channel vector][tile][lane], then taken through the product and back for one chunk of
 output channels at a time. Threads that share a band each transform it, so none waits for another.
 """
@@ -29,7 +29,7 @@ from convswap.backends.cpu.kernels.channel_lanes import (
     in_chunks,
     most_pixels,
 )
-from convswap.backends.cpu.kernels.channel_lanes.sections import Segment, Segments, balanced
+from convswap.backends.cpu.kernels.channel_lanes.sections import Section, Sections, balanced
 from convswap.backends.cpu.kernels.generated import (
     Floats,
     Generated,
@@ -81,10 +81,10 @@ class Transform(Protocol):
 @dataclass(frozen=True)
 class TransformedLayout:
     transform: Transform
-    segments: Segments
+    sections: Sections
     target: Target
     segment_tiles: int
-    band: int  # segments
+    band: int  # sections
     block: int  # tiles that are multiplied together
     vectors: int
 
@@ -99,10 +99,10 @@ class Transformed(Generated[TransformedLayout]):
     def transform(self, spec: ConvSpec, tiling: Tiling) -> Transform: ...
 
     def unshuffle(self, spec: ConvSpec) -> int:
-        """See `Segments`. The transform then meets a stride, and a kernel, that much smaller."""
+        """See `Sections`. The transform then meets a stride, and a kernel, that much smaller."""
         return 1
 
-    def _segments(self, spec: ConvSpec, transform: Transform) -> tuple[Segments, int]:
+    def _sections(self, spec: ConvSpec, transform: Transform) -> tuple[Sections, int]:
         """With the tiles in each."""
         (rows, columns), (in_rows, in_columns) = transform.out_size, transform.in_size
         side = self.unshuffle(spec)
@@ -110,21 +110,21 @@ class Transformed(Generated[TransformedLayout]):
             ceil_div(spec.out_size[1], columns), self.widest_segment // side // columns
         )
         window = (in_rows, (tiles - 1) * columns * (spec.stride[1] // side) + in_columns)
-        return Segments(spec, (rows, tiles * columns), window, side), tiles * transform.phases
+        return Sections(spec, (rows, tiles * columns), window, side), tiles * transform.phases
 
     def tiling(self, spec: ConvSpec, shape: Tiling, vectors: int, band_bytes: int) -> Tiling:
         transform, lanes = self.transform(spec, shape), self.target.lanes
-        segments, tiles = self._segments(spec, transform)
-        channels = round_up(segments.channels, lanes)
+        sections, tiles = self._sections(spec, transform)
+        channels = round_up(sections.channels, lanes)
         fitting = band_bytes // (4 * tiles * transform.points * transform.parts * channels)
         # Threads share out bands times chunks, so many threads need smaller ones.
-        total, threads = max(spec.batch, 1) * segments.per_image, self.target.threads
+        total, threads = max(spec.batch, 1) * sections.per_image, self.target.threads
         out_vectors = ceil_div(spec.out_channels, lanes)
         vectors = balanced(out_vectors, min(vectors, total * out_vectors // threads))
         chunks = ceil_div(out_vectors, vectors)
 
         def busiest_thread(band: int) -> float:
-            """In segments. Going over the weights once more counts as half of one."""
+            """In sections. Going over the weights once more counts as half of one."""
             return ceil_div(ceil_div(total, band) * chunks, threads) * (band + 0.5)
 
         band = min(range(max(min(fitting, total, _LONGEST_BAND), 1), 0, -1), key=busiest_thread)
@@ -133,7 +133,7 @@ class Transformed(Generated[TransformedLayout]):
     def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
         transform = self.transform(spec, shape)
         outputs = round_up(spec.out_channels, self.target.lanes)
-        inputs = self._segments(spec, transform)[0].channels
+        inputs = self._sections(spec, transform)[0].channels
         return 4 * transform.points * transform.parts * inputs * outputs
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> TransformedLayout:
@@ -144,18 +144,18 @@ class Transformed(Generated[TransformedLayout]):
             tiling_number(tiling, "vectors", 8),
             tiling_number(tiling, "band", _LONGEST_BAND),
         )
-        segments, tiles = self._segments(spec, transform)
+        sections, tiles = self._sections(spec, transform)
         most = most_pixels(vectors, transform.parts, self.target)
         lengths = (
             range(most, most // 2 - 1, -1) if band * tiles > most > 1 else [min(most, band * tiles)]
         )
         block = min(lengths, key=lambda length: round_up(band * tiles, length))
-        return TransformedLayout(transform, segments, self.target, tiles, band, block, vectors)
+        return TransformedLayout(transform, sections, self.target, tiles, band, block, vectors)
 
     def pack(self, layout: TransformedLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         width = layout.vectors * layout.target.lanes
         matrix = torch.from_numpy(layout.transform.weight_matrix())
-        chunks = torch.from_numpy(in_chunks(_unshuffled(weight, layout.segments.unshuffle), width))
+        chunks = torch.from_numpy(in_chunks(_unshuffled(weight, layout.sections.unshuffle), width))
         planes = chunks.new_empty((len(chunks), len(matrix), chunks[0, 0].numel()))
         taps, product = matrix.new_empty(chunks[0].shape), matrix.new_empty(planes[0].shape)
         for chunk, transformed in zip(chunks, planes, strict=True):
@@ -169,7 +169,7 @@ class Transformed(Generated[TransformedLayout]):
         transform = self.transform(spec, tiling)
         tiles = math.prod(map(ceil_div, spec.out_size, transform.out_size)) * spec.batch
         tiles *= transform.phases
-        inputs = self._segments(spec, transform)[0].channels
+        inputs = self._sections(spec, transform)[0].channels
         return tiles * transform.points * transform.parts**2 * inputs * spec.out_channels
 
 
@@ -181,20 +181,20 @@ def _unshuffled(weight: Floats, side: int) -> Floats:
 
 
 def _generate(layout: TransformedLayout) -> Kernel:
-    transform, segments, spec = layout.transform, layout.segments, layout.segments.spec
+    transform, sections, spec = layout.transform, layout.sections, layout.sections.spec
     b = conv_builder(spec, layout.target)
     all_weights, bias = b.constant(0), b.constant(1)
     parts, planes = transform.parts, transform.points * transform.parts
-    width, in_vectors = layout.vectors * b.lanes, ceil_div(segments.channels, b.lanes)
+    width, in_vectors = layout.vectors * b.lanes, ceil_div(sections.channels, b.lanes)
     band_tiles = round_up(layout.band * layout.segment_tiles, layout.block)
     # An odd number of vectors between planes spreads a tile's planes over the cache's sets.
     in_step = (in_vectors * band_tiles | 1) * b.lanes
     out_step = (layout.vectors * band_tiles | 1) * b.lanes
     spectra = Grid(b.scratch(planes * in_step), in_step)
     products = Grid(b.scratch(planes * out_step), out_step)
-    window = b.scratch(max(segments.input_floats(b.lanes), segments.output_floats(b.lanes)))
+    window = b.scratch(max(sections.input_floats(b.lanes), sections.output_floats(b.lanes)))
     shape = ProductShape(
-        channels=segments.channels,
+        channels=sections.channels,
         pixel_offsets=[tile * b.lanes for tile in range(layout.block)],
         vectors=layout.vectors,
         channel_vector_step=band_tiles * b.lanes,
@@ -202,7 +202,7 @@ def _generate(layout: TransformedLayout) -> Kernel:
         parts=parts,
         part_step=in_step,
     )
-    total, point_floats = b.batch * segments.per_image, parts * segments.channels * width
+    total, point_floats = b.batch * sections.per_image, parts * sections.channels * width
 
     def in_window(tile: Int, stride: int) -> Pointer:
         number, phase = tile.split(transform.phases)
@@ -218,12 +218,12 @@ def _generate(layout: TransformedLayout) -> Kernel:
         members = b.min(layout.band, total - band * layout.band)
         for vector in b.range(in_vectors):
             for member in b.range(members):
-                Segment(b, segments, band * layout.band + member).read(window, vector * b.lanes)
+                Section(b, sections, band * layout.band + member).read(window, vector * b.lanes)
                 for tile in b.range(layout.segment_tiles):
-                    pixels = in_window(tile, spec.stride[1] // segments.unshuffle)
+                    pixels = in_window(tile, spec.stride[1] // sections.unshuffle)
                     slot = spectra.at(0, vector * band_tiles + member * layout.segment_tiles + tile)
                     transform.forward(
-                        b, Grid(pixels, segments.window[1] * b.lanes), Grid(slot, in_step)
+                        b, Grid(pixels, sections.window[1] * b.lanes), Grid(slot, in_step)
                     )
 
         for chunk in b.range(first_chunk, end_chunk):
@@ -249,8 +249,8 @@ def _generate(layout: TransformedLayout) -> Kernel:
                         pixels = in_window(tile, 1)
                         slot = products.at(0, first_slot + tile)
                         transform.inverse(
-                            b, Grid(slot, out_step), Grid(pixels, segments.size[1] * b.lanes)
+                            b, Grid(slot, out_step), Grid(pixels, sections.size[1] * b.lanes)
                         )
-                    segment = Segment(b, segments, band * layout.band + member)
-                    segment.write(window, channel, (bias + channel).load())
+                    section = Section(b, sections, band * layout.band + member)
+                    section.write(window, channel, (bias + channel).load())
     return b.finish(overwrites=1 if spec.residual else None)

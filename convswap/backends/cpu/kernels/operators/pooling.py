@@ -47,11 +47,11 @@ def _pool(op: Pool, b: KernelBuilder) -> PackedKernel:
         return (
             _largest_by_pixel(spec, b) if op.kind == "max" else _average_by_pixel(spec, shares, b)
         )
-    layout = SlidingLayout.fitting(spec, b.target, _RUN, sliding.segment_rows(spec, b.target))
+    layout = SlidingLayout.fitting(spec, b.target, _RUN, sliding.section_rows(spec, b.target))
     if op.kind == "max":
         return PackedKernel(sliding.generate(layout, _largest, fill=-math.inf))
-    # The last segment computes pixels beyond the map, and drops them.
-    padded = (np.pad(shares[axis], (0, layout.segments.size[axis])) for axis in (0, 1))
+    # The last section computes pixels beyond the map, and drops them.
+    padded = (np.pad(shares[axis], (0, layout.sections.size[axis])) for axis in (0, 1))
     return PackedKernel(sliding.generate(layout, _average), tuple(padded))
 
 
@@ -72,7 +72,7 @@ def _reduce_windows(
     b: KernelBuilder, layout: SlidingLayout, run: Run, combine: Callable[[Vector, Vector], Vector]
 ) -> list[Vector]:
     """Down each column first, because neighbouring windows share columns."""
-    spec, row_floats = layout.segments.spec, layout.segments.window[1] * b.lanes
+    spec, row_floats = layout.sections.spec, layout.sections.window[1] * b.lanes
     windows = [
         range(i * spec.stride[1], i * spec.stride[1] + spec.kernel[1]) for i in range(layout.run)
     ]
