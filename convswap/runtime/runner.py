@@ -148,13 +148,12 @@ class RegionRunner:
 
     def implementations(self, *input_shapes: Shape) -> dict[int, str]:
         """What really runs at these shapes. Empty where the original computation does."""
-        ready = self._find([(n, c, h, w) for n, c, h, w in input_shapes])
+        ready = self.ready_for(*input_shapes)
         return {} if ready is None else dict(ready.implementations)
 
-    def profile(self, *inputs: Tensor) -> dict[int, float]:
-        """The seconds of each operation in one call, by the value that it produces."""
-        ready = self._find([shape_of(x) for x in inputs])
-        return {} if ready is None else ready.executable.profile(inputs, ready.schedule)
+    def ready_for(self, *input_shapes: Shape) -> Ready | None:
+        """What runs at these shapes, for profiling."""
+        return self._find([(n, c, h, w) for n, c, h, w in input_shapes])
 
     def _find(self, shapes: list[Shape]) -> Ready | None:
         batch = shapes[0][0]

@@ -10,7 +10,7 @@ import mmap
 import numpy as np
 import torch
 
-from convswap.backends.cpu.codegen.kernel import CLIPPING_WORD
+from convswap.backends.cpu.codegen.kernel import CHUNK_WORD, CLIPPING_WORD, TABLE_WORDS
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels import any_size
 from convswap.backends.cpu.kernels.generated import Generated, distinct
@@ -42,7 +42,7 @@ def guarded(array, at_end):
 
 
 def run_guarded(step, inputs, at_end, threads=3):
-    """Each thread's share in turn, with the output and scratch full of NaN."""
+    """Each chunk of each thread in turn, with the output and scratch full of NaN."""
     kernel, batch = step.kernel, len(inputs[0])
     stored = [type_.encode(x).contiguous() for type_, x in zip(kernel.inputs, inputs, strict=True)]
     arrays = [x.flatten(1).view(torch.uint8).numpy() for x in stored]
@@ -50,12 +50,13 @@ def run_guarded(step, inputs, at_end, threads=3):
     tensors = [guarded(array, at_end) for array in arrays]
     constants = [guarded(array, at_end) for array in step.constants]
     counters = guarded(np.zeros(batch, np.int64), at_end)
-    tensor_table = np.zeros(CLIPPING_WORD + 1, np.int64)
+    tensor_table = np.zeros(TABLE_WORDS, np.int64)
     tensor_table[: 2 * len(tensors)] = [n for t in tensors for n in (t.ctypes.data, t[0].size)]
     tensor_table[CLIPPING_WORD] = counters.ctypes.data
     constant_table = np.array([each.ctypes.data for each in constants], np.int64)
     code = kernel.compile()
-    for thread in range(threads):
+    for thread, chunk in itertools.product(range(threads), (1, 0)):
+        tensor_table[CHUNK_WORD:] = chunk, 2
         scratch = guarded(np.full(kernel.scratch_bytes, 255, np.uint8), at_end)
         tables = (tensor_table.ctypes.data, constant_table.ctypes.data)
         KERNEL(code.address)(*tables, batch, thread, threads, scratch.ctypes.data)

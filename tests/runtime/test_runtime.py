@@ -1,9 +1,12 @@
 import copy
+import ctypes
 import itertools
 import os
 import pickle
+import random
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 import torch
 
 from convswap.backends.cpu import buffers as outputs
-from convswap.backends.cpu import launch
+from convswap.backends.cpu import launch, loading, lowering
 from convswap.backends.cpu.codegen.compiler import assembly
 from convswap.backends.cpu.codegen.sequencer import sequencer_source
 from convswap.backends.cpu.codegen.target import host_target, named_target
@@ -188,3 +191,31 @@ def test_forked_workers_and_thread_limits(limit):
 
 def test_the_clock_reads_a_counter_on_arm():
     assert "CNTVCT_EL0" in assembly(sequencer_source(arm := named_target("aarch64")), arm)
+
+
+@pytest.mark.parametrize("schedule", [{}, {"micro_batch": 1, "per_thread": True}])
+def test_threads_that_are_delayed_at_random_change_no_bit(schedule, monkeypatch, set_threads):
+    set_threads(5)
+    region, shape, draws = bottleneck(64), (1, 64, 20, 20), random.Random(0)
+    monkeypatch.setattr(lowering, "_CHUNK_VECTORS", 100)
+    runner = RegionRunner(region, [plan_with(region, shape, **schedule)])
+    x = torch.randn(7, *shape[1:])
+    assert_right(runner, x)
+    (expected,) = runner(x)
+
+    def late(worker, call, threads):
+        def work(thread, delay):
+            time.sleep(delay)
+            ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(worker.address)(call, thread, 5)
+
+        with ThreadPoolExecutor(5) as pool:
+            list(pool.map(work, range(5), [draws.choice([0, 1e-4, 1e-3, 5e-3]) for _ in range(5)]))
+
+    # Wherever a thread would yield or sleep, it now stalls for a while.
+    stall = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: time.sleep(draws.random() / 1000) or 0)
+    address = ctypes.cast(stall, ctypes.c_void_p).value
+    monkeypatch.setattr(loading, "waiting_functions", lambda: (address, address))
+    monkeypatch.setattr(loading, "usable_threads", lambda: 5)
+    monkeypatch.setattr(loading, "launch", late)
+    for _ in range(20):
+        assert torch.equal(runner(x)[0], expected)

@@ -154,7 +154,7 @@ class CpuBackend(Backend):
             shared[types] = as_in_arena(types, [*inputs, result])
         buffers = shared[types]
         if isinstance(routine, NativeRoutine):  # without the cost of a call
-            return Timer(lambda: routine.program.profile(buffers)[0], buffers)
+            return Timer(lambda: routine.program.profile(buffers).seconds[0], buffers)
         return super().timer(routine.on_stored, buffers[:-1], shared)
 
     def torch_in_place(self, seconds: float) -> float:

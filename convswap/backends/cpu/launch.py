@@ -56,11 +56,11 @@ def is_forked() -> bool:
 
 
 @cache
-def yield_address() -> int:
-    """The function that gives up the processor while a thread waits."""
-    if sys.platform == "win32":
-        return _address(ctypes.windll.kernel32.SwitchToThread)
-    return _address(ctypes.CDLL(None).sched_yield)
+def waiting_functions() -> tuple[int, int]:
+    """The addresses of those that sleep and that yield."""
+    if sys.platform == "win32":  # whose shortest sleep is a millisecond
+        return (_address(ctypes.windll.kernel32.SwitchToThread),) * 2
+    return _address(ctypes.CDLL(None).usleep), _address(ctypes.CDLL(None).sched_yield)
 
 
 class _TorchPool:
@@ -97,7 +97,7 @@ class _PlainPool:
         self._idle: list[queue.SimpleQueue] = []
 
     def run(self, worker: int, call: int, threads: int) -> None:
-        # Members wait for each other at barriers, so each needs a thread to itself.
+        # Members wait for each other at the end, so each needs a thread to itself.
         helpers = [self._take() for _ in range(threads - 1)]
         finished = [threading.Event() for _ in helpers]
         for thread, jobs in enumerate(helpers, 1):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,8 @@ from convswap.backends.cpu.buffers import SharedArrays, blocks_of, new_output, r
 from convswap.backends.cpu.codegen.compiler import compile_source
 from convswap.backends.cpu.codegen.kernel import PackedKernel
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, allocate, round_up
-from convswap.backends.cpu.codegen.sequencer import Call, sequencer_source
-from convswap.backends.cpu.launch import launch, seconds_per_tick, yield_address
+from convswap.backends.cpu.codegen.sequencer import Call, counter_words, sequencer_source
+from convswap.backends.cpu.launch import launch, seconds_per_tick, waiting_functions
 from convswap.backends.cpu.program import KernelCall, Place, Program
 from convswap.backends.implementation import Routine, TypedRoutine
 from convswap.ir.types import ValueType
@@ -33,6 +34,13 @@ _KERNEL_BYTES = 2**16  # about what a loaded kernel takes
 _workspaces: list[tuple[NDArray[np.uint8], int]] = []
 
 _Stored = tuple[tuple[int, ...], torch.dtype]  # one image's shape in memory, and its element
+
+
+class Profile(NamedTuple):
+    """For each kernel call."""
+
+    seconds: list[float]
+    waiting: list[float]  # the part of those for which the first thread had nothing to do
 
 
 class LoadedProgram:
@@ -60,7 +68,7 @@ class LoadedProgram:
         self._addresses = np.array([constant.ctypes.data for constant in self.constants], np.int64)
         first = self._addresses.ctypes.data
         rows = [
-            [self._code[call.kernel].address, first + 8 * call.first_constant, *call.operand_words]
+            [self._code[call.kernel].address, first + 8 * call.first_constant, *call.words]
             for call in calls
         ]
         self._table = np.array(rows, np.int64)
@@ -94,15 +102,17 @@ class LoadedProgram:
 
     def profile(
         self, tensors: Sequence[Tensor], micro_batch: int = 0, per_thread: bool = False
-    ) -> list[float]:
-        """Each kernel call's seconds, on contiguous inputs and then the caller's own outputs."""
+    ) -> Profile:
+        """On contiguous inputs and then the caller's own outputs."""
         batch = self._check(tensors, self._inputs + self._outputs)
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise InputError("generated kernels need contiguous buffers")
-        ticks = np.zeros(len(self._table), np.int64)
+        ticks = np.zeros((2, len(self._table)), np.int64)
         self._launch(tensors, batch, micro_batch, per_thread, ticks.ctypes.data)
         # Arm's counter may run at only 24 MHz, and a small kernel can end within one tick.
-        return (ticks.clip(min=1) * seconds_per_tick()).tolist()
+        ticks[0] = ticks[0].clip(min=1)
+        return Profile(*(ticks * seconds_per_tick()).tolist())  # the first thread's part of that
+        return (ticks[0].clip(min=1) * seconds_per_tick()).tolist()
 
     def _launch(
         self,
@@ -128,13 +138,18 @@ class LoadedProgram:
             len(self._table),
         )
         call[Call.BATCH], call[Call.MICRO_BATCH] = batch, micro_batch
-        call[Call.PER_THREAD], call[Call.YIELD] = per_thread, yield_address()
+        call[Call.PER_THREAD], (call[Call.SLEEP], call[Call.YIELD]) = (
+            per_thread,
+            waiting_functions(),
+        )
         call[Call.ARENA], call[Call.ARENA_SIZE] = workspace[1], arena_size
         call[Call.SCRATCH] = workspace[1] + arenas_size
         call[Call.SCRATCH_SIZE] = self._scratch_bytes
         call[Call.OPENING_CALLS] = self._arena.opening_calls
         call[Call.OPENING_BYTES] = self._arena.opening_size
         call[Call.TICKS], call[Call.CLIPPING] = ticks, counters
+        team = array("q", bytes(8 * counter_words(threads)))
+        call[Call.COUNTERS] = team.buffer_info()[0]
         call.extend([tensor.data_ptr() for tensor in tensors])
         launch(self._sequencer, call.buffer_info()[0], threads)
         _workspaces.append(workspace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,8 +27,12 @@ from convswap.backends.cpu.program import Program
 from convswap.backends.executable import Stage, torch_stage
 from convswap.backends.implementation import Routine
 from convswap.ir.dataflow import Dataflow
+from convswap.ir.ops.conv import Conv
 from convswap.ir.plan import Schedule
 from convswap.ir.types import ValueType
+
+# A chunk has about this many vectors of products or more, which take some 40 microseconds.
+_CHUNK_VECTORS, _MOST_CHUNKS = 150_000, 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class ProgramStage(Stage):
     def profile(self, inputs: list[Tensor], schedule: Schedule) -> tuple[list[Tensor], list[float]]:
         results = self.work.new_outputs(len(inputs[0]))
         tensors = [x.contiguous() for x in inputs] + results
-        return results, self.work.profile(tensors, *self.batching(schedule))
+        return results, self.work.profile(tensors, *self.batching(schedule)).seconds
 
     def memory(self) -> dict[int, int]:
         return self.work.memory()
@@ -141,6 +146,14 @@ def lower_segment(
         own = [places[value] for value in (*use.inputs, use.output)]
         own[0] = replace(own[0], offset=own[0].offset + skip)
         own[-1] = replace(own[-1], offset=own[-1].offset + at)
-        placed.append((packed, own))
+        placed.append((packed, own, _chunks(flow, use.output, target)))
     signature = [types[v] for v in inputs], [types[v] for v in outputs]
     return Program.of(placed, *signature, arena), [use.output for use in uses]
+
+
+def _chunks(flow: Dataflow, value: int, target: Target) -> int:
+    """Into how many a thread's share is cut. Only float32 convolutions take long enough to gain."""
+    if not isinstance(conv := flow.operations[value], Conv) or value in flow.quantized:
+        return 1
+    vectors = math.prod(conv.weight_shape) * flow.types[value].pixels // target.lanes
+    return min(max(vectors // (target.threads * _CHUNK_VECTORS), 1), _MOST_CHUNKS)

@@ -29,12 +29,13 @@ class KernelCall:
     kernel: str
     first_constant: int
     places: tuple[Place, ...]  # of its inputs and then its output
+    chunks: int = 1  # of each thread's share
 
     @property
-    def operand_words(self) -> list[int]:
-        """As the sequencer's table holds them."""
+    def words(self) -> list[int]:
+        """Its row of the sequencer's table, after the two addresses."""
         words = [word for p in self.places for word in (p.tensor, p.block, p.offset, p.stride)]
-        return words + [0] * (MAX_TENSORS * OPERAND_WORDS - len(words))
+        return [self.chunks, *words, *[0] * (MAX_TENSORS * OPERAND_WORDS - len(words))]
 
 
 @dataclass(frozen=True)
@@ -64,20 +65,20 @@ class Program:
     @classmethod
     def of(
         cls,
-        placed: Sequence[tuple[PackedKernel, Sequence[Place]]],
+        placed: Sequence[tuple[PackedKernel, Sequence[Place], int]],
         inputs: Sequence[ValueType],
         outputs: Sequence[ValueType],
         arena: Arena = NO_ARENA,
     ) -> Program:
-        """Checks that every tensor of every kernel lies inside its buffer."""
+        """Each kernel comes with its places and its chunks. Every tensor must fit its buffer."""
         constants: list[NDArray] = []
         calls = []
-        for packed, places in placed:
+        for packed, places, chunks in placed:
             for type_, place in zip(packed.kernel.tensors, places, strict=True):
                 _check_place(type_, place, [*inputs, *outputs], arena.size)
-            calls.append(KernelCall(packed.kernel.name, len(constants), tuple(places)))
+            calls.append(KernelCall(packed.kernel.name, len(constants), tuple(places), chunks))
             constants += packed.constants
-        kernels = {packed.kernel.name: packed.kernel for packed, _ in placed}
+        kernels = {packed.kernel.name: packed.kernel for packed, *_ in placed}
         signature = tuple(inputs), tuple(outputs)
         target = placed[0][0].kernel.target
         return cls(target, *signature, kernels, tuple(constants), tuple(calls), arena)
@@ -86,7 +87,7 @@ class Program:
     def alone(cls, packed: PackedKernel) -> Program:
         types = packed.kernel.tensors
         places = [Place(number, type_.image_bytes) for number, type_ in enumerate(types)]
-        return cls.of([(packed, places)], types[:-1], types[-1:])
+        return cls.of([(packed, places, 1)], types[:-1], types[-1:])
 
     @property
     def scratch_bytes(self) -> int:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from convswap.backends.cpu.codegen.compiler import assembly
+from convswap.backends.cpu.codegen.kernel import CHUNK_WORD, TABLE_WORDS
 from convswap.backends.cpu.codegen.target import Target, _host_target, named_target
 from convswap.backends.cpu.kernels.generated import Generated
 from convswap.ir.activations import EVERY_KIND, Activation
@@ -103,14 +104,17 @@ def test_one_image_is_shared_evenly_among_many_threads(name, method, spec, threa
 def _written_by(step, x, thread, threads):
     output = np.full(np.prod(step.kernel.output.shape), np.nan, np.float32)
     constants = [np.ascontiguousarray(each) for each in step.constants]
-    tensors = np.array([x.data_ptr(), 0, output.ctypes.data, 0], np.int64)
+    tensors = np.zeros(TABLE_WORDS, np.int64)
+    tensors[[0, 2]] = x.data_ptr(), output.ctypes.data
     addresses = np.array([each.ctypes.data for each in constants], np.int64)
     scratch, code = (
         np.zeros(step.kernel.scratch_bytes, np.uint8),
         step.kernel.compile(),
     )
     kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(code.address)
-    kernel(tensors.ctypes.data, addresses.ctypes.data, 1, thread, threads, scratch.ctypes.data)
+    for chunk in range(3):
+        tensors[CHUNK_WORD:] = chunk, 3
+        kernel(tensors.ctypes.data, addresses.ctypes.data, 1, thread, threads, scratch.ctypes.data)
     return ~np.isnan(output)
 
 

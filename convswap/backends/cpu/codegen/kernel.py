@@ -4,9 +4,12 @@
 
 `tensors` holds (address, bytes between images) for each input and then the output. Each image is
 stored as its `ValueType` says, aligned to its element. At `CLIPPING_WORD` it has the address of a
-counter for each image, or 0. `constants` holds addresses of packed weights. `scratch` is this
+counter for each image, or 0. At `CHUNK_WORD` it has a chunk's number, and then how many chunks a
+thread's share is cut into. `constants` holds addresses of packed weights. `scratch` is the running
 thread's own, cache-line aligned, and holds anything on entry.
-A kernel does its thread's share and returns: it never allocates, launches or waits.
+
+A kernel does that chunk of the share of `thread` and returns: it never allocates, launches or
+waits. Any thread may run any chunk, in any order.
 """
 
 from __future__ import annotations
@@ -27,8 +30,9 @@ from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer
 from convswap.ir.types import ValueType
 
-MAX_TENSORS = 3
+MAX_TENSORS = 5
 CLIPPING_WORD = 2 * MAX_TENSORS
+CHUNK_WORD, TABLE_WORDS = CLIPPING_WORD + 1, CLIPPING_WORD + 3
 _ELEMENT_BYTES = {"float": 4, "i64": 8, "i32": 4, "i16": 2, "i8": 1}
 
 
@@ -73,6 +77,7 @@ class KernelBuilder(Builder):
         ]
         self.clipping_counters = tensors[CLIPPING_WORD]
         self.batch, self._thread, self._threads = (self.int_parameter(i) for i in (2, 3, 4))
+        self._chunk, self._chunks = tensors[CHUNK_WORD], tensors[CHUNK_WORD + 1]
         self._scratch_bytes = 0
         self._carried: list[NDArray] = []
 
@@ -111,17 +116,17 @@ class KernelBuilder(Builder):
         return start.of(element)
 
     def share(self, count: Index) -> Iterator[Int]:
-        """Loop over this thread's even share of `count` items."""
+        """Loop over this chunk of an even share of `count` items."""
         yield from self.range(*self.part(count))
 
     def part(self, count: Index) -> tuple[Int, Int]:
-        """The first item of that share, and its end."""
-        return _part(count, self._thread, self._threads)
+        """The first item of that chunk, and its end."""
+        return _part(count, self._thread * self._chunks + self._chunk, self._threads * self._chunks)
 
     def share_grid(
         self, rows: Index, columns: int, row_bytes: int, column_bytes: int
     ) -> tuple[Int, Int, Int, Int]:
-        """This thread's part of a grid: (first cell, end cell, first column, column count).
+        """This chunk's part of a grid: (first cell, end cell, first column, column count).
 
         A thread must fetch `row_bytes` for each row that it touches and `column_bytes` for each
         column. Threads form as many teams as makes that traffic least. Each team takes a range of
@@ -136,12 +141,24 @@ class KernelBuilder(Builder):
         team_size = self._threads // teams.value
         first_column, end_column = _part(columns, self._thread // team_size, teams.value)
         width = end_column - first_column
-        return *_part(width * rows, self._thread % team_size, team_size), first_column, width
+        first, end = _part(width * rows, self._thread % team_size, team_size)
+        # A row that two chunks share is fetched twice, so they part between rows where they can.
+        unit = self.select(end - first >= 2 * width, width, self.integer(1))
+        unit = self.integer(self.max(unit, 1))
+
+        def cut(chunk: Int) -> Int:
+            rounded = (first + (end - first) * chunk // self._chunks + unit // 2) // unit * unit
+            inner = self.integer(self.min(self.max(rounded, first), end))
+            return self.select(
+                chunk.equals(0), first, self.select(chunk < self._chunks, inner, end)
+            )
+
+        return cut(self._chunk), cut(self._chunk + 1), first_column, width
 
     def share_rows(
         self, rows: Index, columns: int, row_bytes: int, column_bytes: int
     ) -> Iterator[tuple[Int, Index, Index]]:
-        """Loop over this thread's part of a grid as (row, first column, end column)."""
+        """Loop over this chunk's part of a grid as (row, first column, end column)."""
         first, end, first_column, width = self.share_grid(rows, columns, row_bytes, column_bytes)
         with self.when(first < end):
             for row in self.range(first // width, (end + width - 1) // width):

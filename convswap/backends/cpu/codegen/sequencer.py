@@ -1,24 +1,33 @@
 """The native loop that runs a table of kernels inside one parallel region.
 
-It takes the batch a few images at a time through every kernel, so that activations stay in cache.
-Either the whole team works on each pass, with a barrier after each kernel, or each thread takes
-whole passes for itself, with no barriers. Images left over from that go to the whole team.
-A thread with passes of its own takes the opening kernels, whose maps are largest, image by image.
-"""
+It takes the batch a micro-batch at a time through every kernel, so that activations stay in cache.
+Either the whole team works on each kernel call, or each thread takes whole micro-batches for
+itself. Images left over from that go to the whole team. A thread with a micro-batch of its own
+takes the opening kernels, whose maps are largest, image by image.
 
-from __future__ import annotations
+Work comes in chunks, and each chunk has an owner. A thread claims its own chunks first, as their
+inputs are in its cache, and then steals what others have not begun. A call is over when its chunks
+are, so a thread that is late holds nobody up.
+"""
 
 import contextlib
 import enum
 from collections.abc import Iterator
 from functools import cache
+from typing import TypeVar
 
 from convswap.backends.cpu.codegen.builder import Builder
-from convswap.backends.cpu.codegen.kernel import CLIPPING_WORD, MAX_TENSORS
+from convswap.backends.cpu.codegen.kernel import CHUNK_WORD, CLIPPING_WORD, MAX_TENSORS, TABLE_WORDS
+from convswap.backends.cpu.codegen.memory import CACHE_LINE
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer, Value
 
-_SPINS_BEFORE_YIELDING = 500
+# A waiting thread then sleeps, so that the system can move a thread that was pushed aside to its
+# processor. A pause takes from 15 to 50 ns, and a sleep about 0.1 ms.
+_SPINS_BEFORE_SLEEPING = 3000
+_SLEEP_MICROSECONDS = 20
+# About 0.3 ms on x86, whose counter runs at some 3 GHz. Arm's runs at 25 MHz to 1 GHz.
+_X86_TICKS_BETWEEN_YIELDS, _ARM_TICKS_BETWEEN_YIELDS = 1_000_000, 50_000
 _X86_FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ
 
 
@@ -31,62 +40,57 @@ class Call(enum.IntEnum):
     MICRO_BATCH = 3
     PER_THREAD = 4
     ARENA = 5
-    ARENA_SIZE = 6  # of one pass
+    ARENA_SIZE = 6  # of one micro-batch
     SCRATCH = 7
     SCRATCH_SIZE = 8  # of one thread
-    YIELD = 9
-    TICKS = 10  # 0, or where the first thread adds up each kernel call's clock ticks
+    SLEEP = 9  # a function of microseconds
+    # 0, or where the first thread adds up each kernel call's clock ticks, and then those it waited.
+    TICKS = 10
     OPENING_CALLS = 11
     OPENING_BYTES = 12  # at the start of a one-image arena, for values that only those calls use
     CLIPPING = 13  # 0, or where kernels add up each image's clipping: see `ir/quantization.py`
-    ARRIVALS = 16  # the barrier's counter, on a cache line of its own
-    TENSORS = 24  # the addresses of the caller's tensors
+    COUNTERS = 14  # the address of `counter_words` zeros
+    YIELD = 15  # a function that offers the processor to other threads
+    TENSORS = 16  # the addresses of the caller's tensors
 
 
-# A kernel call is (kernel, constants, operand...). An operand is (tensor, block, offset, stride):
-# the caller's tensor number or IN_ARENA, the block's place in a one-image arena, the bytes to skip
-# inside each image, and the bytes between images.
+# A kernel call is (kernel, constants, chunks, operand...). An operand is (tensor, block, offset,
+# stride): the caller's tensor number or IN_ARENA, the block's place in a one-image arena, the bytes
+# to skip inside each image, and the bytes between images.
 IN_ARENA = -1
-OPERAND_WORDS = 4
-KERNEL_CALL_WORDS = 2 + MAX_TENSORS * OPERAND_WORDS
+_FIRST_OPERAND, OPERAND_WORDS = 3, 4
+KERNEL_CALL_WORDS = _FIRST_OPERAND + MAX_TENSORS * OPERAND_WORDS
+# Each counter has a pair of cache lines to itself, as processors fetch them in pairs.
+_COUNTER_WORDS = 2 * CACHE_LINE // 8
+_FINISHED, _ARRIVED, _CLAIMED = range(3)
+
+
+_Number = TypeVar("_Number", int, Int)
+
+
+def counter_words(threads: _Number) -> _Number:
+    return (threads + _CLAIMED) * _COUNTER_WORDS
 
 
 @cache
 def sequencer_source(target: Target) -> str:
-    """Of `void worker(i64 *call, i64 thread, i64 threads)`."""
+    """Of `void worker(i64 *call, i64 thread, i64 threads)`. It returns when all have come."""
     b = Builder(target, ["ptr", "i64", "i64"])
     call, thread, threads = b.pointer_parameter(0, "i64"), b.int_parameter(1), b.int_parameter(2)
-    batch, pass_size = call[Call.BATCH], call[Call.MICRO_BATCH]
+    batch, size, count = call[Call.BATCH], call[Call.MICRO_BATCH], call[Call.KERNEL_CALL_COUNT]
     scratch = (call[Call.SCRATCH] + thread * call[Call.SCRATCH_SIZE]).pointer()
-    tensors = b.stack("i64", CLIPPING_WORD + 1)
-    arrivals_due = b.variable(b.integer(0))
+    tensors, team = b.stack("i64", TABLE_WORDS), _Team(b, call, thread, threads)
 
-    def barrier() -> None:
-        arrivals_due.value += threads
-        _arrive_and_wait(b, call, arrivals_due.value)
+    def row_of(number: Int) -> Pointer:
+        return call[Call.KERNEL_CALLS].pointer("i64") + number * KERNEL_CALL_WORDS
 
-    def passes(start: Index, end: Int) -> Iterator[tuple[Int, Index]]:
-        for first in b.range(start, end, pass_size):
-            yield first, b.min(pass_size, end - first)
-
-    def run(
-        number: Int,
-        arena: Int,
-        first: Int,
-        images: Index,
-        member: Int | None = None,
-        *,
-        alone: bool,
-    ) -> None:
-        """One kernel call, on the pass from image `first`, or on one `member` of that pass."""
-        started = read_ticks(b)
-        row = call[Call.KERNEL_CALLS].pointer("i64") + number * KERNEL_CALL_WORDS
+    def locate(row: Pointer, arena: Int, first: Int, member: Int | None = None) -> None:
+        """The tensors of the micro-batch from image `first`, or of one `member` of it."""
         for i in range(MAX_TENSORS):
-            tensor, block, offset, stride = (
-                row[2 + i * OPERAND_WORDS + word] for word in range(OPERAND_WORDS)
-            )
+            operand = row + (_FIRST_OPERAND + i * OPERAND_WORDS)
+            tensor, block, offset, stride = (operand[word] for word in range(OPERAND_WORDS))
             outside = call[Call.TENSORS + b.max(tensor, 0)] + first * stride
-            inside = block * pass_size
+            inside = block * size
             if member is not None:
                 outside += member * stride
                 shared = block < call[Call.OPENING_BYTES]  # by the members, one after another
@@ -95,51 +99,112 @@ def sequencer_source(target: Target) -> str:
             tensors[2 * i], tensors[2 * i + 1] = start + offset, stride
         counters, image = call[Call.CLIPPING], first if member is None else first + member
         tensors[CLIPPING_WORD] = b.select(counters > 0, counters + 8 * image, counters)
-        team = ("i64 0", "i64 1") if alone else (thread, threads)
-        kernel, constants = row[0].pointer(), row[1].pointer()
-        b.call(Value, "void", kernel, tensors, constants, b.integer(images), *team, scratch)
-        if not alone:
-            barrier()
+
+    def run(row: Pointer, images: Index, *share: Index) -> None:
+        """`share` is an owner, the number of owners, a chunk and the number of chunks."""
+        tensors[CHUNK_WORD], tensors[CHUNK_WORD + 1] = share[2:]
+        arguments = map(b.integer, (images, *share[:2]))
+        b.call(Value, "void", row[0].pointer(), tensors, row[1].pointer(), *arguments, scratch)
+
+    @contextlib.contextmanager
+    def timed(slot: Int) -> Iterator[None]:
+        started = read_ticks(b)
+        yield
         with b.when((call[Call.TICKS] > 0) & thread.equals(0)):
             ticks = call[Call.TICKS].pointer("i64")
-            ticks[number] = ticks[number] + (read_ticks(b) - started)
+            ticks[slot] = ticks[slot] + (read_ticks(b) - started)
+
+    def alone(number: Int, first: Int, images: Index, member: Int | None = None) -> None:
+        with timed(number):
+            locate(
+                row := row_of(number),
+                call[Call.ARENA] + thread * call[Call.ARENA_SIZE],
+                first,
+                member,
+            )
+            run(row, images, 0, 1, 0, 1)
 
     with _flushing_subnormals(b):
+        team.arrive()
         with b.when(call[Call.TICKS] > 0):  # so that waking the team counts towards no kernel
-            barrier()
+            team.wait_for_all()
         each = b.select(threads.equals(1), batch, batch // threads * call[Call.PER_THREAD])
-        own_arena = call[Call.ARENA] + thread * call[Call.ARENA_SIZE]
-        opening, count = call[Call.OPENING_CALLS], call[Call.KERNEL_CALL_COUNT]
-        for first, images in passes(thread * each, (thread + 1) * each):
+        for owner, chunk in team.claims((each + size - 1) // size):
+            first, images = owner * each + chunk * size, b.min(size, each - chunk * size)
             for member in b.range(images):
-                for number in b.range(opening):
-                    run(number, own_arena, first, 1, member, alone=True)
-            for number in b.range(opening, count):
-                run(number, own_arena, first, images, alone=True)
-        with b.when(each > 0):
-            barrier()
-        for first, images in passes(each * threads, batch):
+                for number in b.range(call[Call.OPENING_CALLS]):
+                    alone(number, first, 1, member)
+            for number in b.range(call[Call.OPENING_CALLS], count):
+                alone(number, first, images)
+        team.wait_for_chunks()
+        for first in b.range(each * threads, batch, size):
             for number in b.range(count):
-                run(number, call[Call.ARENA], first, images, alone=False)
+                with timed(number):
+                    locate(row := row_of(number), call[Call.ARENA], first)
+                    for owner, chunk in team.claims(row[2]):
+                        run(row, b.min(size, batch - first), owner, threads, chunk, row[2])
+                    with timed(count + number):
+                        team.wait_for_chunks()
+        team.wait_for_all()  # the launcher would wait for them too, but without sleeping
     return b.source()
+
+
+class _Team:
+    """Emits the claiming of chunks. Its counters only grow, so nothing is reset between calls."""
+
+    def __init__(self, b: Builder, call: Pointer, thread: Int, threads: Int) -> None:
+        self._b, self._call, self._thread, self._threads = b, call, thread, threads
+        self._offered = b.variable(read_ticks(b))
+        self._patience = _X86_TICKS_BETWEEN_YIELDS if b.target.x86 else _ARM_TICKS_BETWEEN_YIELDS
+        self._issued = b.variable(b.integer(0))  # the chunks that each owner has had so far
+
+    def claims(self, chunks: Int) -> Iterator[tuple[Int, Int]]:
+        """Loop over what this thread wins of the next `chunks` of every owner: (owner, chunk)."""
+        b, first = self._b, self._issued.value
+        self._issued.value = end = first + chunks
+        for turn in b.range(self._threads):
+            owner = (self._thread + turn) % self._threads
+            claimed = self._counter(owner + _CLAIMED)
+            with b.loop() as leave_if:
+                leave_if((seen := claimed.load_atomic()) >= end)
+                with b.when(claimed.compare_exchange(seen, seen + 1)):
+                    yield owner, seen - first
+                    self._counter(_FINISHED).add_atomic(1)
+                    self._offer_processor()
+
+    def _offer_processor(self) -> None:
+        """Now and then, between chunks. The system would otherwise take it in the middle of one."""
+        b = self._b
+        with b.when((self._threads > 1) & (read_ticks(b) - self._offered.value > self._patience)):
+            b.call(Value, "i32", self._call[Call.YIELD].pointer())
+            self._offered.value = read_ticks(b)
+
+    def wait_for_chunks(self) -> None:
+        self._wait(self._counter(_FINISHED), self._issued.value * self._threads)
+
+    def arrive(self) -> None:
+        self._counter(_ARRIVED).add_atomic(1)
+
+    def wait_for_all(self) -> None:
+        self._wait(self._counter(_ARRIVED), self._threads)
+
+    def _counter(self, number: Index) -> Pointer:
+        return self._call[Call.COUNTERS].pointer("i64") + number * _COUNTER_WORDS
+
+    def _wait(self, counter: Pointer, due: Int) -> None:
+        b, spins = self._b, self._b.variable(self._b.integer(0))
+        with b.loop() as leave_if:
+            leave_if(counter.load_atomic() >= due)
+            if b.target.x86:
+                b.call(Value, "void", "llvm.x86.sse2.pause")
+            spins.value += 1
+            with b.when(spins.value > _SPINS_BEFORE_SLEEPING * (1 if b.target.x86 else 32)):
+                b.call(Value, "i32", self._call[Call.SLEEP].pointer(), f"i32 {_SLEEP_MICROSECONDS}")
 
 
 def read_ticks(b: Builder) -> Int:
     # On Arm this reads CNTVCT_EL0. `llvm.readsteadycounter` compiles to a constant 0 there.
     return b.call(Int, "i64", "llvm.readcyclecounter")
-
-
-def _arrive_and_wait(b: Builder, call: Pointer, due: Int) -> None:
-    counter = call + Call.ARRIVALS
-    b.assign(f"atomicrmw add {counter}, i64 1 acq_rel")
-    spins = b.variable(b.integer(0))
-    waiting = b.label()
-    if b.target.x86:
-        b.call(Value, "void", "llvm.x86.sse2.pause")
-    spins.value += 1
-    with b.when(spins.value > _SPINS_BEFORE_YIELDING):
-        b.call(Value, "i32", call[Call.YIELD].pointer())
-    b.repeat(waiting, b.emit(Int, "i64", f"load atomic i64, {counter} acquire, align 8") < due)
 
 
 @contextlib.contextmanager

@@ -354,6 +354,17 @@ class Pointer(Value):
     def __setitem__(self, position: Index, value: Index) -> None:
         self.builder.do(f"store i64 {index_name(value)}, {self + position}")
 
+    def load_atomic(self) -> Int:
+        return self.builder.emit(Int, "i64", f"load atomic i64, {self} acquire, align 8")
+
+    def add_atomic(self, amount: Index) -> None:
+        self.builder.assign(f"atomicrmw add {self}, i64 {index_name(amount)} acq_rel")
+
+    def compare_exchange(self, expected: Int, new: Int) -> Flag:
+        """Whether the word held `expected`, and so now holds `new`."""
+        pair = self.builder.assign(f"cmpxchg {self}, {expected}, {new} acq_rel acquire")
+        return self.builder.emit(Flag, "i1", f"extractvalue {{i64, i1}} {pair}, 1")
+
     def broadcast(self) -> Vector:
         """One float in every lane."""
         b = self.builder

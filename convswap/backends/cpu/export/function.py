@@ -48,6 +48,7 @@ _C_LIBRARY = {
     "strncmp": "i32 ptr ptr i64",
     "strrchr": "ptr ptr i32",
     "strstr": "ptr ptr ptr",
+    "usleep": "i32 i32",
 }
 
 

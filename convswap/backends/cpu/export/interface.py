@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, HUGE_PAGE
-from convswap.backends.cpu.codegen.sequencer import Call
+from convswap.backends.cpu.codegen.sequencer import Call, counter_words
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer
 from convswap.backends.cpu.export import pool
 from convswap.backends.cpu.export.bundle import (
@@ -73,7 +73,8 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
     arenas = [e.program.arena.size * (at_once(e) if e.micro_batch else images) for e in launches]
     scratch, arena = _take(size, threads * scratch_bytes), _take(size, _largest(f, arenas))
     inner = {buffer: _take(size, images * each) for buffer, each in bundle.inner_bytes.items()}
-    counters = _take(size, 8 * images)
+    counters, team_bytes = _take(size, 8 * images), 8 * counter_words(threads)
+    teams = _take(size, len(launches) * team_bytes)
     with f.when(size.value >= HUGE_PAGE):  # Linux aligns a mapping of whole huge pages
         size.value = _round_up(size.value, HUGE_PAGE)
     start = f.map_memory(size.value)
@@ -88,7 +89,9 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
         call[Call.CLIPPING] = start + counters
         call[Call.OPENING_CALLS] = launch.program.arena.opening_calls
         call[Call.OPENING_BYTES] = launch.program.arena.opening_size
-        call[Call.ARENA], call[Call.YIELD] = start + arena, f.address("sched_yield")
+        call[Call.ARENA], call[Call.SLEEP] = start + arena, f.address("usleep")
+        call[Call.YIELD] = f.address("sched_yield")
+        call[Call.COUNTERS] = start + teams + number * team_bytes
         call[Call.SCRATCH], call[Call.SCRATCH_SIZE] = start + scratch, scratch_bytes
         for position, buffer in enumerate(launch.buffers):
             if buffer in inner:
@@ -153,10 +156,12 @@ def _schedule(f: Function, launch: Launch, call: Pointer, images: Int, team: Int
     """As `LoadedProgram` does for a batch."""
     separately = (images >= team) & (f.integer(launch.per_thread) > 0)
     most = f.select(separately, images // team, images)
-    pass_size = f.min(launch.micro_batch, most) if launch.micro_batch else most
-    call[Call.BATCH], call[Call.MICRO_BATCH] = images, pass_size
+    size = f.min(launch.micro_batch, most) if launch.micro_batch else most
+    call[Call.BATCH], call[Call.MICRO_BATCH] = images, size
     call[Call.PER_THREAD] = f.select(separately, f.integer(1), f.integer(0))
-    call[Call.ARENA_SIZE], call[Call.ARRIVALS] = pass_size * launch.program.arena.size, 0
+    call[Call.ARENA_SIZE] = size * launch.program.arena.size
+    for word in f.range(counter_words(team)):
+        call[Call.COUNTERS].pointer("i64")[word] = 0
 
 
 def _destructor(bundle: Bundle) -> Callee:

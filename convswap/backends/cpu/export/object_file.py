@@ -59,7 +59,7 @@ class Tables:
             constants, words = f"convswap.constants.{number}", []
             for call in launch.program.calls:
                 words += [_address(call.kernel), _address(constants, 8 * call.first_constant)]
-                words += map(str, call.operand_words)
+                words += map(str, call.words)
             lines.append(_words(constants, [_address(_WEIGHTS, start) for start in starts]))
             lines.append(_words(calls_symbol(number), words))
         return "\n".join(lines)

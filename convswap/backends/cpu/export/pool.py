@@ -60,7 +60,7 @@ def run_round(f: Function, bundle: Bundle, handle: Pointer, team: Int) -> None:
     _work(f, bundle, handle, f.integer(0))
     with f.loop() as stop_if:
         stop_if(f.atomic("add", handle + Handle.FINISHED, 0).equals(team - 1))
-        f.run("sched_yield")
+        f.run("sched_yield")  # they have all arrived, and have only to say so
 
 
 def stop_workers(f: Function, bundle: Bundle, handle: Pointer) -> None:
@@ -73,7 +73,7 @@ def stop_workers(f: Function, bundle: Bundle, handle: Pointer) -> None:
 
 
 def _work(f: Function, bundle: Bundle, handle: Pointer, thread: Int) -> None:
-    """The sequencer ends with a barrier, so one program's results are there for the next."""
+    """The sequencer returns when all its work is done, so the next program finds its inputs."""
     for call in calls_of(bundle, handle):
         f.run(SEQUENCER, call, thread, handle[Handle.TEAM])
 

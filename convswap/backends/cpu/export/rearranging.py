@@ -30,7 +30,7 @@ def rearranging(moves: Sequence[Move], target: Target) -> Program:
     sources = [ValueType((move.source_size, 1, 1)) for move in moves]
     written = Place(len(moves), result.image_bytes)
     placed = [
-        (_kernel(move, source, result, target), [Place(number, source.image_bytes), written])
+        (_kernel(move, source, result, target), [Place(number, source.image_bytes), written], 1)
         for number, (move, source) in enumerate(zip(moves, sources, strict=True))
     ]
     return Program.of(placed, sources, [result])

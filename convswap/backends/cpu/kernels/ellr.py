@@ -43,12 +43,13 @@ class Strips(Generated[StripLayout]):
         rows = min(rows, outputs)
         vectors = min(vectors, _MOST_VECTORS, _most_vectors(rows, target))
         # The rest of the nearest cache is for the weights and sums that pass through.
-        panel_bytes = (
-            target.l1_bytes * (6 if rows > 1 and grouping is not Grouping.SORTED else 7) // 8
-        )
+        eighths = {Grouping.MATCHED: 5, Grouping.SORTED: 7}.get(grouping, 6 if rows > 1 else 7)
+        panel_bytes = target.l1_bytes * eighths // 8
         layout = StripLayout(spec, target, vectors, rows, grouping, panel_bytes)
         chunk_sets = 1
-        if grouping is Grouping.SORTED:
+        if grouping is Grouping.MATCHED and rows < 3:
+            return self.tiling(spec, Grouping.SORTED, rows, vectors)
+        if grouping.sorts:
             # Threads share out strips times chunks, which should come out even.
             strips = max(spec.batch, 1) * spec.groups * layout.stacks * layout.stack_strips
             threads = self.target.threads
@@ -66,6 +67,8 @@ class Strips(Generated[StripLayout]):
         if tiling.get("grouping") not in self.most_rows:
             raise InputError(f"unknown grouping of rows {tiling.get('grouping')!r}")
         grouping = Grouping(str(tiling["grouping"]))
+        if grouping is Grouping.MATCHED and tiling.get("rows") != 3:
+            raise InputError("matched rows come in threes")
         return StripLayout(
             spec,
             self.target,
@@ -73,9 +76,7 @@ class Strips(Generated[StripLayout]):
             rows=tiling_number(tiling, "rows", self.most_rows[grouping]),
             grouping=grouping,
             panel_bytes=tiling_number(tiling, "panel_bytes", MAX_PANEL_BYTES),
-            chunk_sets=tiling_number(
-                tiling, "chunk_sets", _SORTED_ROWS if grouping is Grouping.SORTED else 1
-            ),
+            chunk_sets=tiling_number(tiling, "chunk_sets", _SORTED_ROWS if grouping.sorts else 1),
         )
 
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
@@ -92,6 +93,7 @@ def _most_vectors(rows: int, target: Target) -> int:
 
 # Rows and vectors, and the densities at which they can win. Sharing loads needs rows that overlap.
 _SHAPES = (
+    (Grouping.MATCHED, 3, 7, 0.12, 1.0),
     (Grouping.PATTERNS, 3, 7, 0.15, 1.0),
     (Grouping.PATTERNS, 4, 6, 0.35, 1.0),
     (Grouping.PATTERNS, 2, 7, 0.15, 0.35),
@@ -104,13 +106,19 @@ _SHAPES = (
 class SparseStrips(Strips):
     name = "ellr"
     rank = 2
-    most_rows: ClassVar = {Grouping.PATTERNS: 4, Grouping.SORTED: OFFSETS_PER_LOAD}
+    most_rows: ClassVar = {
+        Grouping.PATTERNS: 4,
+        Grouping.SORTED: OFFSETS_PER_LOAD,
+        Grouping.MATCHED: 3,
+    }
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        # With 32 registers, even a pattern of one row has enough sums to keep the units busy.
+        shapes = (_SHAPES[1], *_SHAPES) if self.target.registers > 16 else _SHAPES
         return distinct(
             [
                 self.tiling(spec, grouping, rows, vectors)
-                for grouping, rows, vectors, lowest, highest in _SHAPES
+                for grouping, rows, vectors, lowest, highest in shapes
                 if lowest <= density <= highest
             ]
         )

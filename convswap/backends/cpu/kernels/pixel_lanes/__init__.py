@@ -25,6 +25,13 @@ class Grouping(enum.StrEnum):
     DENSE = "dense"  # every row has a weight in every stored column
     PATTERNS = "patterns"  # columns are grouped by the rows that use them, which share the loads
     SORTED = "sorted"  # rows of about the same length each follow their own columns, in step
+    # Three sorted rows, of which two share a column in most steps. Unlike a pattern of one row,
+    # every step keeps all the sums busy, and there are two loops to mispredict instead of seven.
+    MATCHED = "matched"
+
+    @property
+    def sorts(self) -> bool:
+        return self in (Grouping.SORTED, Grouping.MATCHED)
 
 
 @dataclass(frozen=True)
@@ -124,4 +131,6 @@ class StripLayout:
     def patterns(self) -> list[int]:
         """Bit masks of the rows that a stored column has weights for, in the kernel's order."""
         every_row = 2**self.rows - 1
-        return list(range(1, every_row + 1)) if self.grouping is Grouping.PATTERNS else [every_row]
+        if self.grouping is Grouping.PATTERNS:
+            return list(range(1, every_row + 1))
+        return [every_row] * (1 + (self.grouping is Grouping.MATCHED))

@@ -12,9 +12,11 @@ Stores are masked to the pixels that exist.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
+from convswap.backends.cpu.codegen.memory import CACHE_LINE
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
 from convswap.backends.cpu.kernels.generated import conv_builder, store_result
 from convswap.backends.cpu.kernels.pixel_lanes import (
@@ -30,8 +32,14 @@ from convswap.ir.spec import ConvSpec
 
 _STREAM_TYPES = {"counts": "i16", "offsets": "i16", "starts": "i64", "rows": "i32"}
 # Roughly, at the densities where each grouping wins.
-_BYTES_PER_WEIGHT = {Grouping.DENSE: 4, Grouping.PATTERNS: 2, Grouping.SORTED: 1}
+_BYTES_PER_WEIGHT = {
+    Grouping.DENSE: 4,
+    Grouping.PATTERNS: 2,
+    Grouping.SORTED: 1,
+    Grouping.MATCHED: 2,
+}
 WEIGHT_PREFETCH_FLOATS = 512
+_MATCHED_STEPS = [[(0,), (1, 2)], [(1,), (0, 2)], [(2,), (0, 1)]]
 
 Sums = list[list[Variable[Vector]]]
 Outputs = list[tuple[Index, Flag | None]]  # see `Strip.output`
@@ -42,7 +50,7 @@ def generate(layout: StripLayout) -> Kernel:
     group_inputs, strips = spec.weight_shape[1], layout.stacks * layout.stack_strips
     panel_vectors = layout.block_channels * layout.channel_vectors
     panel = b.scratch((panel_vectors + layout.vectors) * b.lanes)
-    for v in range(layout.vectors if layout.grouping is Grouping.SORTED else 0):
+    for v in range(layout.vectors if layout.grouping.sorts else 0):
         (panel + (panel_vectors + v) * b.lanes).store(b.splat(0.0))
     waiting_vectors = layout.row_sets * layout.rows * layout.vectors * (layout.blocks > 1)
     waiting = b.scratch(waiting_vectors * b.lanes)
@@ -86,7 +94,7 @@ def prefetch_results(
 ) -> None:
     """Output planes lie far apart, so the processor cannot guess which lines come next."""
     for plane in planes:
-        for start, _ in outputs:
+        for start, _ in outputs[:: -(CACHE_LINE // b.target.vector_bytes)]:
             (b.output(image) + (plane + start)).prefetch(write=True)
             if spec.residual:
                 (b.input(1, image) + (plane + start)).prefetch()
@@ -141,13 +149,38 @@ class _BlockRows:
 
     def accumulate(self, row_set: Int, sums: Sums, panel: Pointer) -> None:
         layout = self._layout
+        if layout.grouping is Grouping.MATCHED:
+            for position, steps in enumerate((_MATCHED_STEPS, [[(0,), (1,), (2,)]])):
+                self._add_steps(self._counts[row_set * 2 + position], steps, sums, panel)
+            return
         for position, pattern in enumerate(layout.patterns):
             rows = [row for i, row in enumerate(sums) if pattern >> i & 1]
             # Rows that share a column's inputs; in sorted rows, each has a column of its own.
-            sharing = [[row] for row in rows] if layout.grouping is Grouping.SORTED else [rows]
+            sharing = [[row] for row in rows] if layout.grouping.sorts else [rows]
             self._add_columns(
                 self._counts[row_set * len(layout.patterns) + position], sharing, panel
             )
+
+    def _add_steps(
+        self, count: Int, steps: Sequence[Sequence[Sequence[int]]], sums: Sums, panel: Pointer
+    ) -> None:
+        """Each of `steps`, which take turns, lists the groups of rows that share a column."""
+        b, offsets, values = self._b, self._offsets, self._values
+        end = offsets.value + count * len(sums)
+        with b.loop() as leave_if:
+            leave_if(offsets.value.equals(end))
+            if self._layout.stacks * self._layout.stack_strips <= 2:
+                (values.value + WEIGHT_PREFETCH_FLOATS).prefetch()
+            for groups in steps:
+                for rows in groups:
+                    inputs = panel + offsets.value[rows[0]] * (OFFSET_UNIT // 4)
+                    weights = [(values.value + row).broadcast() for row in rows]
+                    for v in range(len(sums[0])):
+                        pixels = (inputs + v * b.lanes).load()
+                        for row, weight in zip(rows, weights, strict=True):
+                            sums[row][v].value = b.multiply_add(weight, pixels, sums[row][v].value)
+                offsets.value += len(sums)
+                values.value += len(sums)
 
     def _add_columns(self, count: Int, sharing: list[Sums], panel: Pointer) -> None:
         b, offsets, values = self._b, self._offsets, self._values
@@ -187,7 +220,7 @@ class _BlockRows:
     def _rows(self, row_set: Int, ahead: int = 0) -> list[Int]:
         first = row_set * self._layout.rows
         positions = [first + (ahead + i) for i in range(self._layout.rows)]
-        if self._layout.grouping is Grouping.SORTED:
+        if self._layout.grouping.sorts:
             return [self._sorted_rows[position] for position in positions]
         return positions
 

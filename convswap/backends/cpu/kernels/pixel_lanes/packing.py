@@ -37,10 +37,10 @@ def pack(layout: StripLayout, weight: Floats, bias: Floats) -> Streams:
     grouped = pad_axis(pad_axis(grouped, 1, chunk_rows), 2, layout.block_channels)
     blocked = grouped.reshape(spec.groups, layout.chunks, chunk_rows, layout.blocks, -1)
     chunks = blocked.transpose(0, 3, 1, 2, 4).reshape(-1, chunk_rows, blocked.shape[-1])
-    arrange = _sort_rows if layout.grouping is Grouping.SORTED else _group_columns
+    arrange = _sort_rows if layout.grouping.sorts else _group_columns
     counts, columns, values, rows = arrange(layout, chunks)
 
-    offsets_per_column = layout.rows if layout.grouping is Grouping.SORTED else 1
+    offsets_per_column = layout.rows if layout.grouping.sorts else 1
     values_per_column = [pattern.bit_count() for pattern in layout.patterns]
     lengths = np.stack([counts.sum(1) * offsets_per_column, counts @ values_per_column], 1)
     return Streams(
@@ -81,23 +81,55 @@ def _sort_rows(layout: StripLayout, chunks: Floats) -> tuple[NDArray, ...]:
     Loops whose lengths barely change are easy for the processor to predict.
     """
     _, chunk_rows, width = chunks.shape
-    nonzero = chunks != 0
-    lengths = np.count_nonzero(nonzero, 2)
+    lengths = np.count_nonzero(chunks, 2)
     order = np.argsort(lengths, 1, kind="stable")
-    counts = np.take_along_axis(lengths, order, 1).reshape(-1, layout.rows).max(1)
-    run_starts = (counts.cumsum() - counts) * layout.rows
-    sorted_starts = (run_starts[:, None] + np.arange(layout.rows)).reshape(order.shape)
-    row_starts = np.take_along_axis(sorted_starts, np.argsort(order, 1), 1).ravel()
-
-    entries, lengths = np.flatnonzero(nonzero), lengths.ravel()
-    slots = np.repeat(row_starts - (lengths.cumsum() - lengths) * layout.rows, lengths)
-    slots += np.arange(len(entries)) * layout.rows
-    columns = np.full(counts.sum() * layout.rows, width)
+    runs = chunks[np.arange(len(chunks))[:, None], order].reshape(-1, layout.rows, width)
+    longest = np.take_along_axis(lengths, order, 1).reshape(-1, layout.rows).max(1)
+    nonzero = runs != 0
+    if layout.grouping is Grouping.MATCHED:
+        matched, steps = _match(nonzero, longest)
+        counts = np.stack([matched, longest - matched], 1)
+    else:
+        counts, steps = longest[:, None], _ranks(nonzero)
+    entries = np.flatnonzero(nonzero)
+    line, column = np.divmod(entries, width)
+    first_steps = (longest.cumsum() - longest).repeat(layout.rows)
+    slots = (first_steps[line] + steps.ravel()[entries]) * layout.rows + line % layout.rows
+    columns = np.full(longest.sum() * layout.rows, width)
     values = np.zeros(len(columns), np.float32)
-    columns[slots], values[slots] = entries % width, chunks.ravel().take(entries)
+    columns[slots], values[slots] = column, runs.ravel()[entries]
     rows = order + (np.arange(len(chunks)) % layout.chunks * chunk_rows)[:, None]
     # The kernel looks ahead to prefetch, so the table goes on past the last run.
-    return counts[:, None], columns, values, np.append(rows, [0] * 2 * PREFETCH_ROWS)
+    return counts, columns, values, np.append(rows, [0] * 2 * PREFETCH_ROWS)
+
+
+def _match(nonzero: NDArray[np.bool_], longest: NDArray) -> tuple[NDArray, NDArray]:
+    """For `[run, 3 rows, column]`: how many steps of each run are matched, and each weight's step.
+
+    In matched step `3 t + i`, row `i` has a column to itself, and the other two share one. Columns
+    that all three rows use go to whichever pairs are short of their own.
+    """
+    others = nonzero[:, [1, 0, 0]] & nonzero[:, [2, 2, 1]]  # for each row, where the rest meet
+    pairs, triples = others & ~nonzero, others[:, :1] & nonzero[:, :1]
+    own, spare = np.count_nonzero(pairs, 2), np.count_nonzero(triples, 2)
+    supply = (np.sort(own, 1).cumsum(1) + spare) // np.arange(1, 4)
+    turns = np.minimum(supply.min(1), longest // 3).astype(np.int16)[:, None, None]
+    lacking = np.maximum(turns - own[:, :, None], 0).astype(np.int16)
+    ends, numbered = lacking.cumsum(1, dtype=np.int16), _ranks(triples)
+    shared = pairs & (_ranks(pairs) < turns) | triples & (ends - lacking <= numbered) & (
+        numbered < ends
+    )
+    row = np.arange(3, dtype=np.int16)[:, None]
+    in_pair = shared.any(1, keepdims=True) & ~shared
+    rank = _ranks(nonzero & ~in_pair)
+    alone = np.where(rank < turns, 3 * rank + row, rank + 2 * turns)
+    together = ((3 * _ranks(shared) + row) * shared).sum(1, keepdims=True, dtype=np.int16)
+    return 3 * turns.ravel(), np.where(in_pair, together, alone)
+
+
+def _ranks(chosen: NDArray[np.bool_]) -> NDArray[np.int16]:
+    """Each chosen column's number among those of its row. A panel has fewer than 2**15."""
+    return chosen.cumsum(-1, dtype=np.int16) - 1
 
 
 def _column_offsets(layout: StripLayout) -> NDArray[np.int64]:
