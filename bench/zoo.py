@@ -27,9 +27,9 @@ from convswap.compiler.parity import check_parity
 from convswap.compiler.reporting import profile
 from convswap.compiler.timing import time_models
 from convswap.frontend.capture.inputs import default_shape, example_for
-from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import assemble, implementations, plain_copy
+from convswap.frontend.sizes import trace_sizes
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
 from convswap.support.errors import first_line
@@ -102,6 +102,7 @@ def tuned(model: nn.Module, x: Tensor, force: str | None) -> tuple[nn.Module, Re
         "max_error": report.parity.max_error,
         "reverted": [r.name for r in report.layers if any(c.failed_parity for c in r.candidates)],
         "kept_original": report.kept_original,
+        "export_blockers": report.export_blockers,
         "skipped": {each.name: each.reason for each in report.skipped},
     }
 
@@ -109,21 +110,22 @@ def tuned(model: nn.Module, x: Tensor, force: str | None) -> tuple[nn.Module, Re
 def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]:
     """`optimize` without the planner, which takes most of its time: each layer's first tiling."""
     example = example_for(model, x)
-    captured = capture(model, example)
-    inventory = RegionInventory(model, captured.traces, [example])
-    plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
+    traces = trace_sizes(model, [example], example)
+    inventory = RegionInventory(model, traces.all, [example])
+    plans: list[Plans] = [[[] for _ in regions] for regions in inventory.regions]
     for visit in dict.fromkeys(inventory.visits[0]):
         convs = inventory.sites[visit.trace, visit.index].region.convs
         plan = RegionPlan(visit.shapes, dict.fromkeys(convs, Choice(force, "")))
         plans[visit.trace][visit.index].append(plan)
     reached = [regions if all(regions) else [] for regions in plans]
-    fast = assemble(plain_copy(model, share_parameters=True), captured.traces, reached, example)
+    fast = assemble(plain_copy(model, share_parameters=True), traces.all, reached, example)
     parity = check_parity(fast, model, example)
     return fast, {
         "parity": parity.passed,
         "max_error": parity.max_error,
         "kept_original": "",
-        "skipped": {**captured.refusals, **inventory.left},
+        "skipped": {**traces.refusals, **inventory.left},
+        "export_blockers": traces.export_blockers,
     }
 
 

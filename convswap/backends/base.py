@@ -71,6 +71,8 @@ class Backend:
     precisions: tuple[str, ...] = ()  # the narrow ones that it runs
     # Whether a call returns before its work is done, so that the host cannot time parts of it.
     asynchronous = True
+    # Whether it has a kernel for every operator, so that a model may become one region, and export.
+    runs_whole_models = False
     # Whether narrow layers have generated kernels. Otherwise torch runs them on converted maps.
     generates_narrow_layers = False
     # Whether `general_layer` beats building each new size's own routines at once.
@@ -215,8 +217,13 @@ class Backend:
         """How long the device takes for `call`."""
         if not (self.asynchronous and torch.accelerator.is_available()):
             return host_seconds(call)
+
+        def to_the_end() -> None:
+            call()
+            torch.accelerator.synchronize()
+
         torch.accelerator.synchronize()
-        return host_seconds(lambda: (call(), torch.accelerator.synchronize()))
+        return host_seconds(to_the_end)
 
     def timer(self, routine: Routine, inputs: Sequence[Tensor], shared: dict[Any, Any]) -> Timer:
         """Times `routine` as it runs among its neighbours. Rivals keep buffers in `shared`."""

@@ -138,7 +138,19 @@ TargetName = Annotated[
 ]
 
 
-def export(file: ToExport, output: Folder, name: Name = "model", target: TargetName = None) -> None:
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LIST", help="Keep only these outputs, by place or name, with commas."),
+]
+
+
+def export(
+    file: ToExport,
+    output: Folder,
+    name: Name = "model",
+    target: TargetName = None,
+    outputs: Outputs = None,
+) -> None:
     """Write a saved model as an object file and a C header, which need no torch and no Python."""
     from convswap.backends.cpu.export.sources import check_name
 
@@ -152,7 +164,9 @@ def export(file: ToExport, output: Folder, name: Name = "model", target: TargetN
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ADAPTED)  # its advice is for Python
         fast = load(file)
-    written = write(fast, output.expanduser(), name, target)
+    words = [word.strip() for each in outputs or () for word in each.split(",")]
+    wanted = [int(word) if word.isdecimal() else word for word in words] or None
+    written = write(fast, output.expanduser(), name, target, wanted)
     facts = [Fact("Needs", f"Linux, {', '.join(written.requirements)}")]
     if written.replaced:
         layers = f"{counted(len(written.replaced), 'layer')}, such as {written.replaced[0]}"

@@ -95,7 +95,8 @@ def rewrite_and_check(
         fast = _warmed(as_planned(), examples[1:])
         change = distance(fast, eager, examples[0])
         lossy = LossyError(change.largest, change.mean)
-    timings = _time(fast, eager, fold(eager, traces, examples), examples, decided, progress)
+    folded = fold(eager, [trace for trace in traces if not trace.sizes], examples)
+    timings = _time(fast, eager, folded, examples, decided, progress)
     if decided or measurably_faster(timings):
         return CheckedModel(fast, parities, timings, lossy)
     return original("the rewritten model was not measurably faster", timings)

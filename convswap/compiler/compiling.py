@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from convswap.compiler.acceptance import rewrite_and_check
-from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls
+from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls, general_reference
+from convswap.compiler.parity import agrees
 from convswap.compiler.planning import plan
 from convswap.compiler.reporting import write_report
 from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy, report_of
+from convswap.frontend.sizes import trace_sizes
 from convswap.ir.precision import NarrowLayer
 from convswap.recipe import Recipe
 from convswap.report.public import Report
@@ -47,10 +48,19 @@ class Compilation:
         self.narrow, self._calls = narrow or {}, calls
         warn_once(examples[0].backend.setup_warning())
         with examples[0].backend.activated():
-            self.captured = capture(plain_copy(model, share_parameters=True), examples[0])
-            self.inventory = RegionInventory(model, self.captured.traces, examples)
-            self.plan = plan(self.inventory, recipe, by_every_name(model, self.narrow))
+            self.traces = trace_sizes(
+                plain_copy(model, share_parameters=True), examples, examples[0]
+            )
+            self.inventory = RegionInventory(model, self.traces.all, examples)
+            narrow = by_every_name(model, self.narrow)
+            self.plan = plan(self.inventory, recipe, narrow, self._general_is_right)
         self._seconds = time.perf_counter() - start
+
+    def _general_is_right(self) -> bool:
+        """Their rewriting is checked here, and each kernel when another size first needs it."""
+        example = self.examples[0]
+        general = general_reference(self.model, self.inventory, example)
+        return agrees(general, self.model, example)
 
     @cached_property
     def fast(self) -> OptimizedModel:
@@ -58,10 +68,10 @@ class Compilation:
         start = time.perf_counter() - self._seconds
         model, examples, recipe = self.model, self.examples, self.recipe
         with examples[0].backend.activated():
-            checked = rewrite_and_check(model, self.captured.traces, self.plan, examples, recipe)
+            checked = rewrite_and_check(model, self.traces.all, self.plan, examples, recipe)
             calls = self._calls or [conv_calls(model, example) for example in examples]
             report = write_report(
-                model, examples, calls, self.captured, self.inventory, self.plan, recipe, checked
+                model, examples, calls, self.traces, self.inventory, self.plan, recipe, checked
             )
         checked.model.report = replace(report, seconds=time.perf_counter() - start)
         return checked.model

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from convswap.frontend.capture.inputs import Example
@@ -21,7 +20,7 @@ from convswap.frontend.capture.state import has_hooks, trial
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.grouping import PlacedRegion, placed_regions
 from convswap.frontend.module.forward import Graph, RegionNode
 from convswap.frontend.module.wrapper import (
     OptimizedModel,
@@ -30,6 +29,7 @@ from convswap.frontend.module.wrapper import (
     noting_runs,
     plain_copy,
 )
+from convswap.frontend.sizes import is_one_region
 from convswap.ir.region import Region
 from convswap.ir.spec import Pair, Shape, shape_of
 from convswap.support.errors import InputError
@@ -37,7 +37,6 @@ from convswap.support.errors import InputError
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
 _TRANSPOSED_ARGUMENTS = (*_CONV_ARGUMENTS[:5], "output_padding", "groups", "dilation")
-_VIEWS = {"flatten", "view", "reshape", "squeeze", "unsqueeze", "permute", "contiguous", "size"}
 
 
 @dataclass(frozen=True)
@@ -178,16 +177,20 @@ class RegionInventory:
         self, model: nn.Module, traces: Sequence[Trace], examples: Sequence[Example]
     ) -> None:
         self.left: dict[str, str] = {}
-        self.region_counts: list[int] = []
+        self.traces, self.regions = traces, list[list[PlacedRegion]]()
+        whole = True
         for trace in traces:
             fusion = Fusion(trace, model.get_submodule(trace.path))
-            self.left.update(fusion.left)
-            self.region_counts.append(sum(isinstance(s, PlacedRegion) for s in schedule(fusion)))
+            self.regions.append(placed_regions(fusion))
+            if trace.sizes or not traces[0].sizes:
+                self.left.update(fusion.left)
+                whole &= not trace.path and is_one_region(fusion)
         twin = plain_copy(model, share_parameters=True)
-        unplanned: Any = [[[]] * count for count in self.region_counts]
+        unplanned: Any = [[[]] * len(regions) for regions in self.regions]
         self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
         self.sites: dict[tuple[int, int], RegionSite] = {}
-        blank = _blankable(self.reference)
+        # If the model is one region and views, no value affects a shape.
+        blank = _runners(self.reference) if whole and not has_hooks(model) else []
         for runner in blank:
             runner.blank = True
         self.visits = [self._visits(example) for example in examples]
@@ -213,19 +216,17 @@ class RegionInventory:
         return visits
 
 
-def _blankable(model: OptimizedModel) -> list[_Reference]:
-    """Its regions' runners, if it is regions and views alone. No value then affects a shape."""
-    graphs = graphs_of(model)
-    if [graph.trace.path for graph in graphs] != [""] or has_hooks(graphs[0].module):
-        return []
-    program = graphs[0].review().program
-    if program is None or not all(map(_region_or_view, program.graph.nodes)):
-        return []
-    return [node.runner for node in program.children() if isinstance(node, RegionNode)]
+def _runners(model: OptimizedModel) -> list[_Reference]:
+    programs = filter(None, (graph.review().program for graph in graphs_of(model)))
+    nodes = (node for program in programs for node in program.children())
+    return [node.runner for node in nodes if isinstance(node, RegionNode)]
 
 
-def _region_or_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return [each.op for each in node.all_input_nodes] == ["call_module"]
-    name = getattr(node.target, "__name__", node.target)
-    return node.op in ("placeholder", "call_module", "output") or name in _VIEWS
+def general_reference(
+    model: nn.Module, inventory: RegionInventory, example: Example
+) -> OptimizedModel:
+    """The model with its general traces alone, whose regions run in torch."""
+    general = {n: trace for n, trace in enumerate(inventory.traces) if not trace.sizes}
+    unplanned: Any = [[[]] * len(inventory.regions[number]) for number in general]
+    twin = plain_copy(model, share_parameters=True)
+    return assemble(twin, [*general.values()], unplanned, example, kind=_ReferenceGraph)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,16 @@ from convswap.frontend.capture.operations import name_of
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import flatten, map_tensors, unlabelled
 from convswap.frontend.capture.trace import short_name
+from convswap.frontend.fixed import exposing_choices
 from convswap.frontend.module.forward import Graph
 from convswap.frontend.module.stand_in import Forward
-from convswap.frontend.module.wrapper import OptimizedModel, assemble, graphs_of, plain_copy
+from convswap.frontend.module.wrapper import (
+    OptimizedModel,
+    assemble,
+    graph_for,
+    graphs_of,
+    plain_copy,
+)
 from convswap.report.data import Parity
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 
@@ -74,6 +81,16 @@ def check_parity(fast: OptimizedModel, original: nn.Module, example: Example) ->
     elif total.passed and not _varies(seen, total.bound):
         total |= _compare_with_other_weights(fast, original, example)
     return Parity(total.passed, total.largest, total.bound, total.mean, len(seen), total.note)
+
+
+def agrees(fast: OptimizedModel, original: nn.Module, example: Example) -> bool:
+    """A quicker check, on noise alone."""
+    original, (*_, inputs) = plain_copy(original, share_parameters=True), fresh_inputs(example)
+    try:
+        expected = _run(original, inputs)
+    except Exception:  # the model checks its input's range, say
+        expected = _run(original, inputs := example)
+    return _judge(fast, original, None, inputs, expected).passed
 
 
 def _compare_on_inputs(
@@ -135,27 +152,22 @@ def _before_last_choice(
     fast: nn.Module, original: nn.Module, inputs: Example, bound: float
 ) -> list[tuple[Difference, Any]]:
     """A class index is often the same for every input, unlike the scores behind it."""
-    given = []
-    for model in (fast, original):
-        with _Choices() as choices:
-            _run(model, inputs)
-        given.append(choices.made[-1][1] if choices.made else [])
-    found = difference(*given)
+    theirs = _choices(original, inputs)[-1:]
+    nearest = theirs and _nearest(theirs[0], _choices(fast, inputs))
     # They may differ through an earlier tie, which `_judge` has allowed for.
-    return [(found, given[1])] if found.largest <= bound else []
+    return [(nearest[0], theirs[0].given)] if nearest and nearest[0].largest <= bound else []
 
 
 def _judge(model: Any, original: Any, precise: Any, inputs: Example, expected: Any) -> Difference:
-    reference, bound = partial(_run, original, inputs), MODEL_TOLERANCE
+    reference, bound = (original, inputs), MODEL_TOLERANCE
     if precise is not None:
-        reference = partial(_run, precise, inputs.map(_widen))
-        eager, expected = expected, reference()
+        reference = precise, inputs.map(_widen)
+        eager, expected = expected, _run(*reference)
         own = difference(eager, expected).largest
         bound = max(bound, 2 * own if math.isfinite(own) else 0)
-    run = partial(_run, model, inputs)
-    found = difference(run(), expected)
-    if not found.largest <= bound:
-        found = _before_a_tie(run, reference, bound) or found
+    found = difference(_run(model, inputs), expected)
+    if not found.largest <= bound and (theirs := _choices(*reference)):
+        found = _before_a_tie(_choices(model, inputs), theirs, bound) or found
     return replace(found, bound=bound, passed=found.largest <= bound)
 
 
@@ -218,23 +230,46 @@ def fresh_inputs(example: Example) -> Iterator[Example]:
         yield example.map(lambda tensor: draw(tensor) if tensor.dim() == rank else tensor)  # noqa: B023
 
 
+class _Choice(NamedTuple):
+    """Flat, since a region holds them in another shape."""
+
+    given: list[Tensor]
+    chosen: list[Tensor]
+
+
+def _choices(model: Any, inputs: Example) -> list[_Choice]:
+    with _Choices() as choices:
+        _run(model, inputs)
+    exposed = with_choices_exposed(model, inputs) if isinstance(model, OptimizedModel) else None
+    pairs = _run(exposed, inputs) if exposed else ()
+    return choices.made + [_Choice([a.flatten()], [b.flatten()]) for a, b in pairs]
+
+
+def with_choices_exposed(fast: OptimizedModel, inputs: Example) -> OptimizedModel | None:
+    """A model that returns `exposing_choices` of the trace for this size, if that makes any."""
+    graph = graph_for(fast, inputs)
+    if graph is None or not graph.plans or (trace := exposing_choices(graph.trace)) is None:
+        return None
+    return assemble(plain_copy(fast, share_parameters=True), [trace], [graph.plans], inputs)
+
+
+def _nearest(theirs: _Choice, ours: Sequence[_Choice]) -> tuple[Difference, _Choice] | None:
+    """Ours that was made from the most similar values, of those that were made from as many."""
+    alike = (each for each in ours if [*map(len, each.given)] == [*map(len, theirs.given)])
+    found = ((difference(each.given, theirs.given), each) for each in alike)
+    return min(found, key=lambda pair: pair[0].largest, default=None)
+
+
 def _before_a_tie(
-    run: Callable[[], Any], run_original: Callable[[], Any], tolerance: float
+    ours: Sequence[_Choice], theirs: Sequence[_Choice], tolerance: float
 ) -> Difference | None:
     """Where results differ only after a choice between near-equal values, compare those values."""
-    with _Choices() as ours:
-        run()
-    with _Choices() as theirs:
-        run_original()
     total = Difference(note=_BEFORE_SELECTION)
-    for (name, given, chosen), (their_name, their_given, their_chosen) in zip(
-        ours.made, theirs.made, strict=False
-    ):
-        if name != their_name:
-            break
-        total |= difference(given, their_given)
-        if difference(chosen, their_chosen).largest > 0:
-            return total if total.largest <= tolerance else None
+    for choice in theirs:
+        if nearest := _nearest(choice, ours):
+            total |= nearest[0]
+            if difference(nearest[1].chosen, choice.chosen).largest > 0:
+                return total if total.largest <= tolerance else None
     return None
 
 
@@ -243,7 +278,7 @@ class _Choices(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.made: list[tuple[str, list[Tensor], list[Tensor]]] = []
+        self.made: list[_Choice] = []
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -254,7 +289,8 @@ class _Choices(TorchFunctionMode):
         results = [torch.tensor(result)] if name == "__bool__" else flatten(result)[0]
         chosen = [t for t in results if name in _ROUNDINGS or not t.is_floating_point()]
         if given and chosen and not any(t.is_complex() for t in chosen):
-            self.made.append((name, [t.clone() for t in given], [t.clone() for t in chosen]))
+            flat = [t.flatten().clone() for t in given], [t.flatten().double() for t in chosen]
+            self.made.append(_Choice(*flat))
         return result
 
 
@@ -263,7 +299,7 @@ def _inner_graphs(
 ) -> list[tuple[Difference, Any]]:
     """Check each graph below Python code by itself: a detector's empty output proves nothing."""
     graphs = [graph for graph in graphs_of(fast) if graph.trace.path and graph.plans]
-    if not graphs:
+    if not graphs or graph_for(fast, inputs):
         return []
     found: list[tuple[Difference, Any]] = []
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from convswap.compiler.inventory import RegionInventory, RegionVisit
+from convswap.frontend.fusion.grouping import PlacedRegion
 from convswap.frontend.module.forward import Plans, RegionNode
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
-from convswap.ir.plan import LayerDecision
+from convswap.ir.plan import PLAIN_TORCH, Choice, LayerDecision, RegionPlan
 from convswap.ir.precision import NarrowLayer
 from convswap.recipe import Recipe
 from convswap.runtime.building import Prebuilt
@@ -51,7 +52,9 @@ def plan(
     inventory: RegionInventory,
     recipe: Recipe,
     quantized: Mapping[str, NarrowLayer],
+    general_is_right: Callable[[], bool],
 ) -> ModelPlan:
+    """General traces that no example reaches serve other sizes, on the same choices, if right."""
     visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
     results = plan_regions(
         [_call(inventory, visit) for visit in visits],
@@ -61,7 +64,7 @@ def plan(
         progress=recipe.progress,
         quantized=quantized,
     )
-    plans: list[Plans] = [[[] for _ in range(count)] for count in inventory.region_counts]
+    plans: list[Plans] = [[[] for _ in regions] for regions in inventory.regions]
     decisions: dict[RegionVisit, list[LayerDecision]] = {}
     prebuilt = {}
     for visit, result in zip(visits, results, strict=True):
@@ -69,6 +72,11 @@ def plan(
         decisions[visit] = result.decisions
         prebuilt[visit.trace, visit.index, len(sizes)] = result.prebuilt
         sizes.append(result.plan)
+    if inventory.traces and inventory.traces[0].sizes and general_is_right():
+        chosen = {each.name: each.choice for visit in visits[::-1] for each in decisions[visit]}
+        for number, regions in enumerate(inventory.regions):
+            if not any(plans[number]):
+                plans[number] = [[_borrowed(placed, chosen, quantized)] for placed in regions]
     return ModelPlan(
         [regions if all(regions) else [] for regions in plans],
         [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
@@ -79,6 +87,14 @@ def plan(
         ),
         prebuilt,
     )
+
+
+def _borrowed(
+    placed: PlacedRegion, chosen: Mapping[str, Choice], quantized: Mapping[str, NarrowLayer]
+) -> RegionPlan:
+    convs, shapes = placed.region.convs, tuple(n.meta["traced"].tensor.shape for n in placed.inputs)
+    choices = {value: chosen.get(conv.name, PLAIN_TORCH) for value, conv in convs.items()}
+    return RegionPlan(shapes, choices, quantized=placed.region.narrow_layers(quantized))
 
 
 def _call(inventory: RegionInventory, visit: RegionVisit) -> RegionCall:

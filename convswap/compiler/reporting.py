@@ -23,8 +23,8 @@ from convswap.compiler.planning import ModelPlan
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.recorder import calling_module
 from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.tracer import Capture
 from convswap.frontend.module.wrapper import noting_runs
+from convswap.frontend.sizes import Traces
 from convswap.ir.plan import LayerDecision
 from convswap.recipe import Recipe
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped, TorchCost
@@ -40,7 +40,7 @@ def write_report(
     model: nn.Module,
     examples: Sequence[Example],
     calls: ConvCalls,
-    captured: Capture,
+    traces: Traces,
     inventory: RegionInventory,
     planned: ModelPlan,
     recipe: Recipe,
@@ -78,13 +78,21 @@ def write_report(
         input_source=examples[0].source,
         force=recipe.force,
         kept_original=checked.kept_original,
-        skipped=tuple(_skipped(model, {**captured.refusals, **inventory.left}, called)),
+        skipped=tuple(_skipped(model, {**traces.refusals, **inventory.left}, called)),
+        export_blockers=(*traces.export_blockers, *_planned_blockers(planned, checked)),
         other_sizes=tuple(sizes[1:]),
         lossy=checked.lossy,
         warnings=(*checked.warnings, *warnings),
         native_share=native_share,
         torch_costs=torch_costs,
     )
+
+
+def _planned_blockers(planned: ModelPlan, checked: CheckedModel) -> Iterator[str]:
+    if checked.kept_original and checked.timings[0] is None:
+        yield f"the original was kept, since {checked.kept_original}"
+    elif planned.lossy and not checked.kept_original:
+        yield "generated kernels have no lossy FFT options"
 
 
 def _rows(

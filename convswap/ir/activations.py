@@ -287,7 +287,7 @@ def activation_called(
 ) -> Activation | None:
     """What torch's function `name` computes, given these arguments after its tensor."""
     for kind, row in _TABLE.items():
-        with contextlib.suppress(TypeError):  # arguments that the spelling does not take
+        with contextlib.suppress(TypeError):  # arguments that the name does not take
             settings = row.names[name](*args, **kwargs) if name in row.names else None
             if settings is not None and all(map(is_number, settings.values())):
                 return Activation(kind, **{key: float(n) for key, n in settings.items()})

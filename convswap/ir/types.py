@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.ir.quantization import LARGEST_BYTE, Quantization
@@ -95,6 +97,37 @@ class ValueType:
         else:
             return exact
         return exact + (actual - exact).clamp(-slack, slack).nan_to_num(0, 0, 0)
+
+
+# What a caller's buffer may hold, and its type in C.
+PORT_ELEMENTS = {
+    torch.float32: "float",
+    torch.bool: "uint8_t",
+    torch.uint8: "uint8_t",
+    **{getattr(torch, f"int{bits}"): f"int{bits}_t" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """One of the dense buffers that an export takes or gives."""
+
+    label: str  # the model's own name for it, which may be any text
+    shape: tuple[int, ...]  # without the batch
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Copy(NamedTuple):
+    """For each image, `result[to] = source[picks]`."""
+
+    source_size: int
+    source_dtype: torch.dtype
+    picks: NDArray
+    to: NDArray
 
 
 def _padded(channels: int) -> int:

@@ -267,6 +267,7 @@ class ReportData:
     weights_changed: bool = False  # since `optimize`, so that nothing has been measured on them
     alternatives: tuple[Alternative, ...] = ()  # with `precision`, the exact model first
     suggestion: str = ""  # after an exact run, the mode to try next
+    export_blockers: tuple[str, ...] | None = None  # empty if it exports; None if that is not known
 
     @property
     def speedup(self) -> float:

@@ -72,6 +72,7 @@ def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
         force=report.force,
         kept_original=report.kept_original and "it was kept for the earlier weights",
         skipped=report.skipped,
+        export_blockers=report.export_blockers,
         other_sizes=tuple(SizeResult(s.input_shapes, rows(s.layers)) for s in report.other_sizes),
         lossy=report.lossy and LossyError(math.nan),
         # Pruning lives in the weights alone. The other steps are part of the plan.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from convswap.report.data import Parity, ReportData, SizeResult
@@ -49,7 +50,14 @@ def verdict(report: ReportData) -> list[Fact]:
     facts += [*search_facts(report.pruning), *alternative_facts(report), _parity(report)]
     if report.native_share is not None:
         facts.append(Fact("Native", f"{report.native_share:.0%} of the time is in generated code"))
+    facts += export_facts(report.export_blockers)
     return facts + [Fact("Try next", report.suggestion)] * bool(report.suggestion)
+
+
+def export_facts(blockers: Sequence[str] | None) -> list[Fact]:
+    if blockers is None:
+        return []
+    return [Fact("Export", f"blocked: {'; '.join(blockers)}" if blockers else "nothing blocks it")]
 
 
 def _gain(step: LossyStep, report: ReportData) -> str:

@@ -124,7 +124,7 @@ def on_plan_of(other: Compilation, candidate: CompressedModel) -> nn.Module:
         for trace, regions in enumerate(other.plan.plans)
     ]
     twin = plain_copy(candidate.model, share_parameters=True)
-    assemble(twin, other.captured.traces, plans, other.examples[0], notices=Silence())
+    assemble(twin, other.traces.all, plans, other.examples[0], notices=Silence())
     return twin
 
 

@@ -105,7 +105,7 @@ def within_error(
     model = planned.model
     plain, twin = (plain_copy(model, share_parameters=True) for _ in range(2))
     simulated = assemble(
-        twin, planned.captured.traces, planned.plan.plans, planned.examples[0], notices=Silence()
+        twin, planned.traces.all, planned.plan.plans, planned.examples[0], notices=Silence()
     )
     programs = (graph.review().program for graph in graphs_of(simulated))
     nodes = [n for p in programs if p for n in p.children() if isinstance(n, RegionNode)]

@@ -79,3 +79,9 @@ def _csv_cell(value: object) -> object:
         return value
     text = printable(str(value))
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def after(layers: Iterable[str]) -> str:
+    """A place in a model, by the last of the layers before it that has a name."""
+    names = [name for name in layers if name]
+    return f"after {names[-1]}" if names else "before the first convolution"

@@ -36,7 +36,8 @@ def _fastest(backend: Backend, flow: Dataflow, value: int, kernels: Mapping[str,
     operation, types = flow.operations[value], [*flow.input_types(value), flow.types[value]]
     rivals = dict(kernels)
     # Among narrow layers, torch would have to convert the maps both ways.
-    if not (kernels and any(type_.channels_last for type_ in types)):
+    # In a tie torch may choose otherwise than the kernel that an export has.
+    if not (kernels and (operation.discrete or any(type_.channels_last for type_ in types))):
         rivals[TORCH] = operation
     if len(rivals) == 1:
         return next(iter(rivals))

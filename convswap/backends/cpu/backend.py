@@ -56,7 +56,7 @@ class CpuBackend(Backend):
     packages = (*Backend.packages, "convswap.backends.cpu.kernels")
     precisions = ("int8", "bfloat16")
     asynchronous = False
-    generates_narrow_layers = has_general_layers = True
+    generates_narrow_layers = has_general_layers = runs_whole_models = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(torch.device("cpu"))

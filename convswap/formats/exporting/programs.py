@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from convswap.backends.cpu.backend import CpuBackend, cpu_backend
 from convswap.backends.cpu.codegen.target import Target
-from convswap.backends.cpu.export.bundle import Bundle, Launch
+from convswap.backends.cpu.export.bundle import Bundle, Launch, Size
+from convswap.backends.cpu.export.object_file import digest
 from convswap.backends.cpu.export.processor import checkable
 from convswap.backends.cpu.export.rearranging import rearranging
+from convswap.backends.cpu.loading import NativeRoutine
 from convswap.backends.cpu.lowering import ProgramStage, stages_of
 from convswap.backends.implementation import Routine, density_class, density_of
-from convswap.formats.exporting.wiring import REMEDY, RegionUse, Wiring
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.sizes import operation_at
+from convswap.frontend.wiring import Rearrangement, RegionUse, Wiring
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.ops.conv import Conv
 from convswap.ir.plan import PLAIN_TORCH, TORCH, Choice, RegionPlan
@@ -27,65 +31,100 @@ from convswap.tuning import timing_cache
 from convswap.tuning.rules import load_rules
 from convswap.tuning.trials import run_trials
 
+REMEDY = (
+    "Optimise and export a module that leaves this part out, and do it in the calling program; "
+    "or serve the whole model from Python, with convswap.save"
+)
+
 
 def bundle_of(
-    name: str, wiring: Wiring, plans: Sequence[Sequence[RegionPlan]], target: Target
+    name: str, sizes: Sequence[tuple[Wiring, Plans]], target: Target
 ) -> tuple[Bundle, list[str]]:
     """The bundle, and the layers that could not follow their plan. There may be no plans."""
-    layers = (layer for each in plans for plan in each for layer in plan.quantized.values())
-    target = checkable(target, {layer.precision for layer in layers})
-    # The caller's buffers come first. A key is one of the wiring's, or a value inside a region.
-    ports: dict[object, int] = {b: i for i, b in enumerate([*wiring.inputs, *wiring.outputs])}
-    numbers = defaultdict(itertools.count(len(ports)).__next__, ports)
-    launches, replaced = [], list[str]()
-    for part in wiring.parts:
-        if not isinstance(part, RegionUse):
-            buffers = tuple(numbers[buffer] for buffer in (*part.inputs, part.output))
-            launches.append(Launch(rearranging(part.moves, target), buffers))
-            continue
+    every_plan = (plan for _, plans in sizes for each in plans for plan in each)
+    precisions = {layer.precision for plan in every_plan for layer in plan.quantized.values()}
+    lowering, launches = _Lowering(checkable(target, precisions)), []
+    # The caller's buffers come first, and have the same numbers at every size.
+    fresh = itertools.count(len(sizes[0][0].inputs) + len(sizes[0][0].outputs)).__next__
+    for size, (wiring, plans) in enumerate(sizes):
+        ports: dict[object, int] = {b: i for i, b in enumerate([*wiring.inputs, *wiring.outputs])}
+        numbers = defaultdict(fresh, ports)
+        for part in wiring.parts:
+            for launch, keys in lowering.launches(part, plans, follows=size > 0):
+                launches.append(replace(launch, buffers=tuple(numbers[k] for k in keys), size=size))
+    shapes = tuple(Size((*w.inputs.values(),), (*w.outputs.values(),)) for w, _ in sizes)
+    batch = max(wiring.batch for wiring, _ in sizes)
+    return Bundle(name, lowering.target, shapes, tuple(launches), batch), lowering.replaced
+
+
+class _Lowering:
+    def __init__(self, target: Target) -> None:
+        self.target, self._backend, self.replaced = target, cpu_backend(target), list[str]()
+        self._first: dict[str, Choice] = {}  # each layer's at the first size
+        self._packed: set[bytes] = set()
+
+    def launches(
+        self, part: RegionUse | Rearrangement, plans: Plans, follows: bool
+    ) -> Iterator[tuple[Launch, Iterable[object]]]:
+        """Each with its buffers: those of the wiring, or else keys for values inside a region."""
+        if isinstance(part, Rearrangement):
+            program = rearranging(part.moves, part.dtype, self.target)
+            yield Launch(program, ()), (*part.inputs, part.output)
+            return
+        offered, unplanned = plans[part.index] if plans else (), RegionPlan(part.shapes, {})
+        plan = max(offered, key=lambda plan: plan.input_shapes == part.shapes, default=unplanned)
+        flow = _dataflow(part, plan)
         outer = dict(enumerate(part.inputs))
-        flow, own = _lowered(part, _plan_for(part, plans), target, replaced)
-        outer.update(zip(flow.outputs, part.outputs, strict=True))
-        for launch in own:
-            keys = (outer.get(value, (part.index, value)) for value in launch.buffers)
-            launches.append(replace(launch, buffers=tuple(numbers[key] for key in keys)))
-    inputs, outputs = tuple(wiring.inputs.values()), tuple(wiring.outputs.values())
-    return Bundle(name, target, inputs, outputs, tuple(launches), wiring.batch), replaced
+        outer.update(zip(flow.outputs, part.outputs.values(), strict=True))
+        routines = dict(self._routines(flow, plan, follows))
+        for stage in stages_of(flow, routines, self.target, all_generated=True):
+            assert isinstance(stage, ProgramStage)
+            keys = [outer.get(v, (part.index, v)) for v in (*stage.inputs, *stage.outputs)]
+            yield Launch(stage.work, (), *stage.batching(plan.schedule)), keys
+
+    def _routines(
+        self, flow: Dataflow, plan: RegionPlan, follows: bool
+    ) -> Iterator[tuple[int, Routine]]:
+        convs, specs = flow.region.convs, self._backend.layer_specs(flow)
+        for value in flow.operations:
+            if value in convs:
+                wanted = plan.choices.get(value, PLAIN_TORCH)
+                yield value, self._layer(convs[value], specs[value], wanted, follows)
+            elif not flow.is_alias(value):
+                yield value, _operator(self._backend, flow, value, plan.kernels.get(value))
+
+    def _layer(self, conv: Conv, spec: ConvSpec, wanted: Choice, follows: bool) -> Routine:
+        """A further size gives up its own choice rather than pack the weights a second time."""
+        choice, routine = _generated(self._backend, conv, spec, wanted)
+        if follows and _weights(routine) not in self._packed and conv.name in self._first:
+            other = _generated(self._backend, conv, spec, self._first[conv.name])
+            choice, routine = other if _weights(other[1]) in self._packed else (choice, routine)
+        self._first.setdefault(conv.name, choice)
+        self._packed.add(_weights(routine))
+        if choice.implementation != wanted.implementation and conv.name not in self.replaced:
+            self.replaced.append(conv.name)
+        return routine
 
 
-def _plan_for(use: RegionUse, plans: Sequence[Sequence[RegionPlan]]) -> RegionPlan:
-    offered = plans[use.index] if plans else ()
-    unplanned = RegionPlan(use.shapes, {})
-    return max(offered, key=lambda plan: plan.input_shapes == use.shapes, default=unplanned)
+def _weights(routine: Routine) -> bytes:
+    assert isinstance(routine, NativeRoutine)
+    return digest(max(routine.packed.constants, key=lambda constant: constant.nbytes))
 
 
-def _lowered(
-    use: RegionUse, plan: RegionPlan, target: Target, replaced: list[str]
-) -> tuple[Dataflow, list[Launch]]:
-    """The launches' buffers are the dataflow's values."""
+def _dataflow(use: RegionUse, plan: RegionPlan) -> Dataflow:
+    """With only the operations that its wanted outputs need."""
     convs, quantized = use.region.convs, still_quantized(use.region, plan)
     if moved := [convs[value].name for value in plan.quantized if value not in quantized]:
         raise InputError(
             f"the weights of {moved[0]} have changed since it was quantised. Optimise it again"
         )
     flow = Dataflow.of(use.region, use.region.shapes(use.shapes), quantized)
-    backend, routines = cpu_backend(target), {}
-    specs = backend.layer_specs(flow)
-    for value in flow.operations:
-        if value in convs:
-            wanted = plan.choices.get(value, PLAIN_TORCH)
-            choice, routines[value] = _generated(backend, convs[value], specs[value], wanted)
-            if choice.implementation != wanted.implementation:
-                replaced.append(convs[value].name)
-        elif not flow.is_alias(value):
-            routines[value] = _operator(backend, flow, value, plan.kernels.get(value))
-    launches = []
-    for stage in stages_of(flow, routines, target, all_generated=True):
-        assert isinstance(stage, ProgramStage)
-        launches.append(
-            Launch(stage.work, (*stage.inputs, *stage.outputs), *stage.batching(plan.schedule))
-        )
-    return flow, launches
+    outputs = tuple(flow.outputs[use.region.outputs.index(value)] for value in use.outputs)
+    needed = set(outputs)
+    for value, operation in reversed(flow.operations.items()):
+        needed.update(operation.inputs if value in needed else ())
+    operations = {value: each for value, each in flow.operations.items() if value in needed}
+    return replace(flow, operations=operations, outputs=outputs)
 
 
 def _operator(backend: CpuBackend, flow: Dataflow, value: int, name: str | None) -> Routine:
@@ -100,10 +139,7 @@ def _operator(backend: CpuBackend, flow: Dataflow, value: int, name: str | None)
     else:
         own = (each for each in backend.generators if isinstance(operation, each.operator))
         cause = next(filter(None, (g.decline(operation, shapes) for g in own)), "it is too large")
-    earlier = [conv.name for number, conv in flow.region.convs.items() if number < value]
-    where = f"after {earlier[-1]}" if earlier else "before the first convolution"
-    kind = type(operation).__name__
-    raise InputError(f"its {kind} {where} runs in PyTorch, since {cause}. {REMEDY}")
+    raise InputError(f"{operation_at(flow, value)} runs in PyTorch, since {cause}. {REMEDY}")
 
 
 def _generated(

@@ -139,7 +139,7 @@ _NOT_GROWING = """
     movedim narrow norm normalize ones_like permute pixel_shuffle pixel_unshuffle prelu prod ravel
     reshape reshape_as rms_norm roll select softmax sort squeeze squeeze_ stack std std_mean sum
     swapaxes t topk transpose tril triu unflatten unsqueeze unsqueeze_ var var_mean view view_as
-    zeros_like full_like moveaxis swapdims
+    zeros_like full_like moveaxis swapdims any all tolist
 """
 _TYPES_AND_SIZES = "to type_as float double half bfloat16 long int bool size dim numel"
 _BATCHED = "linear adaptive_avg_pool2d adaptive_max_pool2d interpolate"
@@ -148,7 +148,8 @@ _OTHERS = """
     arange linspace zeros ones full eye new_zeros new_ones new_full repeat tile gather index_select
     matmul __matmul__ mm bmm addmm baddbmm outer einsum meshgrid where conv1d conv3d max_pool1d
     avg_pool1d adaptive_avg_pool1d embedding scaled_dot_product_attention adaptive_max_pool1d
-    max_pool3d avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d
+    max_pool3d avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d repeat_interleave
+    multi_head_attention_forward
 """
 _NUMBERS = "add sub mul truediv floordiv mod pow and_ or_ eq ne lt le gt ge neg pos abs"
 
@@ -170,6 +171,7 @@ _BOUNDS: dict[str, Bound] = {
     **_named(["operator."], _NUMBERS, _size_of_number),
     **_named(["math."], "ceil floor trunc", _size_of_number),
     **_named(["convswap."], "expect expect_length view_attribute", _arguments_size),
+    **_named([_TORCH], "tensor as_tensor", _arguments_size),
     "torch.full": _size_of_filled,
     "operator.getitem": _size_of_indexing,
     "convswap.assign": _size_of_indexing,

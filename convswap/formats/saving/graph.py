@@ -81,22 +81,29 @@ class SavedModule(nn.Module):
         return function(*args, **kwargs)
 
 
-def rebuild(graph: schema.Graph, loaded: weights.WeightTensors, probe: Example) -> nn.Module:
-    """The model without its class. It has run once on `probe`, within a bound on its sizes."""
+def rebuild(
+    graphs: Sequence[schema.Graph], loaded: weights.WeightTensors, calls: Sequence[Example]
+) -> nn.Module:
+    """The model without its class. It has run once on each call, within a bound on its sizes.
+
+    The first call is the probe, and the first graph whose guards hold serves a call.
+    """
+    probe, steps = calls[0], [step for graph in graphs for step in graph.steps]
     model = SavedModule()
     names = [name for weight, _ in loaded for name in weight.names]
-    for path in (*(name.rpartition(".")[0] for name in names), *(s.layer for s in graph.steps)):
+    for path in (*(name.rpartition(".")[0] for name in names), *(s.layer for s in steps)):
         _submodule(model, path)
     for name in names:
         path, _, leaf = name.rpartition(".")
         _check_free(_submodule(model, path), leaf)
     weights.install(model, loaded, probe.image.device)
-    forward = _Interpreter(model, graph, probe, set(names))
+    forward = _Interpreter(model, graphs, probe, set(names))
     vars(model)["forward"] = forward
-    # What a real network may need for inputs and weights of these sizes, with room to spare.
-    limit = 2**26 + 512 * sum(map(Tensor.numel, probe.tensors))
-    limit += 4 * sum(tensor.numel() for _, tensor in loaded)
-    forward.run_bounded(probe, min(limit, 2**30))
+    for call in calls:
+        # What a real network may need for inputs and weights of these sizes, with room to spare.
+        limit = 2**26 + 512 * sum(map(Tensor.numel, call.tensors))
+        limit += 4 * sum(tensor.numel() for _, tensor in loaded)
+        forward.run_bounded(call, min(limit, 2**30))
     return model.eval()
 
 
@@ -125,8 +132,14 @@ class _Interpreter:
     """The `forward` of a rebuilt model. Everything is checked here, once, before it runs."""
 
     def __init__(
-        self, model: nn.Module, graph: schema.Graph, probe: Example, weight_names: set[str]
+        self,
+        model: nn.Module,
+        graphs: Sequence[schema.Graph],
+        probe: Example,
+        weight_names: set[str],
     ) -> None:
+        graph, *others = graphs
+        self._others = [_Interpreter(model, [each], probe, weight_names) for each in others]
         self._model, self._weight_names = model, weight_names
         self._defaults = {name: decode_argument(value) for name, value in graph.defaults.items()}
         self._parameters = graph.parameters
@@ -181,10 +194,15 @@ class _Interpreter:
         return inspect.Signature(parameters, __validate_parameters__=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._run(self._inputs(args, kwargs))
-        except Mismatch as mismatch:
-            raise _needs_class(f"its graph does not hold for this input: {mismatch}") from None
+        return self._run_first_that_holds(self._inputs(args, kwargs))
+
+    def _run_first_that_holds(self, inputs: list[Tensor], guard: Any = None) -> Any:
+        for each in (self, *self._others):
+            try:
+                return each._run(inputs, guard)
+            except Mismatch as mismatch:
+                cause = str(mismatch)
+        raise _needs_class(f"its graph does not hold for this input: {cause}")
 
     def run_bounded(self, probe: Example, element_limit: int) -> None:
         """Run once, bounding each call's result before the call allocates it."""
@@ -198,7 +216,7 @@ class _Interpreter:
         versions = list(map(write_count, tensors))
         probe = probe.copy()
         with torch.no_grad():
-            self._run(self._inputs(probe.args, probe.kwargs), guard)
+            self._run_first_that_holds(self._inputs(probe.args, probe.kwargs), guard)
         if versions != list(map(write_count, tensors)):
             raise InputError("its graph changes its weights")
 
@@ -230,7 +248,7 @@ class _Interpreter:
                     guard(name, args, kwargs, list(values.values()))
                 values[number] = caller._convswap_call(allowed_function(name), args, kwargs)
             except Exception as error:
-                if guard is None:
+                if guard is None or isinstance(error, Mismatch):
                     raise
                 cause = str(error).partition("\n")[0][:200]
                 raise InputError(f"step {number}, {name}, cannot run: {cause}") from None

@@ -12,7 +12,7 @@ from torch import nn
 from convswap.formats.saving.schema import LayerHint, RegionHint
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.grouping import PlacedRegion, placed_regions
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.ops.conv import Conv
@@ -34,30 +34,22 @@ _UNPLANNED = LayerHint("", "torch")
 _DENSE = Choice("shift", "features")  # on more than one pixel, the runtime takes another method
 
 
-def _placed_regions(trace: Trace, module: nn.Module) -> list[PlacedRegion]:
-    return [item for item in schedule(Fusion(trace, module)) if isinstance(item, PlacedRegion)]
-
-
-def _planned_regions(fast: OptimizedModel) -> Iterator[tuple[PlacedRegion, RegionPlan, str]]:
-    """Each with the path of its traced module."""
+def _planned_regions(fast: OptimizedModel) -> Iterator[tuple[PlacedRegion, RegionPlan, Trace]]:
     for graph in graphs_of(fast):
-        if not graph.plans or graph.review().outdated:
-            continue
-        for placed, plans in zip(
-            _placed_regions(graph.trace, graph.module), graph.plans, strict=True
-        ):
-            for plan in plans:
-                yield placed, plan, graph.trace.path
+        if graph.plans and not graph.review().outdated:
+            regions = placed_regions(Fusion(graph.trace, graph.module))
+            for placed, plans in zip(regions, graph.plans, strict=True):
+                yield from ((placed, plan, graph.trace) for plan in plans)
 
 
 def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
-    for placed, plan, path in _planned_regions(fast):
+    for placed, plan, trace in _planned_regions(fast):
         layers = tuple(
             _layer_hint(conv.name, plan.choices.get(value))
             for value, conv in placed.region.convs.items()
         )
         settings = {key: getattr(plan.schedule, name) for name, key in _SCHEDULE_KEYS.items()}
-        yield RegionHint(path, plan.input_shapes, layers, settings)
+        yield RegionHint(trace.path, plan.input_shapes, layers, settings, trace.sizes)
 
 
 def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
@@ -86,9 +78,9 @@ def plans_for(
     quantized: Mapping[str, NarrowLayer],
 ) -> Plans:
     """No plans, which leave the graph as it was traced, if the file has none for this module."""
-    own = [hint for hint in hints if hint.module == trace.path]
+    own = [hint for hint in hints if (hint.module, hint.sizes) == (trace.path, trace.sizes)]
     plans = []
-    for placed in _placed_regions(trace, module) if own else ():
+    for placed in placed_regions(Fusion(trace, module)) if own else ():
         layers = _int8_in(placed.region, quantized)
         plans.append(
             [dataclasses.replace(plan, quantized=layers) for plan in _region_plans(placed, own)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,8 +22,9 @@ from convswap.compiler.reporting import environment
 from convswap.formats.saving import container, graph, hints, probe, schema, weights
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.tracer import capture, run_or_explain, with_lazy_setup
+from convswap.frontend.capture.tracer import run_or_explain, with_lazy_setup
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.frontend.sizes import trace_sizes
 from convswap.ir.precision import HalfLayer, NarrowLayer
 from convswap.recipe import Recipe
 from convswap.report.data import Environment
@@ -58,13 +59,13 @@ def load(
         shapes = _shapes_to_retune(report) if retune else []
         tensors = found.tensors()
         loaded, quantized = weights.unpack(manifest.weights, tensors)
-        model, call = _restore(manifest, loaded, tensors, model)
+        model, call = _restore(manifest, report, loaded, tensors, model)
         here = environment(call.image.dtype, call.image.device)
         quantized = _runnable(by_every_name(model, quantized), call.backend, report.environment)
         if retune:
             probe.check(model, call, manifest.probe, tensors)
             return _retuned(model, list(map(call.resized, shapes)), manifest, report, quantized)
-        fast, replaced = _planned(model, call, manifest, tensors, quantized)
+        fast, replaced = _planned(model, call, manifest, report, tensors, quantized)
     warn_once(call.backend.setup_warning())
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
     fast.report = replace(report, notes=(*report.notes, *notes))
@@ -95,6 +96,7 @@ def _refusing(path: Path) -> Iterator[None]:
 
 def _restore(
     manifest: schema.Manifest,
+    report: Report,
     loaded: weights.WeightTensors,
     tensors: dict[str, Tensor],
     given: nn.Module | None,
@@ -107,7 +109,8 @@ def _restore(
         call = probe.example(
             manifest.probe, tensors, torch.device(manifest.device if same else "cpu")
         )
-        return graph.rebuild(manifest.graph, loaded, call), call
+        calls = [call, *sized_calls(manifest, report, call)]
+        return graph.rebuild([manifest.graph, *manifest.other_graphs], loaded, calls), call
     model = plain_copy(given, share_parameters=True)  # each parameter is about to be replaced
     devices = (each.device for each in model.parameters() if not each.is_meta)
     device = next(devices, torch.device("cpu"))
@@ -137,11 +140,12 @@ def _planned(
     model: nn.Module,
     call: Example,
     manifest: schema.Manifest,
+    report: Report,
     tensors: dict[str, Tensor],
     quantized: Mapping[str, NarrowLayer],
 ) -> tuple[OptimizedModel, int]:
     """The model on its saved plan, and how many of its layers could not follow that."""
-    traces = capture(model, call).traces
+    traces = trace_sizes(model, sized_calls(manifest, report, call), call).all
     plans = [
         hints.plans_for(t, model.get_submodule(t.path), manifest.plan, quantized) for t in traces
     ]
@@ -174,11 +178,30 @@ def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[st
     return [f"{ADAPTED}: {'; '.join(causes)}. {advice}"] if causes else []
 
 
+def sized_calls(manifest: schema.Manifest, report: Report, call: Example) -> list[Example]:
+    """The planned calls, if the plan has graphs for single sizes."""
+    if not any(hint.sizes for hint in manifest.plan):
+        return []
+    images = _planned_images(report)
+    if _elements(images) > _MOST_RETUNED_ELEMENTS and call.batched:
+        images = [(len(call.image), *shape[1:]) for shape in images]
+    if _elements(images) > _MOST_RETUNED_ELEMENTS:
+        raise InputError(f"its planned sizes have more than {_MOST_RETUNED_ELEMENTS:,} elements")
+    return list(map(call.resized, images))
+
+
+def _planned_images(saved: Report) -> list[tuple[int, ...]]:
+    calls = (saved.input_shapes, *(size.input_shapes for size in saved.other_sizes))
+    return [max(shapes, key=len, default=()) for shapes in calls]
+
+
+def _elements(shapes: Sequence[tuple[int, ...]]) -> int:
+    return sum(abs(math.prod(shape)) for shape in shapes)
+
+
 def _shapes_to_retune(saved: Report) -> list[tuple[int, ...]]:
     """The image of each saved call. A few bytes of a file must not decide to take gigabytes."""
-    calls = (saved.input_shapes, *(size.input_shapes for size in saved.other_sizes))
-    images = [max(shapes, key=len, default=()) for shapes in calls]
-    if sum(abs(math.prod(shape)) for shape in images) > _MOST_RETUNED_ELEMENTS:
+    if _elements(images := _planned_images(saved)) > _MOST_RETUNED_ELEMENTS:
         largest = dimensions(max(images, key=math.prod))[:80]
         raise InputError(
             f"it was planned for inputs as large as {largest}, and retune=True takes at most "

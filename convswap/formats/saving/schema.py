@@ -69,6 +69,8 @@ class RegionHint:
     input_shapes: tuple[tuple[int, int, int, int], ...]
     layers: tuple[LayerHint, ...]
     schedule: Settings = field(default_factory=dict)
+    # If the model has a graph for this size alone, that of each of its inputs without the batch.
+    sizes: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -101,3 +103,4 @@ class Manifest:
     graph: Graph | None = None
     needs_model: str = ""  # why there is no graph
     plan: tuple[RegionHint, ...] = ()
+    other_graphs: tuple[Graph, ...] = ()  # for planned sizes at which a guard of `graph` fails

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from convswap.compiler.compiling import by_every_name, plain_torch
 from convswap.formats.saving import container, graph, hints, probe, schema, weights
-from convswap.formats.saving.reading import ADAPTED, NEEDS_MODEL, as_path
+from convswap.formats.saving.reading import ADAPTED, NEEDS_MODEL, as_path, sized_calls
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Signature, Trace
-from convswap.frontend.capture.tracer import capture
+from convswap.frontend.capture.tracer import whole_capture
 from convswap.frontend.module.wrapper import (
     OptimizedModel,
     check_weights,
@@ -90,7 +90,8 @@ def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, di
     plan = tuple(hints.describe(fast))
     manifest = schema.Manifest(saved_weights, saved_probe, {}, device.type, plan=plan)
     try:
-        return replace(manifest, graph=_proven_graph(model, manifest, tensors, device)), tensors
+        first, *others = _proven_graphs(model, manifest, tensors, device, report)
+        return replace(manifest, graph=first, other_graphs=tuple(others)), tensors
     except ConvswapError as error:
         return replace(manifest, needs_model=str(error)), tensors
 
@@ -113,21 +114,28 @@ def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example
     return converted, weight.device
 
 
-def _proven_graph(
-    model: nn.Module, manifest: schema.Manifest, tensors: dict[str, Tensor], device: torch.device
-) -> schema.Graph:
-    """The graph, once a model rebuilt from it has passed what `load` will ask of it."""
+def _proven_graphs(
+    model: nn.Module,
+    manifest: schema.Manifest,
+    tensors: dict[str, Tensor],
+    device: torch.device,
+    report: Report,
+) -> list[schema.Graph]:
+    """Its graphs, once a model rebuilt from them has passed what `load` will ask of it."""
     call = probe.example(manifest.probe, tensors, device)
-    described = graph.describe(_whole_trace(model, call), call)
-    rebuilt = graph.rebuild(described, weights.unpack(manifest.weights, tensors)[0], call)
+    trace, calls = _whole_trace(model, call), [call, *sized_calls(manifest, report, call)]
+    graphs = [graph.describe(trace, call)]
+    for other in calls[1:] if trace.sizes else ():
+        described = graph.describe(_whole_trace(model, other), other)
+        graphs += [described] * (described not in graphs)
+    rebuilt = graph.rebuild(graphs, weights.unpack(manifest.weights, tensors)[0], calls)
     probe.check(rebuilt, call, manifest.probe, tensors)
     _whole_trace(rebuilt, call)
-    return described
+    return graphs
 
 
 def _whole_trace(model: nn.Module, call: Example) -> Trace:
-    captured = capture(model, call)
-    if whole := [trace for trace in captured.traces if not trace.path]:
-        return whole[0]
-    name, reason = next(iter(captured.refusals.items()), ("", "it cannot be traced"))
-    raise InputError(f"{name or 'its forward'} stays Python, since {reason}")
+    found = whole_capture(model, call)
+    if found.whole is None:
+        raise InputError(found.why_not_whole()[0])
+    return found.whole

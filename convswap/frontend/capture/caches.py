@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from convswap.frontend.capture.state import (
@@ -55,7 +56,7 @@ def find_caches(
         return changed
 
     with contextlib.suppress(Exception):  # the model may refuse the other size
-        changed = changed_by(Tensor.clone)
+        changed = changed_by(Tensor.clone) or _refilled(model, lambda: changed_by(Tensor.clone))
         if not changed and _hold_tensors(_contents(model)):  # they may be filled already
             changed = changed_by(_enlarged, Tensor.clone)
         return tuple(changed) if _hold_tensors(changed) else ()
@@ -84,6 +85,26 @@ def _enlarged(tensor: Tensor) -> Tensor:
     )
 
 
+def _refilled(model: nn.Module, call: Callable[[], Any]) -> dict[str, list[Any]]:
+    """The dictionaries of tensors that a call fills again as they were, if they are emptied."""
+    places = {name: place_of(model, name) for name in _contents(model)}
+    before = {name: table[key] for name, (table, key) in places.items() if _is_table(table[key])}
+    with contextlib.suppress(Exception), missing(model, list(before)):
+        if before:
+            call()
+        now = {name: places[name][0][places[name][1]] for name in before}
+        return {
+            name: [*own.values()]
+            for name, own in now.items()
+            if own and all(torch.equal(value, before[name][key]) for key, value in own.items())
+        }
+    return {}
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) is dict and {*map(type, value.values())} == {Tensor}
+
+
 def cached_tensors(model: nn.Module, caches: Sequence[str]) -> list[Tensor]:
     places = (place_of(model, name) for name in caches)
     return flatten([table.get(key) for table, key in places])[0]
@@ -104,6 +125,8 @@ def missing(model: nn.Module, caches: Sequence[str]) -> Iterator[None]:
 
 
 def _stale(value: Any) -> Any:
+    if _is_table(value):
+        return {}
     if isinstance(value, dict):
         return {key: _stale(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

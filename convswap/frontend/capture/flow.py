@@ -74,6 +74,7 @@ class Flow:
                     memory.join(node, source)
                 viewed.add(memory.find(node))
             self.epoch[node] = len(self.barriers)
+        self.memory = memory
         written = {memory.find(node) for node in graph.nodes if writes(node)}
         self.writes_outside = any(
             node.op in ("placeholder", "get_attr") and memory.find(node) in written

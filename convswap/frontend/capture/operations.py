@@ -6,13 +6,14 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary, resolve_name
 
+from convswap.ir.filters import to_filters
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import is_registered_operator
 
@@ -60,17 +61,41 @@ def pad_same(
     """TensorFlow's SAME padding as one operation, with the arguments of timm's `pad_same`."""
     if has_torch_function_unary(x):
         return handle_torch_function(pad_same, (x,), x, kernel_size, stride, dilation, value)
+    return F.pad(x, same_sides(x.shape, kernel_size, stride, dilation), value=value)
+
+
+def same_sides(
+    shape: Sequence[int], kernel_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[int, ...]:
     height, width = (
-        max((kernel_size[i] - 1) * dilation[i] - (x.shape[i - 2] - 1) % stride[i], 0)
+        max((kernel_size[i] - 1) * dilation[i] - (shape[i - 2] - 1) % stride[i], 0)
         for i in range(2)
     )
-    sides = (width // 2, width - width // 2, height // 2, height - height // 2)
-    return F.pad(x, sides, value=value)
+    return width // 2, width - width // 2, height // 2, height - height // 2
 
 
+def call(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    return function(*args)
+
+
+def only_in_a_region(*args: Any, **kwargs: Any) -> NoReturn:
+    raise AssertionError("a node on maps was left outside every region")
+
+
+# Before the name of an operator, as the target of a node that only a region can run.
+IN_REGION = "torch.nn.functional.in_region."
 _OWN: dict[str, Callable[..., Any]] = {
     f"convswap.{function.__name__}": function
-    for function in (expect, expect_length, assign, view_attribute, pad_same, round)
+    for function in (
+        expect,
+        expect_length,
+        assign,
+        view_attribute,
+        pad_same,
+        round,
+        call,
+        to_filters,
+    )
 }
 _ROOTS = {"torch": torch, "operator": operator, "math": math}
 
@@ -79,6 +104,8 @@ def function_named(name: str) -> Callable[..., Any]:
     """The function behind a `call_function` target. Names from a file need an allow-list first."""
     if name in _OWN:
         return _OWN[name]
+    if name.startswith(IN_REGION):
+        return only_in_a_region
     root, *path = name.split(".")
     try:
         return reduce(getattr, path, _ROOTS[root])  # type: ignore[arg-type,return-value]

@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from convswap.frontend.capture.operations import pad_same
 from convswap.frontend.capture.state import containers, members, same_value
 from convswap.frontend.capture.structure import LITERALS
 
@@ -113,9 +112,10 @@ def _follow(path: _Path, found: dict[tuple[int, _Step], tuple[Callable[[], Any],
             break
         if not _same(following, read()):  # such as a method, which is bound anew each time
             break
-        if isinstance(following, ModuleType) and _is_library(following.__name__):
+        if isinstance(following, ModuleType) and is_library(following.__name__):
             return None
-        if following is pad_same:  # which stands in for timm's only while tracing
+        if isinstance(following, FunctionType) and following.__module__.startswith("convswap."):
+            # It stands in for another library's only while tracing.
             return None
         found[id(value), step] = read, following
         value = following
@@ -133,8 +133,9 @@ def _reader(value: Any, step: _Step) -> Callable[[], Any] | None:
     return functools.partial(value.__getitem__, step[0]) if isinstance(value, list) else None
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+def is_library(module: str) -> bool:
+    # transformers keeps registries there, which grow with every model that is made.
+    return module.partition(".")[0] in _LIBRARIES or module.startswith("transformers.utils.")
 
 
 @contextlib.contextmanager
@@ -148,7 +149,7 @@ def noting_reads(module: nn.Module) -> Iterator[list[_Path]]:
             return
         if (code := frame.f_code) is _READS_ENVIRONMENT:
             paths[id(os.environ), ((frame.f_locals["key"],),)] = os.environ
-        elif not _is_library(frame.f_globals.get("__name__") or ""):
+        elif not is_library(frame.f_globals.get("__name__") or ""):
             owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
             called[code, type(owner)] = frame.f_globals
 
@@ -185,7 +186,7 @@ def _restore_profiler(profiler: Any) -> None:
 
 
 def _defines(kind: type, name: str) -> bool:
-    return any(name in vars(each) and not _is_library(each.__module__) for each in kind.__mro__)
+    return any(name in vars(each) and not is_library(each.__module__) for each in kind.__mro__)
 
 
 def _cells(module: nn.Module) -> dict[tuple[CodeType, str], CellType]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import FrameType
-from typing import Any, NoReturn
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -21,8 +23,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convswap.frontend.capture.caches import STALE
 from convswap.frontend.capture.operations import CONVOLUTIONS, VIEW_ATTRIBUTES, name_of
+from convswap.frontend.capture.outside import is_library
 from convswap.frontend.capture.state import named_tensors
-from convswap.frontend.capture.structure import LITERALS, PLAIN_TENSORS, Parts
+from convswap.frontend.capture.structure import LITERALS, PLAIN_TENSORS, Parts, flatten
 from convswap.frontend.capture.symbols import Symbol, symbol
 from convswap.frontend.capture.trace import (
     SIZE_READS,
@@ -58,6 +61,39 @@ _PURE_LIBRARIES = ("torch.ops.aten.", "torch.ops.torchvision.")
 _FACTORIES = {"new_zeros": "zeros", "new_ones": "ones", "new_full": "full"}
 
 
+# The sizes of their results depend on values.
+_SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
+_VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist"}
+_MOST_VALUES_READ = 1024
+_LAYERS = (*CONVOLUTIONS, "linear", "multi_head_attention_forward")
+
+
+class Refusal(NamedTuple):
+    """Why a module stays Python."""
+
+    module: str
+    reason: str
+    place: str = ""  # a file and line
+
+
+def place_in(home: str, code: CodeType, line: int) -> str:
+    """The path starts at the package, since a report may be passed on."""
+    path = PurePath(code.co_filename)
+    depth = home.count(".") + 1 + (path.stem == "__init__")
+    return f"{'/'.join(path.parts[-depth:])}:{line}"
+
+
+def _calling_place() -> str:
+    """The innermost line of the model's own code."""
+    for frame, line in traceback.walk_stack(None):
+        home = frame.f_globals.get("__name__") or ""
+        if home == "convswap.frontend.capture.tracer":
+            break
+        if not is_library(home):
+            return place_in(home, frame.f_code, line)
+    return ""
+
+
 class Untraceable(BaseException):
     """Not an `Exception`, so that the model's own handlers let it through."""
 
@@ -76,13 +112,21 @@ class Recorder(TorchFunctionMode):
     """Follows tensors by identity, so that after `x.relu_()` the name `x` means the new node."""
 
     def __init__(
-        self, module: nn.Module, names: Mapping[int, str], cached: Sequence[Tensor] = ()
+        self,
+        module: nn.Module,
+        names: Mapping[int, str],
+        cached: Sequence[Tensor] = (),
+        pins: bool = False,
     ) -> None:
-        """The `cached` tensors count as outdated: their sizes match nothing, and none is read."""
+        """The `cached` tensors count as outdated: their sizes match nothing, and none is read.
+
+        With `pins`, Python may look at any size, which a guard then holds to its present value.
+        """
         super().__init__()
+        self._pins = pins
         self.names = names
         self.nodes: list[TracedNode] = []
-        self.refusal: tuple[str, str] | None = None  # the module at fault, and why
+        self.refusal: Refusal | None = None
         self.live = WeakIdKeyDictionary()  # tensor -> Ref
         self._held = {id(tensor): (path, tensor) for path, tensor in named_tensors(module)}
         self._cached = {id(tensor): tensor for tensor in cached}
@@ -90,13 +134,14 @@ class Recorder(TorchFunctionMode):
         self._varying: set[Ref] = set()
         self._data: set[Ref] = set()  # varying with the inputs' values, not just their sizes
         self._squeezes: list[Ref] = []
+        self._printed: dict[Ref, str] = {}  # guards on sizes that became text, and where they did
         self._written: set[int] = set()
         self._channel_counts = {  # by rank
             (t.dim(), size) for _, t in self._held.values() if t.dim() > 2 for size in t.shape[:2]
         }
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or (calling_module(self.names), reason)
+        self.refusal = self.refusal or Refusal(calling_module(self.names), reason, _calling_place())
         raise Untraceable
 
     def add(self, node: TracedNode) -> Ref:
@@ -116,11 +161,13 @@ class Recorder(TorchFunctionMode):
             tensor = tensor.detach().clone()
         return self._track(tensor, TracedNode("placeholder", f"input_{len(self.nodes)}"))
 
-    def pin(self, size: Symbol) -> Any:
+    def pin(self, size: Symbol, for_text: bool = False) -> Any:
         """The value of a size that Python code looks at, under a guard."""
-        if not size.steady:
+        if not (size.steady or self._pins):
             self.refuse(DEPENDS_ON_SIZE)
-        self.add(TracedNode("call_function", "convswap.expect", (size.ref, size.value)))
+        guard = self.add(TracedNode("call_function", "convswap.expect", (size.ref, size.value)))
+        if for_text:
+            self._printed[guard] = _calling_place()
         return size.value
 
     def argument(self, argument: Any) -> Any:
@@ -149,6 +196,8 @@ class Recorder(TorchFunctionMode):
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         target = name_of(function)
         name = short_name(target.removesuffix(".__get__"))
+        if name == "_assert":
+            self._forget_message()
         if name == "_assert" and type(args[0]) is bool:
             return function(*args, **kwargs)
         if name in _TYPE_READS:
@@ -157,7 +206,13 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._measure(name, *args, **kwargs)
+        if name in _VALUE_READS and self._is_fixed(args[0]):
+            values = self.add(TracedNode("call_method", "tolist", (self._leaf(args[0]),)))
+            self.add(TracedNode("call_function", "convswap.expect", (values, args[0].tolist())))
+            return function(*args, **kwargs)
         node = self._node(target, name, args, kwargs)
+        if self._pins and _sized_by_values(name, args) and self._data & {*sources_of(node)}:
+            self.refuse(f"the size of its {name.strip('_')} depends on the input's values")
         tensors: list[Tensor] = []
         args, kwargs = map_argument(lambda leaf: _unwrap(leaf, tensors), (args, kwargs))
         versions = [write_count(tensor) for tensor in tensors]
@@ -177,6 +232,22 @@ class Recorder(TorchFunctionMode):
         if name in ("squeeze", "squeeze_"):
             self._squeezes.append(Ref(len(self.nodes)))
         return self._bind(result, node, tensors)
+
+    def _forget_message(self) -> None:
+        """Sizes that an assertion's own line prints decide nothing, so they need no guard."""
+        place = _calling_place() if self._printed else ""
+        for guard in (each for each, own in self._printed.items() if own == place != ""):
+            self.nodes[guard.index] = TracedNode("call_function", "operator.pos", (0,))
+        self._printed.clear()
+
+    def _is_fixed(self, tensor: Tensor) -> bool:
+        """Whether Python may read its values, which a guard then holds."""
+        ref = self._leaf(tensor)
+        if ref in self._data or tensor.numel() > _MOST_VALUES_READ or tensor.isnan().any():
+            return False
+        if ref in self._varying and not self._pins:
+            self.refuse(DEPENDS_ON_SIZE)
+        return True
 
     def _node(self, target: str, name: str, args: Any, kwargs: Any) -> TracedNode:
         if torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
@@ -200,7 +271,7 @@ class Recorder(TorchFunctionMode):
         foreign = target.startswith("torch.ops.") and not target.startswith(_PURE_LIBRARIES)
         if foreign or name.startswith("__") or not target.startswith(("torch.", "convswap.")):
             self.refuse(f"it calls {target}")
-        scope = calling_module(self.names) if name in (*CONVOLUTIONS, "linear") else ""
+        scope = calling_module(self.names) if name in _LAYERS else ""
         return TracedNode("call_function", target, args, kwargs, scope=scope)
 
     def _leaf(self, leaf: Any) -> Any:
@@ -328,8 +399,14 @@ def _counting_writes() -> Iterator[None]:
         yield
 
 
+def _sized_by_values(name: str, args: Any) -> bool:
+    masks = any(each.dtype == torch.bool for each in flatten(args[1:])[0])
+    by_form = {"__getitem__": masks, "where": len(args) == 1}
+    return by_form.get(name, name in _SIZED_BY_VALUES)
+
+
 def _with_explicit_type(name: str, args: Any, kwargs: Any) -> tuple[str, str, Any, Any] | None:
-    """A call that takes only its type from a tensor, respelt so that it does not depend on it."""
+    """A call that takes only its type from a tensor, rewritten so that it does not depend on it."""
     if name in _FACTORIES:
         given = {key: value for key, value in kwargs.items() if value is not None}
         typed = {"dtype": args[0].dtype, "device": args[0].device} | given

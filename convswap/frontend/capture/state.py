@@ -32,6 +32,8 @@ from convswap.support.torch_internals import (
 # nn.Module's own bookkeeping, and the slot where a graph stands in for the class's `forward`.
 BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - set(MODULE_TABLES)
 _CONTAINERS = (dict, list, set, deque)
+# These hooks only gather values for the model's own result, so a trace can stand in for them.
+_TRACEABLE_HOOKS = {"transformers.utils.output_capturing", "transformers.utils.generic"}
 _NOT_STATE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType),
     *(Tensor, torch.fx.Graph, logging.Logger),
@@ -52,7 +54,8 @@ def derived_weights(module: nn.Module) -> set[str]:
 def has_hooks(module: nn.Module) -> bool:
     """Whether user code runs around this module's `forward`."""
     before = forward_pre_hooks(module).values()
-    return bool(forward_hooks(module)) or not all(map(derived_weight, before))
+    homes = {getattr(hook, "__module__", "") for hook in forward_hooks(module).values()}
+    return not (homes <= _TRACEABLE_HOOKS and all(map(derived_weight, before)))
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -67,7 +67,10 @@ def _record(name: str, home: Any, reflected: bool = False) -> None:
 
 
 def _reveal(convert: Callable[..., Any], name: str) -> None:
-    setattr(Symbol, f"__{name}__", lambda self, *rest: convert(self.recorder.pin(self), *rest))
+    def method(self: Symbol, *rest: Any) -> Any:
+        return convert(self.recorder.pin(self, for_text=convert in (format, str, repr)), *rest)
+
+    setattr(Symbol, f"__{name}__", method)
 
 
 for _name in (*_REFLECTED, *_COMPARISONS, "neg", "pos", "abs"):

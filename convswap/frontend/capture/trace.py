@@ -147,6 +147,9 @@ class Trace:
     result: Structure
     # Attributes in which `forward` keeps what follows from sizes. The trace does without them.
     caches: tuple[str, ...] = ()
+    # If it holds for one size alone, that of each input without its batch. Calls at other sizes go
+    # on to the general traces.
+    sizes: tuple[tuple[int, ...], ...] = ()
     outside: OutsideState = field(default_factory=OutsideState, compare=False, repr=False)
 
     def graph(self) -> fx.Graph:
@@ -161,6 +164,10 @@ class Trace:
             made.append(graph.create_node(traced.op, target, args, kwargs, name))
             made[-1].meta["traced"] = traced
         return graph
+
+
+def image_sizes(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(tensor.shape[1:]) for tensor in tensors)
 
 
 def needed_nodes(nodes: Sequence[TracedNode]) -> tuple[TracedNode, ...]:

@@ -22,23 +22,33 @@ from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.flow import Flow
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import CONVOLUTIONS, pad_same
-from convswap.frontend.capture.outside import OutsideState, noting_reads
+from convswap.frontend.capture.outside import OutsideState, is_library, noting_reads
 from convswap.frontend.capture.recorder import (
     DEPENDS_ON_SIZE,
     FOREIGN_TENSOR,
     Recorder,
+    Refusal,
     Untraceable,
+    place_in,
 )
 from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, named_tensors, trial
 from convswap.frontend.capture.structure import flatten, map_tensors, unlabelled
 from convswap.frontend.capture.symbols import Symbol
-from convswap.frontend.capture.trace import Signature, Trace, short_name
+from convswap.frontend.capture.trace import Signature, Trace, image_sizes, short_name
 from convswap.support.errors import InputError, first_line
 from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 from convswap.support.torch_internals import hook_tables
 
-# timm computes SAME padding with Python's `max`, which no symbolic size survives.
-_USERS_OF_PAD_SAME = ("conv2d_same", "std_conv", "pool2d_same")
+# What takes the place of other libraries' functions while tracing, by module and name.
+_STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
+    # timm computes SAME padding with Python's `max`, which no symbolic size survives.
+    **{
+        (f"timm.layers.{n}", "pad_same"): pad_same
+        for n in ("conv2d_same", "std_conv", "pool2d_same")
+    },
+    # transformers then computes what it would otherwise take from an `lru_cache`.
+    ("transformers.pytorch_utils", "is_torchdynamo_compiling"): lambda: True,
+}
 _PATCHING = threading.RLock()
 _CHANGES_STATE = "it changes Python state or buffers as it runs"
 _SIGNS_OF_A_CACHE = (_CHANGES_STATE, DEPENDS_ON_SIZE, FOREIGN_TENSOR)
@@ -46,24 +56,44 @@ _SIGNS_OF_A_CACHE = (_CHANGES_STATE, DEPENDS_ON_SIZE, FOREIGN_TENSOR)
 
 @dataclass(frozen=True)
 class Capture:
-    traces: list[Trace]
+    traces: list[Trace]  # where several are of one module, the first that fits a call serves it
     # Why a module stays Python, by its name. The modules above it stay Python too.
     refusals: dict[str, str]
+    depends_on_size: bool = False  # whether that is among the reasons
+
+    @property
+    def whole(self) -> Trace | None:
+        return next((trace for trace in self.traces if not trace.path), None)
+
+    def why_not_whole(self) -> list[str]:
+        reasons = (self.refusals or {"": "it cannot be traced"}).items()
+        return [f"{name or 'its forward'} stays Python, since {why}" for name, why in reasons]
 
 
 class _Refusal(Exception):
-    """Its arguments are the name of the module at fault and the reason."""
+    """Its arguments are those of a `Refusal`."""
 
 
-def capture(model: nn.Module, example: Example) -> Capture:
-    """Run `model`, which is in `eval()` mode, tracing each module at its first call."""
-    with _PATCHING, _whole_same_padding(), trial(model):
-        session = _Session(model)
+def capture(model: nn.Module, example: Example, pins: bool = False) -> Capture:
+    """Run `model`, which is in `eval()` mode, tracing each module at its first call.
+
+    With `pins` only the whole model is traced, for the example's size alone.
+    """
+    with _PATCHING, _with_stand_ins(), trial(model):
+        session = _Session(model, pins)
         try:
             run_or_explain(model, example)
         finally:
             session.release()
-    return Capture(session.traces, session.refusals)
+    found = session.refusals.values()
+    refusals = {name: why + f" ({place})" * bool(place) for name, why, place in found}
+    return Capture(session.traces, refusals, any(each.reason == DEPENDS_ON_SIZE for each in found))
+
+
+def whole_capture(model: nn.Module, example: Example) -> Capture:
+    """For any size if that can be, and else for the example's."""
+    found = capture(model, example)
+    return capture(model, example, pins=True) if found.depends_on_size else found
 
 
 def with_lazy_setup(model: nn.Module, example: Example) -> nn.Module:
@@ -100,16 +130,17 @@ def run_or_explain(model: nn.Module, example: Example) -> Any:
 
 
 class _Session:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, pins: bool) -> None:
+        self._model, self._pins = model, pins
         self.names = {id(module): path for path, module in model.named_modules()}
         self.traces: list[Trace] = []
-        self.refusals: dict[str, str] = {}
+        self.refusals: dict[str, Refusal] = {}
         self._traced: dict[str, bool] = {}
         self._inside_trace = False
         self._replaced: list[tuple[nn.Module, Any]] = []
         for path, module in model.named_modules():
             scripted = isinstance(module, torch.jit.ScriptModule)
-            if not scripted and (module is model or _may_convolve(module)):
+            if not scripted and (module is model or (not pins and _may_convolve(module))):
                 self._intercept(path, module)
         self._at_rest = Snapshot(model)
 
@@ -125,13 +156,20 @@ class _Session:
                     return self._trace(path, module, forward, args, kwargs)
                 except _Refusal as refusal:
                     self._traced[path] = False
-                    self.refusals.setdefault(*refusal.args)
+                    self._note(Refusal(*refusal.args))
                 return forward(*args, **kwargs)
             with self._covered():
                 return forward(*args, **kwargs)
 
         self._replaced.append((module, vars(module).get("forward")))
         vars(module)["forward"] = intercepted
+
+    def _note(self, refusal: Refusal) -> None:
+        function = _python_forward(self._model.get_submodule(refusal.module))
+        if not refusal.place and function and not is_library(home := function.__module__ or ""):
+            code = function.__code__
+            refusal = refusal._replace(place=place_in(home, code, code.co_firstlineno))
+        self.refusals.setdefault(refusal.module, refusal)
 
     def release(self) -> None:
         for module, own in self._replaced:
@@ -157,10 +195,17 @@ class _Session:
         attempt = functools.partial(self._attempt, path, module, forward, args, kwargs)
         with self._covered():
             try:
-                trace, result = attempt()
+                if self._pins:  # under a guard, a filled cache would pass for a constant
+                    with trial(module):
+                        trace, result = attempt(find_caches(module, forward, args, kwargs))
+                    trace = replace(
+                        trace, sizes=image_sizes(trace.signature.tensors(args, kwargs) or ())
+                    )
+                else:
+                    trace, result = attempt()
             except _Refusal as refusal:
                 # A graph fills no cache, and Python code around an inner module might read one.
-                if path or refusal.args[1] not in _SIGNS_OF_A_CACHE:
+                if path or self._pins or refusal.args[1] not in _SIGNS_OF_A_CACHE:
                     raise
                 with trial(module):
                     if not (caches := find_caches(module, forward, args, kwargs)):
@@ -188,7 +233,7 @@ class _Session:
         The traced call misses `caches` and must fill them anew. The real one must leave them alone.
         """
         snapshot, randomness = Snapshot(module, _outside_state(module)), Randomness()
-        recorder = Recorder(module, self.names, cached_tensors(module, caches))
+        recorder = Recorder(module, self.names, cached_tensors(module, caches), self._pins)
         try:
             with missing(module, caches):
                 trace, traced_leaves = _record(recorder, path, forward, args, kwargs)
@@ -311,14 +356,10 @@ def _outside_state(module: nn.Module) -> list[Any]:
     return [value for value in found if isinstance(value, list | dict | set)]
 
 
-@contextlib.contextmanager
-def _whole_same_padding() -> Iterator[None]:
-    homes = [sys.modules.get(f"timm.layers.{name}") for name in _USERS_OF_PAD_SAME]
-    originals = {home: home.pad_same for home in homes if home and hasattr(home, "pad_same")}
-    try:
-        for home in originals:
-            vars(home)["pad_same"] = pad_same
-        yield
-    finally:
-        for home, original in originals.items():
-            vars(home)["pad_same"] = original
+def _with_stand_ins() -> contextlib.ExitStack:
+    patches = contextlib.ExitStack()
+    for (module, name), function in _STAND_INS.items():
+        if hasattr(home := sys.modules.get(module), name):
+            patches.callback(setattr, home, name, getattr(home, name))
+            setattr(home, name, function)
+    return patches

@@ -19,12 +19,12 @@ from convswap.frontend.fusion.patterns import (
     affine_of,
     folded_weights,
     is_functional,
+    name_of_node,
     scale_and_shift,
     shape,
-    spelling,
 )
 from convswap.ir.activations import IDENTITY, Activation, activation_called
-from convswap.ir.filters import Phases
+from convswap.ir.filters import Phases, to_filters
 from convswap.ir.ops.base import Operation, ScaleAndShift, Weights
 from convswap.ir.region import Formula, Sized
 from convswap.ir.spec import Shape
@@ -56,8 +56,11 @@ class Surroundings:
 class NodeChain:
     def __init__(self, node: fx.Node, surroundings: Surroundings) -> None:
         self._node, self._around, self._flow = node, surroundings, surroundings.flow
-        self.name, self.caller = spelling(node), node.meta["traced"].scope
-        self.origin, self.is_functional = node.meta.get("origin", self.name), is_functional(node)
+        self.name, self.caller = name_of_node(node), node.meta["traced"].scope
+        self.origin, self.is_functional = (
+            node.meta.get("origin", "linear" if self.name.endswith("linear") else self.name),
+            is_functional(node),
+        )
         self.args: tuple[Any, ...] = node.args
         self.kwargs: Any = node.kwargs
         self.nodes = [node]
@@ -154,7 +157,7 @@ class NodeChain:
     def take_residual(self) -> list[Any]:
         last = self.nodes[-1]
         user = self._follower(last) if self._around.epilogues else None
-        if user is None or spelling(user) != "add" or user.kwargs or len(user.args) != 2:
+        if user is None or name_of_node(user) != "add" or user.kwargs or len(user.args) != 2:
             return []
         others = [each for each in user.args if each is not last]
         if len(others) != 1 or not all(patterns.is_map(a, user, self._flow) for a in user.args):
@@ -170,7 +173,7 @@ class NodeChain:
         user = self._follower(last) if self._around.epilogues else None
         if user is None or user.args[:1] != (last,) or not patterns.is_map(last, user, self._flow):
             return IDENTITY
-        activation = activation_called(spelling(user), user.args[1:], user.kwargs)
+        activation = activation_called(name_of_node(user), user.args[1:], user.kwargs)
         if activation is None or not activation.fuses:
             return IDENTITY
         self.nodes.append(user)
@@ -193,7 +196,7 @@ class NodeChain:
 
 
 def _weight_behind(filters: Any) -> tuple[Any, Phases | None]:
-    return getattr(filters, "meta", {}).get("filters_of", (filters, None))
+    return filters.args if getattr(filters, "target", None) is to_filters else (filters, None)
 
 
 _SIZES_KEPT = 4

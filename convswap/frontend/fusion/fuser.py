@@ -11,11 +11,11 @@ from torch import fx, nn
 
 from convswap.frontend.capture.flow import Flow, Partition, operation_of, traced_tensor, writes
 from convswap.frontend.capture.trace import Trace
-from convswap.frontend.fusion.canonical import respell
+from convswap.frontend.fusion.canonical import canonicalise
 from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings
 from convswap.frontend.fusion.grouping import nodes_in_regions
 from convswap.frontend.fusion.overlap import overlapping_views
-from convswap.frontend.fusion.patterns import spelling
+from convswap.frontend.fusion.patterns import name_of_node
 from convswap.ir.ops import operators
 from convswap.ir.ops.base import Operation
 
@@ -24,16 +24,16 @@ class Fusion:
     """The fused operations of a trace, in an order in which they can run."""
 
     def __init__(self, trace: Trace, module: nn.Module, *, epilogues: bool = True) -> None:
-        self.module = module
+        self.trace, self.module = trace, module
         self.left: dict[str, str] = {}  # layers that stay as they are, with the reason
         device = next((t.device for t in trace.signature.types), torch.device("cpu"))
-        # Only a region can run a respelt node, so those that end up in none are spelt as they were.
+        # Only a region can run a canonical node, so one that ends up in none is put back as it was.
         # So are views that overlap other results, since a region's results share no memory.
         kept = {node.name for node in overlapping_views(trace.graph())}
         while True:
             self.graph = trace.graph()
             canonicalise_products(self.graph)
-            origins = respell(self.graph, kept, device, self.left) if epilogues else {}
+            origins = canonicalise(self.graph, kept, device, self.left) if epilogues else {}
             self.flow = Flow(self.graph)
             around = Surroundings(self.flow, module, trace.path, device, epilogues, left=self.left)
             self.operations = _measuring_their_own(_match_all(self.graph, around))
@@ -64,7 +64,7 @@ def _measuring_their_own(operations: list[Fused]) -> list[Fused]:
 
 
 def _match(node: fx.Node, asked: list[type[Operation]], around: Surroundings) -> Fused | None:
-    name = spelling(node)
+    name = name_of_node(node)
     for operator in asked:
         if name in operator.names:
             chain = NodeChain(node, around)

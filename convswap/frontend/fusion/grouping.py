@@ -73,6 +73,10 @@ def schedule(fusion: Fusion) -> list[PlacedRegion | fx.Node]:
     return [item for phase in sorted({*regions, *rest}) for item in regions[phase] + rest[phase]]
 
 
+def placed_regions(fusion: Fusion) -> list[PlacedRegion]:
+    return [item for item in schedule(fusion) if isinstance(item, PlacedRegion)]
+
+
 def nodes_in_regions(fusion: Fusion) -> set[fx.Node]:
     return {node for group in _groups(fusion, _phases(fusion)) for node in group.nodes}
 

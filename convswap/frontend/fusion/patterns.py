@@ -22,7 +22,7 @@ _ALIASES = {
 }
 
 
-def spelling(node: fx.Node) -> str:
+def name_of_node(node: fx.Node) -> str:
     name = operation_of(node)
     return _ALIASES.get(name, name)
 
@@ -75,7 +75,7 @@ _ARITHMETIC_TERMS: dict[str, Callable[..., tuple[Any, Any]]] = {
 
 
 def affine_of(node: fx.Node, flow: Flow) -> Affine | None:
-    name = spelling(node)
+    name = name_of_node(node)
     if name == "batch_norm":
         return _batch_norm(node, flow)
     source: Any = node.args[0] if node.args else None

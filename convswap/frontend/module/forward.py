@@ -17,7 +17,7 @@ from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import derived_weight, has_hooks
 from convswap.frontend.capture.structure import PLAIN_TENSORS, flatten, map_tensors
-from convswap.frontend.capture.trace import Trace
+from convswap.frontend.capture.trace import Trace, image_sizes
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, rewrite, schedule
 from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
@@ -144,7 +144,8 @@ class Graph(Forward):
                 if runs:
                     del runs[already:]
         result = self.original(*args, **kwargs)
-        if cause:
+        # What a trace for one size cannot serve goes on to the general ones, which give the warnings.
+        if cause and (cause in (_OUTDATED, _OUTSIDE) or not self.trace.sizes):
             self._warn(cause)
         return result
 
@@ -168,6 +169,8 @@ class Graph(Forward):
                 raise Mismatch(_OUTDATED)
             names = ", ".join(signature.differing(args, kwargs))
             raise Mismatch(f"its arguments differ from the example's, in {names}")
+        if self.trace.sizes and image_sizes(tensors) != self.trace.sizes:
+            return _ORIGINAL
         plain = True
         for tensor, traced in zip(tensors, signature.types, strict=True):
             if not _dense(tensor):

@@ -188,7 +188,9 @@ class Calibrated:
                 own = outside if node.op == "placeholder" else not affected.isdisjoint(sources)
             if own:
                 affected.add(Ref(index))
-            if short_name(node.target) in (*CONVOLUTIONS, "linear") and sources[0] in affected:
-                read = (trace.nodes[source.index] for source in sources[1:])
+            layer = short_name(node.target).endswith((*CONVOLUTIONS, "linear"))
+            if layer and sources[0] in affected:
+                read = [trace.nodes[source.index] for source in sources[1:]]
+                read += [trace.nodes[ref.index] for each in read for ref in sources_of(each)]
                 lost |= {prefix + each.target for each in read if each.op == "get_attr"}
         return frozenset(lost)

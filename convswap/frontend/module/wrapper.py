@@ -11,7 +11,7 @@ from torch import nn
 
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
-from convswap.frontend.capture.trace import Trace, short_name
+from convswap.frontend.capture.trace import Trace, image_sizes, short_name
 from convswap.frontend.fusion.fuser import Fusion
 from convswap.frontend.fusion.grouping import PlacedRegion, schedule
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
@@ -175,7 +175,8 @@ def assemble(
 
     A trace whose plans are empty is not rewritten.
     """
-    if len(plans) != len(traces) or len({trace.path for trace in traces}) != len(traces):
+    general = [trace.path for trace in traces if not trace.sizes]
+    if len(plans) != len(traces) or len(set(general)) != len(general):
         raise InputError("each traced module needs one trace and one list of plans")
     notices = notices or Notices()
     every_plan = [plan for regions in plans for sizes in regions for plan in sizes]
@@ -187,7 +188,7 @@ def assemble(
             kind(model.get_submodule(trace.path), trace, list(planned), notices)
             for trace, planned in zip(traces, plans, strict=True)
         ]
-        for graph in graphs:
+        for graph in reversed(graphs):  # each hands on to the one that it covers
             graph.in_lossy_model, graph.calibration = lossy, calibration
             graph.install()
         _mark_covered_convolutions(model, graphs, notices)
@@ -254,9 +255,24 @@ def graphs_of(fast: OptimizedModel) -> list[Graph]:
     return fast._convswap_graphs
 
 
+def graph_for(fast: OptimizedModel, example: Example) -> Graph | None:
+    """The one that has the whole model at this size."""
+    for graph in (each for each in graphs_of(fast) if not each.trace.path):
+        tensors = graph.trace.signature.tensors(example.args, example.kwargs) or ()
+        if graph.trace.sizes in ((), image_sizes(tensors)):
+            return graph
+    return None
+
+
 def example_of(fast: OptimizedModel) -> Example:
     """The call that was optimised, with meta tensors in place of the caller's data."""
     return fast._convswap_example
+
+
+def planned_examples(fast: OptimizedModel) -> list[Example]:
+    """`example_of`, and the same call at each further planned size."""
+    further = (max(size.input_shapes, key=len) for size in report_of(fast).other_sizes)
+    return [example_of(fast), *map(example_of(fast).resized, further)]
 
 
 def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:

@@ -31,7 +31,7 @@ class Chain(Protocol):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     caller: str  # for a layer with weights, the module that called it
-    origin: str  # the name of the model's own call, which this node may respell
+    origin: str  # the name of the model's own call, for which this node may stand
 
     def arguments(self, **defaults: Any) -> dict[str, Any] | None:
         """The arguments after the first, by name. None if there are others than these."""
@@ -108,6 +108,11 @@ class Operation(ABC):
     def match(cls, chain: Chain) -> Operation | None:
         """None if the node is not one of these."""
         return None
+
+    @property
+    def discrete(self) -> bool:
+        """Whether it makes a choice, which the least rounding of its input can flip."""
+        return False
 
     @property
     def measured(self) -> tuple[int, ...]:

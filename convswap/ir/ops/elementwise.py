@@ -28,6 +28,16 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "minimum": torch.minimum,
     "map_prelu": lambda x, slope: torch.where(x > 0, x, x * slope),
 }
+# Truth is 1 and falsehood 0. Only a fixed-size trace has these, as it knows what is whole.
+COMPARISONS = {
+    f"map_{name}": getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")
+}
+ARITHMETIC |= {
+    **{name: partial(lambda f, a, b: f(a, b).to(a.dtype), f) for name, f in COMPARISONS.items()},
+    "map_if": lambda x, truth: torch.where(truth != 0, x, 0),
+    "map_unless": lambda x, truth: torch.where(truth != 0, 0, x),
+    "map_floor_divide": lambda whole, divisor: (whole / divisor).floor(),
+}
 _SWAPPED = {"sub": "rsub", "rsub": "sub", "div": "rdiv", "rdiv": "div"}
 
 
@@ -71,6 +81,10 @@ class Combine(Operation):
             inputs, kind, activation, constant.reshape(shape) if constant.dim() else constant
         )
 
+    @property
+    def discrete(self) -> bool:
+        return self.kind in COMPARISONS
+
     def _operand_shapes(self, shapes: Sequence[ImageShape]) -> list[ImageShape]:
         return [*shapes] if self.constant is None else [*shapes, self.constant.shape or (1, 1, 1)]
 
@@ -105,6 +119,7 @@ class Combine(Operation):
             (cls((0,), "div", constant=ramp.view(19, 1, 11)), [maps]),
             (cls((0,), "map_prelu", constant=ramp[:19].view(19, 1, 1)), [maps]),
             (cls((0,), "minimum", constant=ramp[0]), [gate]),
+            *((cls((0, 1), f"map_{n}"), [maps, gate]) for n in ("ge", "unless", "floor_divide")),
         ]
 
 

@@ -10,12 +10,13 @@ from torch import nn
 import convswap
 from convswap.backends.cpu.codegen.target import named_target
 from convswap.backends.cpu.export import sources
-from convswap.backends.cpu.export.bundle import Bundle, Launch, Port
+from convswap.backends.cpu.export.bundle import Bundle, Launch
 from convswap.backends.cpu.export.object_file import object_file
 from convswap.backends.cpu.kernels.generated import Native
 from convswap.backends.cpu.program import Program
 from convswap.ir.ops import operators
 from convswap.ir.spec import ConvSpec
+from convswap.ir.types import Port
 from convswap.runtime.verification import sample_maps
 from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 from tests.cases.convs import ACTIVATIONS, CASES, exact, padded, random_layer

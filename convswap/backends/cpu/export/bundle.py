@@ -14,14 +14,7 @@ from convswap.backends.cpu.codegen.sequencer import Call
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Pointer
 from convswap.backends.cpu.program import Program
-
-
-@dataclass(frozen=True)
-class Port:
-    """One of the caller's dense float32 buffers."""
-
-    label: str  # the model's own name for it, which may be any text
-    shape: tuple[int, ...]  # without the batch
+from convswap.ir.types import Port
 
 
 @dataclass(frozen=True)
@@ -32,6 +25,19 @@ class Launch:
     buffers: tuple[int, ...]  # of its inputs and then its outputs
     micro_batch: int = 0  # 0 for all that there are
     per_thread: bool = False
+    size: int = 0  # the number of the input size that it serves
+
+
+@dataclass(frozen=True)
+class Size:
+    """The caller's buffers at one planned input size."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return (*self.inputs, *self.outputs)
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,9 @@ class Bundle:
 
     name: str
     target: Target
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    sizes: tuple[Size, ...]
     launches: tuple[Launch, ...]
     planned_batch: int
-
-    @property
-    def ports(self) -> tuple[Port, ...]:
-        return (*self.inputs, *self.outputs)
 
     @cached_property
     def inner_bytes(self) -> dict[int, int]:
@@ -58,13 +59,13 @@ class Bundle:
             for buffer, type_ in zip(
                 launch.buffers, (*launch.program.inputs, *launch.program.outputs), strict=True
             )
-            if buffer >= len(self.ports)
+            if buffer >= len(self.sizes[0].ports)
         }
 
     @cached_property
     def fingerprint(self) -> int:
         """Tells the binding whether the library that it loaded was written with it."""
-        checksum = zlib.crc32(ascii((self.target, self.ports)).encode())
+        checksum = zlib.crc32(ascii((self.target, self.sizes)).encode())
         for launch in self.launches:
             checksum = zlib.crc32(repr((launch.buffers, launch.program.calls)).encode(), checksum)
             for constant in launch.program.constants:
@@ -89,6 +90,7 @@ class Handle(enum.IntEnum):
     TEAM = 4  # the threads that work on this round, or 0 to end them
     BUSY = 5  # the process whose call is using it, or 0
     CLIPPING = 6  # the address of a counter for each image of a round
+    SIZE = 7  # the number of this round's input size
     FINISHED = 8  # workers that are through with this round, on a cache line of its own
     CALLS = 16
 

@@ -1,9 +1,8 @@
-"""The code of an export's three public functions."""
+"""The code of an export's public functions."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 
 from convswap.backends.cpu.codegen.builder import Variable
@@ -36,7 +35,7 @@ _MADV_HUGEPAGE = 14
 
 def public_functions(bundle: Bundle) -> dict[str, str]:
     """Each one's source, by its name."""
-    functions = (_create(bundle), _run(bundle), _destroy(bundle))
+    functions = (_create(bundle), _run(bundle), _run_size(bundle), _destroy(bundle))
     return {f.callee.name: f.source() for f in functions}
 
 
@@ -101,22 +100,40 @@ def _new_handle(f: Function, bundle: Bundle, threads: Int) -> Int:
 
 def _run(bundle: Bundle) -> Function:
     f = Function(bundle.target, Callee(f"{bundle.name}_run", "ptr", ("ptr", "i32", "ptr", "ptr")))
-    address, batch, inputs, outputs = f.arguments
+    address, *rest = f.arguments
+    f.leave_if(True, f.run(_runner(bundle), address, 0, *rest))
+    return f
+
+
+def _runner(bundle: Bundle) -> Callee:
+    return Callee(f"{bundle.name}_run_size", "ptr", ("ptr", "i32", "i32", "ptr", "ptr"))
+
+
+def _run_size(bundle: Bundle) -> Function:
+    f, sizes = Function(bundle.target, _runner(bundle)), bundle.sizes
+    address, size, batch, inputs, outputs = f.arguments
     f.leave_if(address.equals(0), "the handle is NULL")
     f.leave_if(batch < 1, "the batch must be at least 1")
-    image_bytes = [4 * math.prod(port.shape) for port in bundle.ports]
-    starts = [
-        *_given(f, inputs, "inputs", len(bundle.inputs)),
-        *_given(f, outputs, "outputs", len(bundle.outputs)),
+    f.leave_if((size < 0) | (size >= len(sizes)), f"the size must be from 0 to {len(sizes) - 1}")
+    image_bytes = [
+        sum(
+            f.select(size.equals(n), f.integer(p.image_bytes), f.integer(0))
+            for n, p in enumerate(ports)
+        )
+        for ports in zip(*(each.ports for each in sizes), strict=True)
     ]
-    _refuse_overlap(f, starts, [batch * each for each in image_bytes], len(bundle.inputs))
+    starts = [
+        *_given(f, inputs, "inputs", len(sizes[0].inputs)),
+        *_given(f, outputs, "outputs", len(sizes[0].outputs)),
+    ]
+    _refuse_overlap(f, starts, [batch * each for each in image_bytes], len(sizes[0].inputs))
     handle = address.pointer("i64")
     # A forked child may find its parent's mark here, from a call that does not run in the child.
     process = f.run("getpid")
     in_use = f.atomic("xchg", handle + Handle.BUSY, process).equals(process)
     f.leave_if(in_use, "another call is using the handle")
     team, counters = pool.live_threads(f, handle), handle[Handle.CLIPPING].pointer("i64")
-    most_clipping = f.variable(f.integer(0))
+    handle[Handle.SIZE], most_clipping = size, f.variable(f.integer(0))
     for first in f.range(0, batch, handle[Handle.ROUND]):
         images = f.integer(f.min(handle[Handle.ROUND], batch - first))
         for launch, call in zip(bundle.launches, calls_of(bundle, handle), strict=True):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convswap.backends.cpu.codegen.compiler import linked_object
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, round_up
@@ -29,15 +30,21 @@ _WEIGHTS = "convswap.weights"
 _MARK = hashlib.sha512(_WEIGHTS.encode()).digest()
 
 
+def digest(constant: NDArray) -> bytes:
+    return hashlib.sha256(constant.tobytes()).digest()
+
+
 class Tables:
     def __init__(self, bundle: Bundle) -> None:
         self._bundle, self._size = bundle, len(_MARK)
         self._starts: list[list[int]] = []
+        placed: dict[bytes, int] = {}  # sizes share their weights
         for launch in bundle.launches:
             self._starts.append([])
             for constant in launch.program.constants:
-                self._starts[-1].append(self._size)
-                self._size += round_up(constant.nbytes, CACHE_LINE)
+                start = placed.setdefault(digest(constant), self._size)
+                self._starts[-1].append(start)
+                self._size = max(self._size, start + round_up(constant.nbytes, CACHE_LINE))
         if self._size > MOST_WEIGHT_BYTES:
             raise InputError(
                 f"its packed weights take {self._size:,} bytes, and an export holds at most "

@@ -74,8 +74,9 @@ def stop_workers(f: Function, bundle: Bundle, handle: Pointer) -> None:
 
 def _work(f: Function, bundle: Bundle, handle: Pointer, thread: Int) -> None:
     """The sequencer returns when all its work is done, so the next program finds its inputs."""
-    for call in calls_of(bundle, handle):
-        f.run(SEQUENCER, call, thread, handle[Handle.TEAM])
+    for launch, call in zip(bundle.launches, calls_of(bundle, handle), strict=True):
+        with f.when(handle[Handle.SIZE].equals(launch.size)):
+            f.run(SEQUENCER, call, thread, handle[Handle.TEAM])
 
 
 def _wait(f: Function, semaphore: Pointer) -> None:

@@ -8,12 +8,14 @@ import math
 import os
 import re
 import sys
+from collections.abc import Sequence
 
 import jinja2
 
 from convswap.backends.cpu.export.bundle import Bundle, fingerprint_symbol
 from convswap.backends.cpu.export.interface import MOST_THREADS, OUT_OF_RANGE
 from convswap.backends.cpu.export.processor import requirements
+from convswap.ir.types import PORT_ELEMENTS, Port
 from convswap.support.errors import InputError
 
 # Near the start of both, so that a later export knows that it may replace them.
@@ -38,8 +40,8 @@ def _render(template: str, bundle: Bundle) -> str:
     environment.filters.update(literal=ascii, in_comment=_in_comment, product=math.prod)
     return environment.get_template(template).render(
         name=bundle.name,
-        inputs=bundle.inputs,
-        outputs=bundle.outputs,
+        sizes=bundle.sizes,
+        c_type=_c_type,
         fingerprint=bundle.fingerprint,
         fingerprint_symbol=fingerprint_symbol(bundle.name),
         requirements=requirements(bundle.target),
@@ -47,6 +49,11 @@ def _render(template: str, bundle: Bundle) -> str:
         out_of_range=OUT_OF_RANGE,
         mark=MARK,
     )
+
+
+def _c_type(ports: Sequence[Port]) -> str:
+    types = {PORT_ELEMENTS[port.dtype] for port in ports}
+    return types.pop() if len(types) == 1 else "void"
 
 
 def _in_comment(text: str) -> str:
@@ -84,5 +91,5 @@ def check_name(name: object) -> None:
 
 def _in_c_library(name: str) -> bool:
     """Such as `timer`, whose `timer_create` would replace the library's for the whole program."""
-    symbols = (name + suffix for suffix in ("", "_create", "_run", "_destroy"))
+    symbols = (name + suffix for suffix in ("", "_create", "_run", "_run_size", "_destroy"))
     return os.name == "posix" and any(hasattr(ctypes.CDLL(None), symbol) for symbol in symbols)

@@ -23,7 +23,7 @@ from convswap.frontend.fusion.canonical.maps import (
     with_unused,
 )
 from convswap.frontend.fusion.canonical.views import division_of, part_bounds, sliced
-from convswap.frontend.fusion.patterns import shape, spelling
+from convswap.frontend.fusion.patterns import name_of_node, shape
 from convswap.ir.activations import ACTIVATION_NAMES
 from convswap.ir.ops.elementwise import ARITHMETIC
 from convswap.ir.ops.pool import REDUCTIONS
@@ -133,7 +133,7 @@ def reduced(maps: Maps, held: Held, kind: str, dims: Any, keep: Any) -> Held:
 
 def _reduce(maps: Maps, node: fx.Node) -> Held:
     dims = given(node, **{"axis" if "axis" in node.kwargs else "dim": None}, keepdim=False)
-    return reduced(maps, maps.held(node.args[0]), spelling(node), *dims.values())
+    return reduced(maps, maps.held(node.args[0]), name_of_node(node), *dims.values())
 
 
 def _extreme_values(maps: Maps, node: fx.Node) -> Held | None:
@@ -151,11 +151,13 @@ def _extreme_values(maps: Maps, node: fx.Node) -> Held | None:
 def _softmax(maps: Maps, node: fx.Node) -> Held:
     held, found = maps.held(node.args[0]), given(node, dim=None, dtype=None, _stacklevel=0)
     axis = held.axes[image_axis(found["dim"], len(held.axes))]
-    return maps.result(held.axes, "map_softmax", held.map, axis, spelling(node) == "log_softmax")
+    return maps.result(
+        held.axes, "map_softmax", held.map, axis, name_of_node(node) == "log_softmax"
+    )
 
 
 def _layer_norm(maps: Maps, node: fx.Node) -> Held:
-    held, centred = maps.held(node.args[0]), spelling(node) == "layer_norm"
+    held, centred = maps.held(node.args[0]), name_of_node(node) == "layer_norm"
     rest: Any = {"bias": None, "eps": 1e-5} if centred else {"eps": None}
     found = given(node, normalized_shape=(), weight=None, **rest)
     if not isinstance(sizes := found["normalized_shape"], tuple | list) or len(sizes) != 1:

@@ -11,7 +11,7 @@ from torch import fx
 
 from convswap.frontend.fusion.canonical.arithmetic import Rule, reduced
 from convswap.frontend.fusion.canonical.maps import STANDARD, Held, Maps, Split, Unsupported, given
-from convswap.frontend.fusion.patterns import is_functional, shape, spelling
+from convswap.frontend.fusion.patterns import is_functional, name_of_node, shape
 from convswap.ir.filters import Phases
 from convswap.ir.ops.base import all_ints, pair
 from convswap.ir.ops.conv import CONV_ARGUMENTS
@@ -36,9 +36,9 @@ def _of_rank(maps: Maps, node: fx.Node, *ranks: int) -> fx.Node:
 def _on_standard_map(maps: Maps, node: fx.Node) -> Held | None:
     if not node.args or maps.is_plain(node.args[0]):
         return None
-    any_rank = spelling(node).endswith("_norm") and is_functional(node)
+    any_rank = name_of_node(node).endswith("_norm") and is_functional(node)
     source = _of_rank(maps, node, *((2, 3, 4) if any_rank else (4,)))
-    if spelling(node).endswith("_norm") and not any_rank:
+    if name_of_node(node).endswith("_norm") and not any_rank:
         raise Unsupported
     return maps.again(STANDARD[len(shape(node))], source, *node.args[1:])
 
@@ -79,7 +79,7 @@ def _linear(maps: Maps, node: fx.Node) -> Held:
 
 def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
     """Each place in a block of `stride` pixels is an ordinary convolution with some of the taps."""
-    rank = 3 if spelling(node) == "conv_transpose1d" else 4
+    rank = 3 if name_of_node(node) == "conv_transpose1d" else 4
     source, found = _of_rank(maps, node, rank), given(node, **_TRANSPOSED_ARGUMENTS)
     weight, bias, groups = found["weight"], found["bias"], found["groups"]
     neutrals = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
@@ -143,7 +143,7 @@ def _channel_shuffle(maps: Maps, node: fx.Node) -> Held:
 
 
 def _pool1d(maps: Maps, node: fx.Node) -> Held:
-    source, name = _of_rank(maps, node, 3), spelling(node).replace("1d", "2d")
+    source, name = _of_rank(maps, node, 3), name_of_node(node).replace("1d", "2d")
     neutrals = {"kernel_size": 1, "stride": 1, "padding": 0}
     rest: Any = {"ceil_mode": False, "count_include_pad": True}
     if name == "max_pool2d":
@@ -154,7 +154,7 @@ def _pool1d(maps: Maps, node: fx.Node) -> Held:
 
 
 def _adaptive_pool(maps: Maps, node: fx.Node) -> Held | None:
-    name = spelling(node)
+    name = name_of_node(node)
     rank, size = (
         int(name[-2]) + 2,
         given(node, output_size=None, return_indices=False)["output_size"],

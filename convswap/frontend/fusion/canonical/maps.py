@@ -6,16 +6,16 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import fx
 
 from convswap.frontend.capture.flow import Flow, traced_tensor, writes
-from convswap.frontend.capture.operations import expect
+from convswap.frontend.capture.operations import IN_REGION, expect, only_in_a_region
 from convswap.frontend.capture.trace import CHECKS, TracedNode, TracedTensor
 from convswap.frontend.fusion.chain import size_read
-from convswap.frontend.fusion.patterns import arguments, shape, spelling
+from convswap.frontend.fusion.patterns import arguments, name_of_node, shape
 from convswap.ir.filters import Phases, to_filters
 
 Axes = tuple[int, ...]
@@ -178,18 +178,16 @@ class Maps:
 
     def filters(self, weight: Any, sizes: Sequence[int], phases: Phases | None = None) -> fx.Node:
         """The same weights, as those of a 2-D convolution."""
-        filters = self.call(to_filters, weight, phases, like=weight, sizes=sizes)
-        filters.meta["filters_of"] = weight, phases
-        return filters
+        return self.call(to_filters, weight, phases, like=weight, sizes=sizes)
 
     def emit(self, name: str, sizes: Sequence[int], *args: Any, shares: bool = False) -> fx.Node:
-        """A node for the operator that is spelt `name`, whose map on the example has `sizes`."""
+        """A node for the operator called `name`, whose map on the example has `sizes`."""
         traced = self._node.meta["traced"]
         tensor = TracedTensor(tuple(sizes), traced.tensor.dtype, shares=shares)
-        target = f"torch.nn.functional.{name}"
+        target = f"{IN_REGION}{name}"
         traced = TracedNode("call_function", target, tensor=tensor, scope=traced.scope)
-        node = self._add(traced, _only_in_a_region, *args)
-        node.meta["origin"], self._origins[node] = spelling(self._node), self._node.name
+        node = self._add(traced, only_in_a_region, *args)
+        node.meta["origin"], self._origins[node] = name_of_node(self._node), self._node.name
         return node
 
     def result(self, axes: Axes, name: str, *args: Any, shares: bool = False) -> Held:
@@ -198,7 +196,7 @@ class Maps:
 
     def again(self, axes: Axes, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Held:
         """The present node's own operation, on maps and never in place."""
-        held = self.result(axes, spelling(self._node), *args)
+        held = self.result(axes, name_of_node(self._node), *args)
         held.map.kwargs = dict(self._node.kwargs if kwargs is None else kwargs)
         return held
 
@@ -299,7 +297,3 @@ class Maps:
         )
         node.meta["traced"] = traced
         return node
-
-
-def _only_in_a_region(*args: Any, **kwargs: Any) -> NoReturn:
-    raise AssertionError("a respelt node was left outside every region")

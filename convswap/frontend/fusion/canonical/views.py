@@ -24,7 +24,7 @@ from convswap.frontend.fusion.canonical.maps import (
     map_shape,
 )
 from convswap.frontend.fusion.chain import size_read
-from convswap.frontend.fusion.patterns import shape, spelling
+from convswap.frontend.fusion.patterns import name_of_node, shape
 from convswap.ir.ops.base import all_ints
 from convswap.ir.ops.moves import WHOLE, Bounds
 
@@ -38,13 +38,13 @@ def deliver_results(maps: Maps, output: fx.Node) -> None:
         if isinstance(held, Held) and view in maps.flow.epoch and _is_delivered(view, held):
             with maps.working_on(view, before=output):
                 tensor = maps.as_tensor(held)
-                if spelling(view) == "contiguous":  # the map may be any tensor from torch
+                if name_of_node(view) == "contiguous":  # the map may be any tensor from torch
                     tensor = maps.view(tensor, shape(view), "contiguous")
                 output.replace_input_with(view, tensor)
 
 
 def _is_delivered(view: fx.Node, held: Held) -> bool:
-    name = spelling(view)
+    name = name_of_node(view)
     if name in ("view", "reshape"):
         return _listed(view, "shape", "size")[0] != -1  # which may be no batch at another size
     in_order = list(held.axes) == sorted(held.axes)
@@ -60,7 +60,7 @@ def _listed(node: fx.Node, *names: str) -> list[Any]:
 
 
 def _permute(maps: Maps, node: fx.Node) -> Form:
-    rank, name = len(shape(node)), spelling(node)
+    rank, name = len(shape(node)), name_of_node(node)
     order = list(range(rank))
     if name == "permute":
         order = _listed(node, "dims")

@@ -21,7 +21,7 @@ from convswap.frontend.fusion.canonical.maps import (
     given,
     stacked,
 )
-from convswap.frontend.fusion.patterns import is_functional, shape, spelling
+from convswap.frontend.fusion.patterns import is_functional, name_of_node, shape
 from convswap.ir.activations import ACTIVATION_NAMES
 from convswap.ir.ops.base import all_ints
 from convswap.ir.ops.conv import CONV_ARGUMENTS
@@ -53,7 +53,7 @@ def _dense(maps: Maps, argument: Any) -> Volume:
 
 
 def _again(maps: Maps, node: fx.Node, like: Volume, *args: Any) -> Volume:
-    result = maps.emit(spelling(node), shape(like.map), *args)
+    result = maps.emit(name_of_node(node), shape(like.map), *args)
     result.kwargs = node.kwargs
     return Volume(result, like.sizes, like.pitch)
 
@@ -126,7 +126,7 @@ def _elementwise(maps: Maps, node: fx.Node) -> Volume:
 def _norm(maps: Maps, node: fx.Node) -> Volume:
     if not is_functional(node):
         raise Unsupported
-    per_value = spelling(node) == "batch_norm"  # operators take it only with running statistics
+    per_value = name_of_node(node) == "batch_norm"  # operators take it only with running statistics
     source = (_volume if per_value else _dense)(maps, node.args[0])
     return _again(maps, node, source, source.map, *node.args[1:])
 
@@ -143,7 +143,7 @@ def _cat(maps: Maps, node: fx.Node) -> Volume:
 
 def _pool(maps: Maps, node: fx.Node) -> Volume:
     """Within each plane, and then across the planes."""
-    source, name = _dense(maps, node.args[0]), spelling(node).replace("3d", "2d")
+    source, name = _dense(maps, node.args[0]), name_of_node(node).replace("3d", "2d")
     rest: Any = {"ceil_mode": False, "count_include_pad": True}
     if name == "max_pool2d":
         rest = {"dilation": 1, "ceil_mode": False, "return_indices": False}
@@ -171,7 +171,7 @@ def _pool(maps: Maps, node: fx.Node) -> Volume:
 
 
 def _mean(maps: Maps, node: fx.Node) -> Held | Volume:
-    if spelling(node) == "mean":
+    if name_of_node(node) == "mean":
         dims = given(node, dim=(), keepdim=False)["dim"]
         whole = all_ints(dims) and {dim % 5 for dim in dims} == {2, 3, 4}
     else:

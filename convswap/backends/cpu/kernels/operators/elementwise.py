@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.shuffles import transpose
-from convswap.backends.cpu.codegen.values import Index, Int, Pointer, Vector
+from convswap.backends.cpu.codegen.values import ROUNDER, Flag, Index, Int, Pointer, Vector
 from convswap.backends.cpu.kernels.access import (
     Access,
     as_bfloat16,
@@ -23,16 +24,36 @@ from convswap.backends.cpu.kernels.access import (
     plain_nan,
 )
 from convswap.backends.cpu.kernels.operators import OperatorKernel
-from convswap.ir.ops.elementwise import ARITHMETIC, Combine, Convert, Pointwise
+from convswap.ir.ops.elementwise import ARITHMETIC, COMPARISONS, Combine, Convert, Pointwise
 from convswap.ir.ops.moves import dense_steps
 from convswap.ir.quantization import QUAD
 
 _FLAT_RUN = 1024
+_PREDICATES = dict(zip(COMPARISONS, ("ogt", "oge", "olt", "ole", "oeq", "une"), strict=True))
+
+
+def _where(flag: Flag, chosen: Vector | float, otherwise: Vector | float) -> Vector:
+    return flag.builder.select(flag, flag.builder.splat(chosen), flag.builder.splat(otherwise))
+
+
+def _floor(x: Vector) -> Vector:
+    """Below 2**22, without an instruction that some targets lack."""
+    nearest = (x + ROUNDER) - ROUNDER
+    return _where(nearest.compare("ogt", x), nearest - 1.0, nearest)
+
+
 # Python's own operators work on vectors as they do on tensors.
 _ON_VECTORS: dict[str, Callable[[Vector, Vector], Vector]] = ARITHMETIC | {
     "maximum": Vector.maximum,
     "minimum": Vector.minimum,
-    "map_prelu": lambda x, slope: x.builder.select(x.compare("ogt", 0.0), x, x * slope),
+    "map_prelu": lambda x, slope: _where(x.compare("ogt", 0.0), x, x * slope),
+    **{
+        name: partial(lambda how, x, y: _where(x.compare(how, y), 1.0, 0.0), predicate)
+        for name, predicate in _PREDICATES.items()
+    },
+    "map_if": lambda x, truth: _where(truth.compare("une", 0.0), x, 0.0),
+    "map_unless": lambda x, truth: _where(truth.compare("une", 0.0), 0.0, x),
+    "map_floor_divide": lambda whole, divisor: _floor(whole / divisor),
 }
 
 

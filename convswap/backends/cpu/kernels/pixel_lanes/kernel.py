@@ -150,8 +150,8 @@ class _BlockRows:
     def accumulate(self, row_set: Int, sums: Sums, panel: Pointer) -> None:
         layout = self._layout
         if layout.grouping is Grouping.MATCHED:
-            for position, steps in enumerate((_MATCHED_STEPS, [[(0,), (1,), (2,)]])):
-                self._add_steps(self._counts[row_set * 2 + position], steps, sums, panel)
+            self._add_steps(self._counts[row_set * 2], _MATCHED_STEPS, sums, panel)
+            self._add_steps(self._counts[row_set * 2 + 1], [[(0,), (1,), (2,)]], sums, panel)
             return
         for position, pattern in enumerate(layout.patterns):
             rows = [row for i, row in enumerate(sums) if pattern >> i & 1]

@@ -1,0 +1,312 @@
+"""Rewrites a trace for one image size, as operations on maps that make a single region.
+
+With its sizes known, any view or copy can be followed by running it on the numbers of the elements.
+So tensors of any rank, windows folded into the batch and the like need no rules of their own.
+
+The trace is run on one image and on two. What it does to one is written down, and the second run
+shows that images stay apart: each tensor has one axis that doubles, along which they follow each
+other. The result then holds for any batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx, nn
+
+from convswap.frontend.capture.flow import Flow, operation_of, reads_size, run_node, writes
+from convswap.frontend.capture.operations import IN_REGION, Mismatch
+from convswap.frontend.capture.structure import flatten
+from convswap.frontend.capture.trace import (
+    CHECKS,
+    Ref,
+    Trace,
+    TracedNode,
+    image_sizes,
+    needed_nodes,
+    sources_of,
+)
+from convswap.frontend.fixed.maps import Constant, Obstacles, Value, Writer
+from convswap.frontend.fixed.rules import RULES
+from convswap.frontend.fusion.canonical.maps import Unsupported
+from convswap.frontend.fusion.patterns import name_of_node
+from convswap.ir.ops.elementwise import COMPARISONS
+from convswap.ir.ops.selection import TopK
+from convswap.support.text import after
+
+# They only move values. Other arguments than the first hold no values that reach the result.
+_MOVES = {
+    *("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "view_attribute"),
+    *("getitem", "narrow", "select", "index_select", "chunk", "split", "unbind", "tensor_split"),
+    *("expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile", "flip", "roll"),
+    *("cat", "stack", "pixel_unshuffle", "channel_shuffle", "assign"),
+}
+_NO_CHANGE = {"contiguous", "clone", "detach"}
+# A guard on the batch size must hold for all of these.
+_BATCHES = (*range(1, 65), 1000, 10**6)
+_SECOND_IMAGE = 2**30  # is added to the numbers of its elements
+
+
+def at_fixed_size(trace: Trace, module: nn.Module, inputs: Sequence[Tensor]) -> Trace:
+    """For inputs of these sizes, at any batch. Raises `Obstacles`."""
+    if len({tensor.shape[:1] for tensor in inputs}) != 1 or not inputs[0].dim():
+        raise Obstacles("its inputs do not all start with the batch")
+    with torch.no_grad():
+        nodes = _Walk(trace.graph(), module).follow(inputs)
+    return replace(trace, nodes=needed_nodes(nodes), sizes=image_sizes(inputs))
+
+
+def exposing_choices(trace: Trace) -> Trace | None:
+    """The same trace, but it returns what each choice in its region is made from, and its result.
+
+    None if it makes no choice. The same plans serve both.
+    """
+    made = [
+        (sources_of(node)[0], Ref(index))
+        for index, node in enumerate(trace.nodes)
+        if node.target.removeprefix(IN_REGION) in (*COMPARISONS, *TopK.names)
+    ]
+    refs, result = flatten(made, Ref)
+    output = TracedNode("output", "output", (tuple(refs),))
+    return replace(trace, nodes=(*trace.nodes[:-1], output), result=result) if made else None
+
+
+class _Walk:
+    def __init__(self, graph: fx.Graph, module: nn.Module) -> None:
+        self._graph, self._module, self._flow = graph, module, Flow(graph)
+        self._writer = Writer()
+        self._runs: tuple[dict[fx.Node, Any], ...] = ({}, {})  # on one image, and on two
+        self._values: dict[fx.Node, Any] = {}  # of those that are computed from the input's values
+        self._by_batch: dict[fx.Node, list[Any]] = {}  # the numbers that depend on it
+        self._constants: dict[fx.Node, Constant] = {}
+        self._from_weights: set[fx.Node] = set()
+
+    def follow(self, inputs: Sequence[Tensor]) -> list[TracedNode]:
+        given, layers, obstacles = iter(inputs), list[str](), dict[tuple[str, str], str]()
+        last_reader = {each: node for node in self._graph.nodes for each in node.all_input_nodes}
+        for node in self._graph.nodes:
+            try:
+                self._visit(node, next(given) if node.op == "placeholder" else None)
+            except (Unsupported, Mismatch, RuntimeError, IndexError) as error:
+                name = operation_of(node) or {"placeholder": "input"}.get(node.op, node.op)
+                cause = str(error) if isinstance(error, Unsupported) else "fails on another batch"
+                obstacles.setdefault((name, cause), f"its {name} {after(layers)} {cause}")
+                if not self._carry_on(node):
+                    break
+            layers += filter(None, [node.meta["traced"].scope])
+            for done in (each for each in node.all_input_nodes if last_reader[each] is node):
+                if done in self._flow.data:
+                    del self._runs[0][done], self._runs[1][done], self._values[done]
+        if obstacles:
+            raise Obstacles(*obstacles.values())
+        return self._writer.nodes
+
+    def _carry_on(self, node: fx.Node) -> bool:
+        with contextlib.suppress(Unsupported, KeyError, TypeError):
+            if node in self._flow.data and node.op != "placeholder":
+                one, two = (run[node] for run in self._runs)
+                self._values[node] = _placed(self._writer.stand_in(one), one, two)
+                return True
+        return False
+
+    def _visit(self, node: fx.Node, example: Tensor | None) -> None:
+        if node.op == "output":
+            self._writer.finish(node.meta["traced"], self._arguments(node)[0][0])
+            return
+        for images, run in enumerate(self._runs, 1):
+            if example is not None:
+                run[node] = example.new_zeros((images, *example.shape[1:]))
+            else:
+                args, kwargs = _given(node, run.__getitem__)
+                if writes(node) and node in self._flow.data:  # its target may be a constant
+                    args = (args[0].clone(), *args[1:])
+                run[node] = run_node(node, self._module, args, kwargs)
+        if node.op == "get_attr" or not self._from_weights.isdisjoint(node.all_input_nodes):
+            self._from_weights.update([node] * (not reads_size(node)))
+        if node not in self._flow.data:
+            self._check_batches(node)
+            if node.meta["traced"].target in CHECKS and node in self._from_weights:
+                self._constant(node)  # the weights may change
+        elif example is not None:
+            self._values[node] = self._writer.input(node.meta["traced"], self._runs[0][node])
+        elif node in self._flow.barriers and self._is_seen_through_an_alias(node):
+            raise Unsupported("writes into a view")
+        else:
+            self._values[node] = _placed(self._compute(node), *(run[node] for run in self._runs))
+
+    def _is_seen_through_an_alias(self, write: fx.Node) -> bool:
+        """`x[i] *= 2` is not, since Python assigns the result to `x[i]` straight afterwards."""
+        memory, target = self._flow.memory, cast(fx.Node, write.args[0])
+        aliases = (
+            n for n in self._graph.nodes if n < write and memory.find(n) is memory.find(write)
+        )
+        readers = (user for alias in aliases for user in alias.users if write < user)
+        repeats = (*target.args, write) if name_of_node(target) == "getitem" else None
+        return any(
+            not reads_size(n) and (name_of_node(n), n.args) != ("assign", repeats) for n in readers
+        )
+
+    def _compute(self, node: fx.Node) -> Any:
+        name, first = name_of_node(node), node.args[0] if node.args else None
+        several = isinstance(self._values.get(first), tuple)  # type: ignore[arg-type]
+        if several or name in _NO_CHANGE:
+            whole = self._values[first]  # type: ignore[index]
+            return whole[node.args[1]] if name == "getitem" else whole
+        indexed = (
+            any(each in self._flow.data for each in _nodes(node.args[1:])) and name == "getitem"
+        )
+        reinterprets = name == "view" and torch.dtype in map(type, node.args)
+        windows = (node.op, name) == ("call_method", "unfold")
+        if (name in _MOVES or windows) and not (indexed or reinterprets):
+            return self._move(node)
+        if name not in RULES:
+            raise Unsupported("has no kernel")
+        self._writer.working_on(node.meta["traced"], name, self._runs[0][node])
+        args, kwargs = self._arguments(node)
+        try:
+            return RULES[name](self._writer, *args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            raise Unsupported("has no kernel for its arguments") from error
+
+    def _move(self, node: fx.Node) -> Any:
+        """Runs the node on numbers, for one image and for two."""
+        moved = _nodes(node.args[:1] or node.kwargs.get("tensors"))
+        if name_of_node(node) == "assign":
+            moved += _nodes(node.args[2])
+            if (
+                len(
+                    {
+                        each.meta["traced"].tensor and each.meta["traced"].tensor.dtype
+                        for each in moved
+                    }
+                )
+                > 1
+                or len(moved) < 2
+            ):
+                raise Unsupported("has a kernel only for a tensor of the same dtype")
+        parts = [self._writer.value_of(self._argument(each)) for each in moved]
+        if any(each in self._flow.data for each in node.all_input_nodes if each not in moved):  # noqa: SIM102
+            if not name_of_node(node).endswith("_as"):
+                raise Unsupported("has no kernel for computed indices")
+        whole, numbered = self._writer.join(parts)
+        results = []
+        for images, run in enumerate(self._runs, 1):
+            own = {}
+            for each, index in zip(moved, numbered, strict=True):
+                axis = _doubling_axis(*(r[each] for r in self._runs)) if images == 2 else None
+                own[each] = index if axis is None else torch.cat([index, _of_second(index)], axis)
+            args, kwargs = _given(node, ChainMap(own, run).__getitem__)
+            if name_of_node(node) in ("view", "view_as"):
+                args = (args[0].contiguous(), *args[1:])
+            elif writes(node):
+                args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+            results.append(run_node(node, self._module, args, kwargs))
+
+        def value(one: Tensor, two: Tensor) -> Value:
+            axis = _doubling_axis(one, two)
+            if axis is None or not all(
+                map(torch.equal, two.chunk(2, axis), (one, _of_second(one)))
+            ):
+                raise Unsupported("mixes the images of a batch")
+            return replace(whole, index=one)
+
+        return value(*results) if isinstance(results[0], Tensor) else tuple(map(value, *results))
+
+    def _arguments(self, node: fx.Node) -> Any:
+        return _given(node, self._argument)
+
+    def _argument(self, node: fx.Node) -> Any:
+        if node in self._values:
+            return self._values[node]
+        one, two = (run[node] for run in self._runs)
+        if isinstance(one, Tensor):
+            axis = _doubling_axis(one, two)
+            alike = node in self._flow.constants or all(
+                torch.allclose(part, one, equal_nan=True)
+                for part in ([two] if axis is None else two.chunk(2, axis))
+            )
+            if alike:
+                return self._constant(node)
+        elif node not in self._by_batch or len(set(self._by_batch[node])) == 1:
+            return one
+        raise Unsupported("depends on the size of the batch")
+
+    def _constant(self, node: fx.Node) -> Any:
+        """What follows from weights is computed from them, as they may change. The rest is fixed."""
+        value = self._runs[0][node]
+        if node not in self._from_weights:
+            return self._writer.literal(value.clone()) if isinstance(value, Tensor) else value
+        if node in self._flow.unstable:
+            raise Unsupported("reads a constant that is written through a view")
+        if node not in self._constants:
+            args, kwargs = _given(node, self._constant)
+            self._constants[node] = self._writer.constant(node.meta["traced"], value, args, kwargs)
+        return self._constants[node]
+
+    def _check_batches(self, node: fx.Node) -> None:
+        """Follows plain numbers for many batch sizes, so that every guard on them is tried."""
+        one, two = (run[node] for run in self._runs)
+        if reads_size(node) and one != two:
+            self._by_batch[node] = [one * batch for batch in _BATCHES]
+        elif (
+            one is None or isinstance(one, int | float)
+        ) and self._by_batch.keys() & node.all_input_nodes:
+            self._by_batch[node] = []
+            for place in range(len(_BATCHES)):
+                own = {
+                    n: self._by_batch[n][place] for n in node.all_input_nodes if n in self._by_batch
+                }
+                given = _given(node, ChainMap(own, self._runs[0]).__getitem__)
+                try:
+                    self._by_batch[node].append(run_node(node, self._module, *given))
+                except (AssertionError, ArithmeticError) as error:
+                    raise Mismatch from error
+
+
+def _placed(result: Any, one: Any, two: Any) -> Any:
+    """`result`, knowing its dtype and the axis along which its images follow each other."""
+    if one is None:
+        return None
+    if not isinstance(one, Tensor):
+        return tuple(map(_placed, result, one, two))
+    if (axis := _doubling_axis(one, two)) is None:
+        raise Unsupported("works across the images of a batch")
+    if one.is_floating_point() and one.dtype != torch.float32:
+        raise Unsupported(f"gives {one.dtype}")
+    if not one.numel():
+        raise Unsupported("gives an empty tensor")
+    return result.known_as(axis, one.dtype)
+
+
+def _doubling_axis(one: Tensor, two: Tensor) -> int | None:
+    """None if no axis changes with the batch."""
+    changed = [
+        axis for axis, (a, b) in enumerate(zip(one.shape, two.shape, strict=False)) if a != b
+    ]
+    if (
+        one.dim() != two.dim()
+        or len(changed) > 1
+        or any(two.shape[a] != 2 * one.shape[a] for a in changed)
+    ):
+        raise Unsupported("works across the images of a batch")
+    return next(iter(changed), None)
+
+
+def _of_second(index: Tensor) -> Tensor:
+    return index | _SECOND_IMAGE  # which leaves the negative numbers of constants as they are
+
+
+def _given(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
+    return fx.map_arg((node.args, node.kwargs), value)
+
+
+def _nodes(arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, found.append)
+    return found

@@ -1,0 +1,93 @@
+"""Arithmetic and linear layers, on values in whatever order they lie."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convswap.frontend.fixed.maps import Boxed, Constant, Map, Value, Writer, numbers
+from convswap.ir.filters import to_filters
+
+
+def unary(w: Writer, name: str, x: Value, *args: Any, **kwargs: Any) -> Value:
+    map_ = w.settle(x)
+    return replace(x, maps=(w.emit(name, map_.shape, map_, *args, kwargs=kwargs),))
+
+
+def combine(w: Writer, name: str, a: Any, b: Any, first_leads: bool = False) -> Value:
+    """The result lies as the operand that was computed last does, and the other is brought to it."""
+    if type(b) in (int, float, bool) and isinstance(a, Value):
+        return unary(w, name, a, float(b))
+    operands = [w.value_of(a), w.value_of(b)]
+    shape = torch.broadcast_shapes(*(each.shape for each in operands))
+    computed = [each for each in operands if each.maps] or operands
+    whole = [each for each in computed if each.shape == shape]
+    lead = max(whole, key=_recency) if whole and not first_leads else next(iter(whole), computed[0])
+    position = int(lead is not operands[0])
+    if lead.shape != shape:
+        lead = lead.viewed(lambda index: index.expand(shape))
+    map_, other = w.settle(lead), operands[1 - position]
+    index = torch.empty(map_.size, dtype=torch.int32, device="cpu")
+    index[lead.index.flatten()] = other.index.expand(shape).flatten()
+    index = _without_repeats(index.view(map_.shape))
+    brought: Map | Constant
+    # A constant may come second, or first in an operation that can be turned round.
+    if not other.maps and len(other.constants) == 1 and not (position and name.startswith("map_")):
+        brought = w.computed(_picked, other.constants[0], Boxed(-1 - index))
+    else:
+        brought = w.place(other, index)
+    arguments = (brought, map_) if position else (map_, brought)
+    return replace(lead, maps=(w.emit(name, map_.shape, *arguments),))
+
+
+def linear(w: Writer, x: Value, weight: Constant, bias: Constant | None = None) -> Value:
+    map_, outputs = w.features_first(x, x.axes(-1)[0]), len(weight.value)
+    filters = w.add(
+        "call_function", "convswap.to_filters", weight, None, like=to_filters(weight.value)
+    )
+    name = "map_linear" if map_.shape[1:] == (1, 1) else "map_pixel_linear"
+    result = w.emit(name, (outputs, *map_.shape[1:]), map_, filters, bias, scope=w.traced.scope)
+    return replace(x, maps=(result,), index=numbers((outputs, *x.shape[:-1])).movedim(0, -1))
+
+
+def _recency(value: Value) -> tuple[bool, int]:
+    return value.fills_map, max((each.ref.index for each in value.maps), default=0)
+
+
+def _without_repeats(index: Tensor) -> Tensor:
+    """Cut to 1 along the axes where it broadcasts."""
+    for axis in range(index.dim()):
+        if (index == (first := index.narrow(axis, 0, 1))).all():
+            index = first
+    return index
+
+
+def _picked(constant: Tensor, index: Boxed) -> Tensor:
+    return constant.flatten().float()[index.tensor]
+
+
+def reduce(w: Writer, kind: str, x: Value, dims: Any, keep: bool) -> Value:
+    axes = x.axes(dims)
+    pixels = w.settle(x).shape[1] * x.maps[0].shape[2]
+    first = x.index[
+        tuple(slice(1) if axis in axes else slice(None) for axis in range(len(x.shape)))
+    ]
+    if math.prod(x.shape[axis] for axis in axes) == pixels and _within_planes(x, first, pixels):
+        map_, span = x.maps[0], (2, 3)
+    else:
+        map_, axis = w.along(x, axes)
+        span = (axis, axis)
+        first = x.index[tuple(slice(1) if a in axes else slice(None) for a in range(len(x.shape)))]
+    shape = [1 if axis in span else size for axis, size in enumerate(map_.shape, 1)]
+    inner, line = math.prod(map_.shape[span[1] :]), math.prod(map_.shape[span[0] - 1 :])
+    index = first // line * inner + first % inner
+    result = w.emit("map_reduce", shape, map_, kind, tuple(dict.fromkeys(span)))
+    return Value((result,), index if keep else index.squeeze(axes), batch_axis=x.batch_axis)
+
+
+def _within_planes(x: Value, first: Tensor, pixels: int) -> bool:
+    return bool((x.index // pixels == first // pixels).all())

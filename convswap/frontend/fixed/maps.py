@@ -1,0 +1,379 @@
+"""Keeps track of where each element of a tensor lies, and writes the nodes that work on maps."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convswap.frontend.capture.operations import IN_REGION
+from convswap.frontend.capture.trace import Ref, TracedNode, TracedTensor, map_argument
+from convswap.frontend.fusion.canonical.maps import Unsupported
+from convswap.ir.ops.base import Operation
+from convswap.ir.ops.moves import dense_steps
+from convswap.ir.ops.selection import Move
+
+_MOST_PARTS = 32  # of a concatenation; more runs of channels are one move
+_MOST_ELEMENTS = 2**27  # of one image's tensor, which is numbered element by element
+
+
+class Obstacles(Exception):
+    """Its arguments are sentences, one for each thing that cannot be put in the region."""
+
+
+@dataclass(frozen=True)
+class Map:
+    ref: Ref
+    shape: tuple[int, ...]  # of one image
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    ref: Ref
+    value: Any  # as it is now, for its shape
+
+
+@dataclass
+class Value:
+    """A tensor of one image. `index` has its shape, and numbers the elements of `maps` end to end.
+
+    An index of `-1 - n` stands for element `n` of the `constants`. Every map is float32, and holds
+    whole numbers where the tensor's dtype is an integer or bool.
+    """
+
+    maps: tuple[Map, ...]
+    index: Tensor
+    constants: tuple[Constant, ...] = ()
+    batch_axis: int = 0
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, map_: Map, shape: Sequence[int]) -> Value:
+        """With the map's elements in order."""
+        return cls((map_,), numbers(shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.index.shape)
+
+    @property
+    def fills_map(self) -> bool:
+        """Whether it is all of one map, in any order."""
+        if len(self.maps) > 1 or self.constants or self.index.numel() != self.maps[0].size:
+            return False
+        return bool(torch.bincount(self.index.flatten(), minlength=self.maps[0].size).all())
+
+    def known_as(self, batch_axis: int, dtype: torch.dtype) -> Value:
+        return replace(self, batch_axis=batch_axis, dtype=dtype)
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> Value:
+        return replace(self, index=view(self.index))
+
+    def axes(self, dims: Any) -> list[int]:
+        """`dims` counted from the front. None of them may hold the batch."""
+        found = sorted(dim % len(self.shape) for dim in ([dims] if type(dims) is int else dims))
+        if self.batch_axis in found or not found:
+            raise Unsupported("works across the images of a batch")
+        return found
+
+
+def numbers(shape: Sequence[int]) -> Tensor:
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise Unsupported(f"has a tensor of more than {_MOST_ELEMENTS:,} elements for each image")
+    return torch.arange(math.prod(shape), dtype=torch.int32, device="cpu").view(tuple(shape))
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.nodes: list[TracedNode] = []
+        self.scores: dict[tuple[Map, ...], Any] = {}  # see `products.Scores`
+        self._takes_wide_integers = False
+        self._placed: dict[Any, tuple[Tensor, Map]] = {}
+
+    def working_on(self, traced: TracedNode, name: str, result: Any) -> None:
+        """The node that rules are now asked about, and what it gave for one image."""
+        self.traced, self.name, self.result = traced, name, result
+
+    # Nodes
+
+    def add(self, op: str, target: str, *args: Any, like: Any = None, **rest: Any) -> Ref:
+        """`like` is a tensor, or the shape of a map."""
+        if isinstance(like, Tensor):
+            rest["tensor"] = TracedTensor(tuple(like.shape), like.dtype)
+        elif like is not None:
+            rest["tensor"] = TracedTensor((1, *like), torch.float32)
+        rest["kwargs"] = _refs(rest.get("kwargs", {}))
+        self.nodes.append(TracedNode(op, target, _refs(args), **rest))
+        return Ref(len(self.nodes) - 1)
+
+    def emit(self, name: str, shape: Sequence[int], *args: Any, **rest: Any) -> Map:
+        """A node for the operator of that name, which only a region can run."""
+        target = f"{IN_REGION}{name}"
+        return Map(self.add("call_function", target, *args, like=shape, **rest), tuple(shape))
+
+    def operation(
+        self,
+        build: Callable[..., Operation],
+        shape: Sequence[int],
+        *maps: Map,
+        constant: Any = None,
+    ) -> Map:
+        """`build` takes the inputs, and a function that gives the `constant` if there is one."""
+        return self.emit("map_operation", shape, build, maps, constant)
+
+    def literal(self, value: Tensor) -> Constant:
+        return self.computed(_literal, Boxed(value))
+
+    def computed(self, function: Callable[..., Tensor], *args: Any) -> Constant:
+        """A function of constants."""
+        value = function(*map_argument(lambda a: a.value if type(a) is Constant else a, args))
+        return Constant(
+            self.add("call_function", "convswap.call", function, *args, like=value), value
+        )
+
+    def constant(self, traced: TracedNode, value: Any, args: Any, kwargs: Any) -> Constant:
+        like = value if isinstance(value, Tensor) else None
+        ref = self.add(traced.op, traced.target, *args, kwargs=kwargs, like=like)
+        if like is not None and traced.tensor:
+            own = replace(traced.tensor, shape=tuple(like.shape))
+            self.nodes[-1] = replace(self.nodes[-1], tensor=own)
+        return Constant(ref, value)
+
+    # The edges
+
+    def input(self, traced: TracedNode, example: Tensor) -> Value:
+        if example.is_complex() or (example.is_floating_point() and example.dtype != torch.float32):
+            raise Unsupported(f"is {example.dtype}")
+        ref, shape = self.add("placeholder", traced.target, like=example), tuple(example.shape[1:])
+        if example.dtype != torch.float32:
+            ref = self.add("call_method", "float", ref, like=example.float())
+        if len(shape) != 3:
+            shape = (math.prod(shape[:1]), 1, math.prod(shape[1:]))
+            ref = self.add("call_method", "reshape", ref, -1, *shape, like=shape)
+        self._any_map = Map(ref, shape)
+        # float32 does not hold every large integer, so these may only be converted to it.
+        self._takes_wide_integers |= not example.is_floating_point() and example.itemsize > 2
+        return Value.of(self._any_map, example.shape).known_as(0, example.dtype)
+
+    def finish(self, traced: TracedNode, leaves: Sequence[Any]) -> None:
+        results: list[Ref] = []
+        returned: set[Map] = set()
+        for leaf in leaves:
+            if not isinstance(leaf, Value) or leaf.batch_axis or leaf.shape[0] != 1:
+                raise Unsupported("is not a tensor that starts with the batch")
+            self.require_exact(leaf)
+            sizes = leaf.shape[1:]
+            shape = sizes if len(sizes) == 3 else (math.prod(sizes[:1]), 1, math.prod(sizes[1:]))
+            map_ = self.in_order(leaf, shape)
+            # Results share no memory, with each other or with an input.
+            own = self.nodes[map_.ref.index].target.startswith(IN_REGION) and map_ not in returned
+            returned.add(map_)
+            ref = map_.ref if own else self.emit("clone", shape, map_).ref
+            tensor = torch.empty(leaf.shape, dtype=torch.float32, device="meta")
+            if len(sizes) != 3:
+                ref = self.add("call_method", "reshape", ref, -1, *sizes, like=tensor)
+            if leaf.dtype != torch.float32:
+                ref = self.add("call_method", "to", ref, leaf.dtype, like=tensor.to(leaf.dtype))
+            results.append(ref)
+        self.add("output", "output", tuple(results))
+
+    def stand_in(self, like: Any) -> Any:
+        """For a result that could not be computed, so that later obstacles are found too."""
+        if not isinstance(like, Tensor):
+            return like and tuple(map(self.stand_in, like))
+        return Value.of(self.emit("unknown", (like.numel(), 1, 1)), like.shape)
+
+    def require_exact(self, value: Value) -> None:
+        if (
+            self._takes_wide_integers
+            and not value.dtype.is_floating_point
+            and value.dtype.itemsize > 2
+        ):
+            raise Unsupported("may hold integers that float32 cannot")
+
+    # Placing values
+
+    def value_of(self, operand: Any) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        if not isinstance(operand, Constant):
+            operand = self.literal(torch.tensor(operand, dtype=torch.float32, device="cpu"))
+        return Value((), -1 - numbers(operand.value.shape), (operand,), -1)
+
+    def join(self, parts: Sequence[Value]) -> tuple[Value, list[Tensor]]:
+        """A value with all their maps and constants, and each one's index into those."""
+        if len(parts) == 1:
+            return parts[0], [parts[0].index]
+        maps = tuple(dict.fromkeys(each for part in parts for each in part.maps))
+        starts, indices, skipped = dict(zip(maps, _starts(maps), strict=False)), [], 0
+        for part in parts:
+            index = part.index.where(part.index >= 0, part.index - skipped)
+            for own, start in zip(part.maps, _starts(part.maps), strict=False):
+                inside = (part.index >= start) & (part.index < start + own.size)
+                index = index.where(~inside, part.index + (starts[own] - start))
+            indices.append(index)
+            skipped += sum(each.value.numel() for each in part.constants)
+        return Value(maps, indices[0], tuple(c for part in parts for c in part.constants)), indices
+
+    def place(self, value: Value, index: Tensor) -> Map:
+        """A map with these elements of `value`, in the three axes of `index`."""
+        index = index.contiguous()
+        key = (
+            value.maps,
+            tuple(c.ref for c in value.constants),
+            index.shape,
+            zlib.crc32(index.numpy().data),
+        )
+        if key not in self._placed or not torch.equal(self._placed[key][0], index):
+            self._placed[key] = (
+                index,
+                self._as_channels(value, index) or self._moved(value, index, key[-1]),
+            )
+        return self._placed[key][1]
+
+    def reshaped(self, map_: Map, shape: Sequence[int]) -> Map:
+        return (
+            map_
+            if map_.shape == tuple(shape)
+            else self.emit("map_rearrange", shape, map_, (), tuple(shape))
+        )
+
+    def _as_channels(self, value: Value, index: Tensor) -> Map | None:
+        """If it is a few runs of whole channels, slices and a concatenation, which copy little."""
+        flat, plane = index.flatten(), index[0].numel()
+        if flat.min() < 0:
+            return None
+        starts = _starts(value.maps)
+        ends = (flat.diff() != 1) | torch.isin(flat[1:], flat.new_tensor(starts))
+        if int(ends.sum()) >= _MOST_PARTS:
+            return None
+        cuts = [0, *(ends.nonzero().flatten() + 1).tolist(), len(flat)]
+        runs = []
+        for first, end in itertools.pairwise(cuts):
+            number = bisect.bisect(starts, int(flat[first])) - 1
+            skip = int(flat[first]) - starts[number]
+            if skip % plane or (end - first) % plane or value.maps[number].size % plane:
+                return None
+            runs.append((value.maps[number], skip // plane, (end - first) // plane))
+        parts = []
+        for source, first, count in runs:
+            part = self.reshaped(source, (source.size // plane, *index.shape[1:]))
+            if count < part.shape[0]:
+                part = self.emit(
+                    "map_slice", (count, *part.shape[1:]), part, (first, first + count, None)
+                )
+            parts.append(part)
+        return parts[0] if len(parts) == 1 else self.emit("cat", index.shape, parts, 1)
+
+    def _moved(self, value: Value, index: Tensor, digest: int) -> Map:
+        maps = value.maps or (self._any_map,)  # a constant still needs to know the batch
+        source, size = maps[0], _starts(maps)[-1]
+        if len(maps) > 1:
+            source = self.emit(
+                "cat", (size, 1, 1), [self.reshaped(m, (m.size, 1, 1)) for m in maps], 1
+            )
+        constant = self.computed(_end_to_end, *value.constants) if value.constants else None
+        return self.operation(
+            partial(_move, index, size, digest), index.shape, source, constant=constant
+        )
+
+    def in_order(self, value: Value, shape: Sequence[int]) -> Map:
+        return self.place(value, value.index.reshape(tuple(shape)))
+
+    def settle(self, value: Value) -> Map:
+        """The one map that `value` fills. It is first copied into one if need be."""
+        if not value.fills_map:
+            # Outermost is the axis with the longest steps, so that the copy keeps its source's order.
+            steps = [
+                _step(value.index, axis) if n > 1 else math.inf
+                for axis, n in enumerate(value.shape)
+            ]
+            order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
+            sizes = [value.shape[axis] for axis in order if value.shape[axis] > 1] or [1]
+            shape = (
+                (math.prod(sizes[:-2]), *sizes[-2:])
+                if len(sizes) > 2
+                else (sizes[0], 1, math.prod(sizes[1:]))
+            )
+            self.relocate(value, order, shape)
+        return value.maps[0]
+
+    def relocate(self, value: Value, order: Sequence[int], shape: Sequence[int]) -> Map:
+        """Put `value` in a map of this shape, with its axes in this order, for all later readers."""
+        arranged = value.index.permute(*order)
+        map_ = self.place(value, arranged.reshape(tuple(shape)))
+        value.maps, value.constants = (map_,), ()
+        value.index = numbers(arranged.shape).movedim(tuple(range(len(order))), tuple(order))
+        return map_
+
+    def features_first(self, value: Value, axis: int) -> Map:
+        """A map that `value` fills, whose channels are this axis and whose pixels are the others."""
+        order, count = [axis, *(a for a in range(len(value.shape)) if a != axis)], value.shape[axis]
+        own = next(
+            (m.shape for m in value.maps if (m.shape[0], m.size) == (count, value.index.numel())),
+            None,
+        )
+        return self.relocate(value, order, own or (count, 1, value.index.numel() // count))
+
+    def along(self, value: Value, axes: Sequence[int]) -> tuple[Map, int]:
+        """A map that `value` fills, and the axis of it that is these axes together."""
+        length = math.prod(value.shape[axis] for axis in axes)
+        map_ = self.settle(value)
+        last = tuple(range(-len(axes), 0))
+        lines = value.index.movedim(tuple(axes), last).reshape(-1, length)
+        step = _step(lines, 1) if length > 1 else 1
+        if step and (lines.diff() == step).all() and not (lines[:, 0] // step % length).any():
+            for axis, own in enumerate(dense_steps(map_.shape)):
+                if (map_.shape[axis], own) == (length, step):
+                    return map_, axis + 1
+            if map_.size % (length * step) == 0:
+                return self.reshaped(map_, (map_.size // (length * step), length, step)), 2
+        order = [*axes, *(axis for axis in range(len(value.shape)) if axis not in axes)]
+        return self.relocate(value, order, (length, 1, map_.size // length)), 1
+
+
+@dataclass(frozen=True, eq=False)
+class Boxed:
+    """A tensor as a node's argument."""
+
+    tensor: Tensor
+
+
+def _literal(boxed: Boxed) -> Tensor:
+    return boxed.tensor
+
+
+def _end_to_end(*constants: Tensor) -> Tensor:
+    return torch.cat([each.flatten().float() for each in constants])
+
+
+def _move(index: Tensor, size: int, digest: int, inputs: tuple[int, ...], constant: Any) -> Move:
+    return Move(inputs, index, size, digest, constant)
+
+
+def _starts(maps: Sequence[Map]) -> list[int]:
+    return [0, *itertools.accumulate(each.size for each in maps)]
+
+
+def _step(index: Tensor, axis: int) -> int:
+    """Between the last two elements along `axis`, as a constant is more often the first."""
+    line = index.movedim(axis, -1)[(-1,) * (index.dim() - 1)]
+    return abs(int(line[-1] - line[-2]))
+
+
+def _refs(arguments: Any) -> Any:
+    return map_argument(
+        lambda each: each.ref if isinstance(each, Map | Constant) else each, arguments
+    )
