@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from convswap.formats.saving.writing import save
     from convswap.ir.ellr import ELLR
 
-    pass
-
 __all__ = [
     "ELLR",
     "ConvswapError",

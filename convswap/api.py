@@ -7,15 +7,20 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from convswap.compiler.compiling import Compilation, plain_torch, replanned
 from convswap.compiler.inventory import conv_calls
-from convswap.frontend.capture.inputs import example_for
+from convswap.frontend.capture.inputs import Example, example_for
 from convswap.frontend.capture.tracer import with_lazy_setup
 from convswap.frontend.module.wrapper import OptimizedModel, narrow_layers, plain_copy, report_of
+from convswap.frontend.ultralytics import is_yolo, network_of, with_network
+from convswap.models.checkpoints import read_checkpoint
+from convswap.models.matching import load_weights
 from convswap.recipe import Recipe
 from convswap.report.public import Report
 from convswap.report.steps import FFT
@@ -24,7 +29,7 @@ from convswap.search.costs import measure_gains
 from convswap.search.precision import optimize_narrow
 from convswap.search.pruning import optimize_pruned, prune_with_summary
 from convswap.support.errors import InputError
-from convswap.support.progress import Progress, progress_bars, silent
+from convswap.support.progress import Progress, announcer, progress_bars, silent
 
 _EARLIER_STEPS = (
     "The model had been pruned or quantised before. Every figure here is against its weights as "
@@ -51,6 +56,7 @@ def optimize(
     eval_data: Any = None,
     classes: Any = None,
     evaluate: Callable[[nn.Module], float] | None = None,
+    baseline: nn.Module | str | os.PathLike[str] | None = None,
     max_drop: float | None = None,
     compress_rate: float | None = None,
     preserve_energy: float | None = None,
@@ -61,8 +67,9 @@ def optimize(
 
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments, and `shapes`
     lists further input shapes to plan for. `force` names an implementation to use wherever it is
-    valid, and `rules` a rule file. `progress` is True for bars, or a function of the stage, the
-    steps done and their total.
+    valid, and `rules` a rule file. `progress` is True for bars, False for none, or a function of
+    the stage, the steps done and their total; by default a terminal or a notebook gets bars for
+    long runs.
 
     The result is exact unless a lossy option is given: `precision`, `prune`, `pattern` or
     `max_drop`, which go with the arguments from `calibration` to `evaluate`; or FFT's
@@ -90,9 +97,17 @@ def optimize(
             eval_data=eval_data,
             classes=classes,
             evaluate=evaluate,
+            baseline=baseline,
             progress=reporter,
+            announce=announcer() if progress is True else str,
         )
-        return follow(recipe, model, example_inputs, shapes)
+        if not is_yolo(model):
+            return follow(recipe, model, example_inputs, shapes)
+        network, image = network_of(model)
+        if (recipe.precision or recipe.prunes) and mean is None and std is None:
+            recipe = replace(recipe, mean=0.0, std=1.0)
+        example = Example((image,), noise=True) if example_inputs is None else example_inputs
+        return with_network(model, follow(recipe, network, example, shapes))
 
 
 def follow(
@@ -102,6 +117,7 @@ def follow(
     with plain_torch():
         model = plain_copy(given)
         check_precision(recipe, model)
+        recipe = replace(recipe, baseline=_baseline_model(recipe.baseline, model))
         example = example_for(model, example_inputs).copy()
         model = with_lazy_setup(model, example)
         examples = [example, *map(example.resized, () if shapes is None else shapes)]
@@ -172,6 +188,19 @@ def prune(
     return pruned
 
 
+def _baseline_model(given: Any, model: nn.Module) -> nn.Module | None:
+    if not isinstance(given, str | os.PathLike):
+        return None if given is None else plain_copy(given)
+    twin, checkpoint = plain_copy(model), read_checkpoint(Path(given).expanduser())
+    try:
+        load_weights(twin, checkpoint)
+    except InputError as error:
+        raise InputError(f"the baseline {given} does not fit the model: {error}") from None
+    if list(map(torch.Tensor.size, twin.parameters())) != [p.shape for p in model.parameters()]:
+        raise InputError(f"the baseline {given} has another number of classes than the model")
+    return twin
+
+
 def _has_lossy_weights(module: nn.Module) -> bool:
     if not isinstance(module, OptimizedModel):
         return False
@@ -180,8 +209,8 @@ def _has_lossy_weights(module: nn.Module) -> bool:
 
 
 def _reporter(progress: Progress | bool | None) -> contextlib.AbstractContextManager[Progress]:
-    if progress is True:
-        return progress_bars()
+    if progress is True or progress is None:
+        return progress_bars(unasked=progress is None)
     if progress and not callable(progress):
         raise InputError(f"progress must be True or a function, got {progress!r}")
     return contextlib.nullcontext(progress or silent)

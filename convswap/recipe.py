@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from convswap.support.errors import InputError, unknown
 from convswap.support.progress import Progress, silent
+from convswap.support.text import option
 from convswap.tuning.rules import RuleSet, implementation_names, load_rules
 from convswap.tuning.rules.reading import check_options
 
@@ -48,11 +49,13 @@ class Recipe:
     eval_data: Any = None
     classes: Any = None
     evaluate: Callable[[nn.Module], float] | None = None
+    baseline: Any = None  # a module or a checkpoint's path, which `follow` makes a module
 
     # Random weights give outputs that hardly vary, or explode, so most layers would seem sensitive.
     # With this, none stays in float32 for its accuracy.
     untrained: bool = False
     progress: Progress = silent
+    announce: Callable[[str], object] = str  # is told early what the report will say later
 
     def __post_init__(self) -> None:
         if self.force is not None and self.force not in implementation_names():
@@ -68,6 +71,10 @@ class Recipe:
             raise InputError(f"the seed must be a whole number from 0 up, got {self.seed!r}")
         if self.classes is not None and self.eval_data is None:
             raise InputError("classes name the folders of eval_data, which is missing")
+        if self.baseline is not None and not self.evaluates:
+            raise InputError(
+                f"{option('baseline')} compares accuracy, so it needs {option('eval_data')}"
+            )
         for name, function in (("evaluate", self.evaluate), ("progress", self.progress)):
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function, got {function!r}")

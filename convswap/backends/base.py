@@ -176,12 +176,12 @@ class Backend:
 
     def layer_batches(self, flow: Dataflow) -> dict[int, int]:
         """How many images each convolution meets at a time."""
-        return dict.fromkeys(flow.region.convs, flow.batch)
+        return dict.fromkeys(flow.convs, flow.batch)
 
     def layer_specs(self, flow: Dataflow) -> dict[int, ConvSpec]:
         """Each convolution as it is tuned and built."""
         batches, specs = self.layer_batches(flow), {}
-        for value, conv in flow.region.convs.items():
+        for value, conv in flow.convs.items():
             inputs = tuple(flow.input_types(value))
             channels, height, width = inputs[0].shape
             spec = conv.spec(

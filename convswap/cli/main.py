@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -13,13 +14,14 @@ from typer.core import TyperGroup
 import convswap
 from convswap.cli import bench, optimize, tools
 from convswap.support.errors import ConvswapError
-from convswap.support.text import console, printable
+from convswap.support.text import IN_COMMAND, console, printable
 
 
 class _Commands(TyperGroup):
     """Bad input gets a message. Any other exception is a fault, and keeps its traceback."""
 
     def invoke(self, ctx: Any) -> Any:
+        ctx.call_on_close(partial(IN_COMMAND.reset, IN_COMMAND.set(True)))
         try:
             return super().invoke(ctx)
         except ConvswapError as error:

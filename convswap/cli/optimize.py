@@ -13,7 +13,7 @@ from convswap.cli.outputs import announce, check_distinct, file_facts, write_rep
 from convswap.recipe import Recipe
 from convswap.support.errors import InputError
 from convswap.support.files import write_text
-from convswap.support.progress import progress_bars
+from convswap.support.progress import announcer, progress_bars
 from convswap.support.text import Fact, json_text
 
 Output = Annotated[
@@ -36,6 +36,7 @@ def optimize(
     prune_layers: pruning_options.PruneLayers = None,
     calibration: pruning_options.Calibration = None,
     eval_folder: pruning_options.Eval = None,
+    baseline: pruning_options.Baseline = None,
     classes: pruning_options.Classes = None,
     mean: pruning_options.Mean = None,
     std: pruning_options.Std = None,
@@ -74,6 +75,9 @@ def optimize(
     if precision and dtype != "float32":
         raise InputError(f"--precision {precision} needs --dtype float32")
     inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
+    check_distinct(
+        {"--baseline": baseline, "--output": output, "--json": json, "--html": html, "--csv": csv}
+    )
     check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
     use_machine(device, threads)
 
@@ -81,8 +85,6 @@ def optimize(
     from convswap.cli.workload import prepare
     from convswap.formats.saving.writing import write
     from convswap.report.terminal import print_report
-
-    pass
 
     workload = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
     with progress_bars() as progress:
@@ -95,6 +97,8 @@ def optimize(
             progress=progress,
             precision=precision,
             prune=prune,
+            baseline=baseline,
+            announce=announcer(),
             untrained=workload.loaded.random_weights,
             **pruning,
         )

@@ -59,6 +59,15 @@ Calibration = Annotated[
 Eval = Annotated[
     Path | None, _option("--eval", "DIR", "Images on which to measure accuracy before and after.")
 ]
+Baseline = Annotated[
+    Path | None,
+    _option(
+        "--baseline",
+        "FILE",
+        "Another checkpoint of the model, such as its dense parent, to compare with on --eval.",
+        callback=existing_file,
+    ),
+]
 Classes = Annotated[
     Path | None,
     _option(

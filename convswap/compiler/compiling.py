@@ -23,6 +23,7 @@ from convswap.ir.precision import NarrowLayer
 from convswap.recipe import Recipe
 from convswap.report.public import Report
 from convswap.report.steps import FFT
+from convswap.report.verdict import export_facts
 from convswap.runtime.runner import clamping
 from convswap.support.threads import warn_once
 from convswap.support.torch_internals import autocast_disabled
@@ -51,6 +52,8 @@ class Compilation:
             self.traces = trace_sizes(
                 plain_copy(model, share_parameters=True), examples, examples[0]
             )
+            if examples[0].backend.runs_whole_models:
+                recipe.announce(f"Export: {export_facts(self.traces.export_blockers)[0].text}")
             self.inventory = RegionInventory(model, self.traces.all, examples)
             narrow = by_every_name(model, self.narrow)
             self.plan = plan(self.inventory, recipe, narrow, self._general_is_right)

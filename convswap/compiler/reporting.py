@@ -67,7 +67,7 @@ def write_report(
         warnings.append(throttled)
     if (advice := fake_quantizer_advice(model)) and not checked.warnings:
         warnings.append(advice)
-    native_share, torch_costs = profile(checked.model, examples[0])
+    native_share, torch_costs, regions = profile(checked.model, examples[0])
     return Report(
         model=name,
         input_shapes=examples[0].shapes,
@@ -85,6 +85,7 @@ def write_report(
         warnings=(*checked.warnings, *warnings),
         native_share=native_share,
         torch_costs=torch_costs,
+        regions=regions,
     )
 
 
@@ -173,6 +174,7 @@ _LEAST_SHARE, _LARGE_SHARE = 0.005, 0.1
 class Profile(NamedTuple):
     native_share: float | None = None
     torch_costs: tuple[TorchCost, ...] = ()
+    regions: int = 0
 
 
 class _OperationClock(TorchFunctionMode):
@@ -207,7 +209,7 @@ def profile(fast: nn.Module, example: Example) -> Profile:
         with noting_runs() as runs:
             total, native = _native_time(call)
         if 1 - native / total < _LEAST_SHARE:
-            return Profile(native / total)
+            return Profile(native / total, (), len(runs))
         # The less there is to divide, the less its noise matters.
         budget = _SECONDS * min((1 - native / total) / _LARGE_SHARE, 1)
         timed = [(total, native)]
@@ -225,7 +227,7 @@ def profile(fast: nn.Module, example: Example) -> Profile:
     scale = min(1 / statistics.median(totals), (1 - native_share) / (sum(seconds.values()) or 1))
     costs = (TorchCost(name, clock.calls[name], scale * each) for name, each in seconds.items())
     largest = sorted((c for c in costs if c.share >= _LEAST_SHARE), key=lambda cost: -cost.share)
-    return Profile(native_share, tuple(largest))
+    return Profile(native_share, tuple(largest), len(runs))
 
 
 def _native_time(call: Callable[[], object]) -> tuple[float, float]:

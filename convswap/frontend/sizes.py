@@ -12,14 +12,17 @@ import torch
 from torch import fx, nn
 
 from convswap.backends.base import Backend
-from convswap.frontend.capture.flow import operation_of
+from convswap.frontend.capture.flow import operation_of, viewed_source
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace, image_sizes
 from convswap.frontend.capture.tracer import Capture, capture
 from convswap.frontend.fixed import at_fixed_size
 from convswap.frontend.fixed.maps import Obstacles
 from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.grouping import (
+    nodes_in_regions,
+    placed_regions,
+)
 from convswap.frontend.fusion.patterns import shape
 from convswap.frontend.wiring import CASTS, runs_in_torch, wire
 from convswap.ir.dataflow import Dataflow
@@ -67,7 +70,7 @@ def _as_one_region(trace: Trace, model: nn.Module, example: Example) -> tuple[Tr
     if not example.backend.runs_whole_models or weights - {torch.float32}:
         return trace, ["only a float32 model on the CPU exports"]
     fusion, obstacles = Fusion(trace, model), []
-    if not is_one_region(fusion):
+    if trace.sizes or not is_one_region(fusion):
         try:
             inputs = trace.signature.tensors(example.args, example.kwargs) or ()
             fixed = at_fixed_size(trace, model, inputs)
@@ -84,26 +87,30 @@ def _as_one_region(trace: Trace, model: nn.Module, example: Example) -> tuple[Tr
 
 def is_one_region(fusion: Fusion) -> bool:
     """Whether all else that it does with the input's values is to view them."""
-    order = schedule(fusion)
-    rest = (each for each in order if isinstance(each, fx.Node) and each in fusion.flow.data)
-    regions = sum(isinstance(each, PlacedRegion) for each in order)
-    return regions == 1 and all(each.op in _EDGES or operation_of(each) in _VIEWS for each in rest)
+    return len(placed_regions(fusion)) == 1 and all(
+        operation_of(n) in _VIEWS for n in _outside(fusion)
+    )
 
 
 def _left_outside(fusion: Fusion) -> list[str]:
     """Of a fixed-size trace, in which only casts and views belong outside the region."""
-    order = schedule(fusion)
-    rest = (each for each in order if isinstance(each, fx.Node) and each in fusion.flow.data)
-    left = [n for n in rest if n.op not in _EDGES and operation_of(n) not in (*_VIEWS, *CASTS)]
-    if sum(isinstance(each, PlacedRegion) for each in order) == 1 and not left:
+    edges = (*_VIEWS, *CASTS)
+    left = [n for n in _outside(fusion) if operation_of(n) not in edges and not viewed_source(n)]
+    if len(placed_regions(fusion)) == 1 and not left:
         return []
     return [runs_in_torch(fusion, node) for node in left[:1]] or ["its parts share no values"]
+
+
+def _outside(fusion: Fusion) -> list[fx.Node]:
+    inside = nodes_in_regions(fusion)
+    data = (node for node in fusion.graph.nodes if node in fusion.flow.data and node not in inside)
+    return [node for node in data if node.op not in ("placeholder", "output")]
 
 
 def kernel_blockers(fusion: Fusion, backend: Backend) -> list[str]:
     """The operations in its regions that have no generated kernel, on the example."""
     found = []
-    for placed in (each for each in schedule(fusion) if isinstance(each, PlacedRegion)):
+    for placed in placed_regions(fusion):
         shapes: Any = [shape(node) for node in placed.inputs]
         flow = Dataflow.of(placed.region, placed.region.shapes(shapes))
         for value in sorted(flow.operations.keys() - placed.region.convs.keys()):
@@ -117,5 +124,4 @@ def operation_at(flow: Dataflow, value: int) -> str:
     return f"its {type(flow.operations[value]).__name__} {after(earlier)}"
 
 
-_EDGES = ("placeholder", "output")
 _VIEWS = ("flatten", "view", "reshape", "squeeze", "unsqueeze", "permute", "contiguous")

@@ -93,6 +93,13 @@ class Dataflow:
         element = self.types[value].element
         return y.to(element).to(y.dtype) if element.itemsize == 2 else y
 
+    @property
+    def convs(self) -> dict[int, Conv]:
+        """Those of the region that it runs: an export may leave some out."""
+        return {
+            value: conv for value, conv in self.region.convs.items() if value in self.operations
+        }
+
     def input_shapes(self, value: int) -> list[ImageShape]:
         return [type_.shape for type_ in self.input_types(value)]
 

@@ -154,6 +154,7 @@ class LayerRow:
     activation: str = "identity"
     precision: str = ""  # of its products; empty means the model's dtype
     operation: str = "conv2d"  # the function that the model calls
+    wide_torch_seconds: float | None = None  # for a narrow layer, PyTorch's time before rounding
 
     @classmethod
     def of(cls, decision: LayerDecision) -> LayerRow:
@@ -188,7 +189,8 @@ class LayerRow:
     @property
     def torch_seconds(self) -> float | None:
         """The time of PyTorch's own convolution at its best, if it was timed."""
-        return next((c.seconds for c in self.timed_candidates if c.implementation == "torch"), None)
+        timed = (c.seconds for c in self.timed_candidates if c.implementation == "torch")
+        return self.wide_torch_seconds or next(timed, None)
 
     @property
     def timed_candidates(self) -> list[CandidateRow]:
@@ -264,6 +266,7 @@ class ReportData:
     quantization: QuantizationSummary | None = None
     native_share: float | None = None  # of a call's time, in generated code; None on a GPU
     torch_costs: tuple[TorchCost, ...] = ()  # largest first
+    regions: int = 0  # that one call runs
     weights_changed: bool = False  # since `optimize`, so that nothing has been measured on them
     alternatives: tuple[Alternative, ...] = ()  # with `precision`, the exact model first
     suggestion: str = ""  # after an exact run, the mode to try next

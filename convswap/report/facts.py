@@ -14,6 +14,16 @@ TIMING_HEADER = ("whole model", "ms", "quartiles", "images/s")
 CHOICE_HEADER = ("choice", "layers", "zeros", "ms")
 NO_CHOICES = "no convolution was replaced"
 LEFT = "Left as written"
+_IN_A_FEW_WORDS = {
+    "torch": "PyTorch's own",
+    "ellr": "sparse",
+    "shift": "dense",
+    "winograd": "fewer products",
+    "fft": "by spectra",
+    "depthwise": "channel by channel",
+    "picker": "by sparse matrices",
+    "semi_structured": "2:4 sparse",
+}
 _SLOWEST_SHOWN = 3
 _LEAST_SHARE = 0.005
 
@@ -55,13 +65,20 @@ def choice_rows(report: ReportData) -> list[tuple[str, ...]]:
     totals = {name: sum(row.seconds or 0.0 for row in rows) for name, rows in groups.items()}
     return [
         (
-            f"{name} (forced)" if groups[name][0].implementation == report.force else name,
+            _explained(name, groups[name][0].implementation, report.force),
             str(len(groups[name])),
             _zeros(groups[name]),
             milliseconds(totals[name] if all(row.seconds for row in groups[name]) else None),
         )
         for name in sorted(groups, key=lambda name: -totals[name])
     ]
+
+
+def _explained(name: str, implementation: str, force: str | None) -> str:
+    words = filter(
+        None, [_IN_A_FEW_WORDS.get(implementation), "forced" * (implementation == force)]
+    )
+    return f"{name} ({', '.join(words)})".removesuffix(" ()")
 
 
 def choice_name(layer: LayerRow, report: ReportData) -> str:
@@ -81,7 +98,11 @@ def torch_shares(report: ReportData, most: int) -> list[tuple[str, float]]:
         return []
     shares = [(cost.operation, cost.share) for cost in report.torch_costs[:most]]
     rest = 1 - report.native_share - sum(share for _, share in shares)
-    return [each for each in [*shares, ("Python and the rest", rest)] if each[1] >= _LEAST_SHARE]
+    causes = [f"calling {counted(report.regions, 'region')}"] * bool(report.regions)
+    causes += ["the model's own code"] * bool(report.skipped or not report.regions)
+    causes += ["smaller operations"] * (len(report.torch_costs) > most)
+    python = f"Python ({', '.join(causes)})"
+    return [each for each in [*shares, (python, rest)] if each[1] >= _LEAST_SHARE]
 
 
 def time_in_torch(report: ReportData, most: int) -> list[Fact]:

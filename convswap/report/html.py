@@ -69,7 +69,7 @@ def _colour(implementation: str) -> str:
 _LOSS_TITLES = {"top-1": "points of top-1 lost", "agreement": "% of predictions changed"}
 _MOST_TICKS = 7
 _PLAUSIBLE = 1e12  # a file may hold any number
-_LABEL_SIZE = (34, 13)
+_LABEL_SIZE = (60, 15)
 
 
 @dataclass(frozen=True)

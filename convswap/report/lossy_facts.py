@@ -12,17 +12,23 @@ from convswap.report.steps import (
     PruningSummary,
     Score,
     Search,
+    SearchPoint,
 )
 from convswap.support.errors import some_of
-from convswap.support.text import Fact, counted, milliseconds
+from convswap.support.text import Fact, counted, milliseconds, option
 
-SEARCH_HEADER = ("pruned", "drop", "ms", "speedup", "")
+SEARCH_HEADER = ("zeros", "drop", "ms", "speedup", "")
 _LABELS = {FFT: "Lossy FFT", QUANTISATION: "Quantising"}
-_HOW_TO_MEASURE = "--eval DIR or eval_data measures it on your own images"
 _ENOUGH_FOR_A_PERCENTAGE = 100
 
 
 def step_label(step: LossyStep) -> str:
+    if (
+        step.kind == QUANTISATION
+        and "float16" in step.description
+        and "int8" not in step.description
+    ):
+        return "Rounding"  # to half precision
     return _LABELS.get(step.kind, step.kind.capitalize())
 
 
@@ -40,9 +46,10 @@ def step_cost(step: LossyStep) -> str:
     """The best evidence there is."""
     if step.accuracy is not None:
         return accuracy_text(step.accuracy)
+    advice = f"has not been measured: {option('eval_data')} measures it on your own images"
     if step.change is not None and (change := _change_text(step.change)):
-        return f"{change}. Accuracy has not been measured: {_HOW_TO_MEASURE}"
-    return f"accuracy has not been measured: {_HOW_TO_MEASURE}"
+        return f"{change}. Accuracy {advice}"
+    return f"accuracy {advice}"
 
 
 def pruning_details(summary: PruningSummary) -> list[Fact]:
@@ -90,6 +97,18 @@ def alternative_facts(report: ReportData) -> list[Fact]:
     return [Fact("Modes", "timed in turns, each over the exact model"), *facts] if facts else []
 
 
+def search_caption(search: Search) -> str:
+    where = (
+        "by your evaluate function"
+        if search.metric == "score"
+        else "on the first third of the evaluation data, which steered the search"
+    )
+    return (
+        f"Drops are measured {where}. Speedups are over the first row: the unpruned model in the "
+        "same precision, with the zeros that its weights already had. Times marked ~ are estimates."
+    )
+
+
 def search_rows(search: Search) -> list[tuple[str, ...]]:
     return [
         (
@@ -98,9 +117,22 @@ def search_rows(search: Search) -> list[tuple[str, ...]]:
             + ("" if point.expected_drop is None else f" (expected {point.expected_drop:.2f})"),
             "~" * (not point.timed) + milliseconds(point.seconds),
             f"{point.speedup:.2f}x",
-            "chosen" if point.chosen else "" if point.within_limit else "over the limit",
+            _outcome(point, unpruned=point is search.points[0]),
         )
         for point in search.points
+    ]
+
+
+def _outcome(point: SearchPoint, unpruned: bool) -> str:
+    words = {"unpruned": unpruned, "chosen": point.chosen, "over the limit": not point.within_limit}
+    return ", ".join(word for word, holds in words.items() if holds)
+
+
+def baseline_facts(accuracy: Accuracy | None) -> list[Fact]:
+    if accuracy is None or accuracy.baseline is None:
+        return []
+    return [
+        Fact("Baseline", f"from it to this model, {accuracy_text(accuracy.baseline, briefly=True)}")
     ]
 
 

@@ -58,6 +58,7 @@ def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
                 reason="chosen for the earlier weights",
                 candidates=(),
                 seconds=None,
+                wide_torch_seconds=None,
             )
             for row in layers
         )

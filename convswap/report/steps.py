@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from convswap.support.codec import decode
+
 
 @dataclass(frozen=True)
 class PrunedLayer:
@@ -48,6 +50,7 @@ class Accuracy:
     score: Score | None = None  # what `evaluate(model)` returned
     agreement: float | None = None
     kl_divergence: float | None = None
+    baseline: Accuracy | None = None  # the same, with the caller's other checkpoint as "before"
 
 
 @dataclass(frozen=True)
@@ -97,33 +100,7 @@ class PruningSummary:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> PruningSummary:
-        change, search = data["change"], data["search"]
-        if search is not None:
-            points = tuple(SearchPoint(**point) for point in search["points"])
-            confirmation = _accuracy(search["confirmation"])
-            search = Search(**{**search, "points": points, "confirmation": confirmation})
-        nested = {
-            "layers": tuple(PrunedLayer(**layer) for layer in data["layers"]),
-            "change": change and OutputChange(**change),
-            "accuracy": _accuracy(data["accuracy"]),
-            "search": search,
-            "warnings": tuple(data["warnings"]),
-        }
-        return cls(**{**data, **nested})
-
-
-def _accuracy(data: dict[str, Any] | None) -> Accuracy | None:
-    if data is None:
-        return None
-    scores = {key: _score(data[key]) for key in ("top1", "top5", "score")}
-    return Accuracy(**{**data, **scores})
-
-
-def _score(data: dict[str, Any] | None) -> Score | None:
-    if data is None:
-        return None
-    interval = data["drop_interval"]
-    return Score(data["before"], data["after"], data["drop"], interval and tuple(interval))
+        return decode(cls, data, "pruning")
 
 
 @dataclass(frozen=True)

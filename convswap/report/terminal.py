@@ -15,7 +15,15 @@ from convswap.report import facts, lossy_facts, verdict
 from convswap.report.data import LayerRow, ReportData
 from convswap.report.steps import PruningSummary, pruning_step
 from convswap.support.errors import some_of
-from convswap.support.text import Fact, console, counted, milliseconds, percentage, printable
+from convswap.support.text import (
+    IN_COMMAND,
+    Fact,
+    console,
+    counted,
+    milliseconds,
+    percentage,
+    printable,
+)
 
 MOST_LINES = 30
 _LAYER_HEADER = ("layer", "shape", "zeros", "choice", "ms", "runner-up", "why")
@@ -23,7 +31,6 @@ _LAYER_NUMBERS = (2, 4)
 _REASONS_SHOWN = 3  # per implementation; the JSON and the page have them all
 _COSTS_SHOWN = 4
 _NAMES_SHOWN = 2
-_FOR_MORE = "--layers or to_text(layers=True)"
 
 
 def print_report(report: ReportData, layers: bool = False, file: Sequence[Fact] = ()) -> None:
@@ -49,6 +56,7 @@ def print_pruning(summary: PruningSummary, notes: Sequence[str]) -> None:
         *lossy_facts.pruning_details(summary),
         Fact("Pruning", step.description),
         Fact("  cost", lossy_facts.step_cost(step)),
+        *lossy_facts.baseline_facts(summary.accuracy),
         *lossy_facts.search_facts(summary),
         *(Fact("Warning", warning, alarming=True) for warning in summary.warnings),
     ]
@@ -113,10 +121,11 @@ def _in_brief(report: ReportData, file: Sequence[Fact], width: int) -> list[list
 
 
 def _more(screen: _Screen) -> Text:
+    how = "--layers" if IN_COMMAND.get() else "to_text(layers=True)"
     if count := screen.left_out.count("warning"):
-        return Text(f"{counted(count, 'more warning')}: see {_FOR_MORE}.", "yellow")
+        return Text(f"{counted(count, 'more warning')}: see {how}.", "yellow")
     more = " and the rest" if screen.left_out else ""
-    return Text(f"{_FOR_MORE} shows every layer{more}.", "dim")
+    return Text(f"{how} shows every layer{more}.", "dim")
 
 
 def _in_full(report: ReportData, file: Sequence[Fact], width: int) -> Iterator[Iterable[Text]]:
@@ -202,6 +211,7 @@ def _search(summary: PruningSummary, width: int) -> Iterator[Text]:
         yield Text("Speed against accuracy, as searched", "bold")
         rows = [lossy_facts.SEARCH_HEADER, *lossy_facts.search_rows(summary.search)]
         yield from table(rows, range(4), width)
+        yield from map(Text, paragraph("", lossy_facts.search_caption(summary.search), width))
 
 
 Row = Sequence[str]

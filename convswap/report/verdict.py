@@ -11,6 +11,7 @@ from convswap.report.facts import shapes
 from convswap.report.lossy_facts import (
     accuracy_text,
     alternative_facts,
+    baseline_facts,
     is_assessed,
     search_facts,
     step_cost,
@@ -47,6 +48,7 @@ def verdict(report: ReportData) -> list[Fact]:
         facts += _cost(step, report)
     if accuracy := _accuracy_without_a_step(report):
         facts.append(Fact("Accuracy", f"with no pruning, {accuracy_text(accuracy)}"))
+    facts += baseline_facts(_final_accuracy(report))
     facts += [*search_facts(report.pruning), *alternative_facts(report), _parity(report)]
     if report.native_share is not None:
         facts.append(Fact("Native", f"{report.native_share:.0%} of the time is in generated code"))
@@ -119,8 +121,11 @@ def figures(report: ReportData) -> list[Figure]:
         for step in report.steps
         if step.gain is not None
     ]
-    if report.steps:
-        found.append(_cost_figure(report.steps[-1]))
+    if (accuracy := _final_accuracy(report)) and accuracy.baseline:
+        value, caption, _ = _cost_figure(accuracy.baseline)
+        found.append(Figure(value, f"{caption}, from the baseline"))
+    elif report.steps:
+        found.append(_cost_figure(report.steps[-1].accuracy or Accuracy("", 0)))
     found.append(Figure(_outcome(report.parity), "parity", not report.parity.passed))
     if report.native_share is not None:
         found.append(Figure(f"{report.native_share:.0%}", "of the time in generated code"))
@@ -147,9 +152,13 @@ def _cost(step: LossyStep, report: ReportData) -> list[Fact]:
     return facts
 
 
-def _cost_figure(step: LossyStep) -> Figure:
-    """Of the last step, whose assessment includes all the earlier ones."""
-    accuracy = step.accuracy or Accuracy("", 0)
+def _final_accuracy(report: ReportData) -> Accuracy | None:
+    """The last step's assessment includes all the earlier ones."""
+    steps = _weight_steps(report)
+    return steps[-1].accuracy if steps else _accuracy_without_a_step(report)
+
+
+def _cost_figure(accuracy: Accuracy) -> Figure:
     if top1 := accuracy.top1:
         caption = f"points of top-1: {top1.before:.1f} to {top1.after:.1f}"
         return Figure(f"{top1.after - top1.before:+.1f}", caption)

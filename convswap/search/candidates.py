@@ -116,7 +116,7 @@ def on_plan_of(other: Compilation, candidate: CompressedModel) -> nn.Module:
 
     def own(plan: RegionPlan, trace: int, index: int) -> RegionPlan:
         return replace(
-            plan, quantized=other.inventory.sites[trace, index].region.narrow_layers(layers)
+            plan, quantized=other.inventory.regions[trace][index].region.narrow_layers(layers)
         )
 
     plans: list[Plans] = [

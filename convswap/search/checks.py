@@ -11,6 +11,7 @@ from convswap.compress.weights import CONVS
 from convswap.ir.precision import PRECISIONS
 from convswap.recipe import Recipe
 from convswap.support.errors import InputError
+from convswap.support.text import option
 
 
 def precisions_to_try(precision: str, backend: Backend) -> list[str]:
@@ -22,9 +23,11 @@ def worth_trying(backend: Backend) -> str:
     fast = precisions_to_try("auto", backend)
     casts = [name for name in fast if not PRECISIONS[name].calibrated]
     if not casts:
-        return f'precision="{fast[0]}" is usually the fastest on this processor' if fast else ""
+        return "".join(
+            f"{option('precision', n)} is usually the fastest on this processor" for n in fast[:1]
+        )
     also = '; "auto" also tries int8' * ("int8" in fast)
-    return f'precision="{casts[0]}" suits this hardware, and needs no calibration{also}'
+    return f"{option('precision', casts[0])} suits this hardware, and needs no calibration{also}"
 
 
 def check_precision(recipe: Recipe, model: nn.Module) -> None:

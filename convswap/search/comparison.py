@@ -83,9 +83,9 @@ class Comparison:
         labels = class_labels(batch, before.shape[1])
         if labels is not None:
             known = labels != NO_LABEL
-            for k, hits in self._top.items():
-                tops = (scores.topk(min(k, scores.shape[1])).indices for scores in (before, after))
-                hits.add(*((top == labels[:, None]).any(1)[known] for top in tops))
+            for k in (k for k in self._top if k == 1 or k < before.shape[1]):
+                tops = (scores.topk(k).indices for scores in (before, after))
+                self._top[k].add(*((top == labels[:, None]).any(1)[known] for top in tops))
 
     def change(self, data: str) -> OutputChange:
         relative = self._spread.relative_error()

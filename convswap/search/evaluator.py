@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,11 @@ class Evaluator:
         return None if evaluate is None else UserMeasure(evaluate, self.job.original)
 
     def compare(
-        self, candidate: CompressedModel, part: int | None = None, *others: Comparison
+        self,
+        candidate: CompressedModel,
+        part: int | None = None,
+        *others: Comparison,
+        with_baseline: Comparison | None = None,
     ) -> Comparison:
         """On one part of repeatable data, or on all of any. `others` take in the same outputs."""
         if self.job.recipe.calibration is not None:
@@ -49,6 +54,8 @@ class Evaluator:
             after = run(batch) if run else before
             for each in (comparison, *others):
                 each.add(batch, before, after)
+            if with_baseline is not None and (baseline := self.job.recipe.baseline) is not None:
+                with_baseline.add(batch, batch.matching(baseline).call(baseline), after)
         return comparison
 
     def assess(
@@ -62,9 +69,10 @@ class Evaluator:
         `score` is the user's measure of it, if known. `native` is a spare copy of it on its
         kernels, if those compute otherwise than torch.
         """
-        accuracy = None
+        accuracy, against = None, Comparison()
         if data := self.job.evaluation:
-            comparison = self.compare(candidate, REPORT_PART if self.searched else None)
+            part = REPORT_PART if self.searched else None
+            comparison = self.compare(candidate, part, with_baseline=against)
             if not comparison.images:
                 raise InputError("every evaluation input is a calibration input too: give others")
             unseen = "the third that the search did not use of " * self.searched
@@ -83,7 +91,18 @@ class Evaluator:
             accuracy = dataclasses.replace(
                 accuracy, score=score or measure.score(candidate.simulation())
             )
+        if accuracy and self.job.recipe.baseline is not None:
+            own = replace(
+                against.accuracy(accuracy.data), score=self._from_baseline(accuracy.score)
+            )
+            accuracy = replace(accuracy, baseline=own)
         return change, accuracy
+
+    def _from_baseline(self, score: Score | None) -> Score | None:
+        if score is None or self.user_measure is None:
+            return None
+        before = self.user_measure.score(self.job.recipe.baseline).after
+        return Score(before, score.after, before - score.after)
 
     @cached_property
     def _run_original(self) -> Run:

@@ -21,6 +21,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
 from convswap.ir.plan import LayerDecision
 from convswap.recipe import Recipe
+from convswap.report.public import Report
 from convswap.report.steps import (
     QUANTISATION,
     Accuracy,
@@ -88,13 +89,27 @@ def optimize_narrow(
     fast = chosen.fast
     measured = measure_gains(fast, starts, examples[0], recipe)
     fast.report = replace(
-        fast.report,
+        _with_times_before(fast.report, chosen.wide.fast.report),
         pruning=pruning,
         quantization=summary,
         steps=measured,
         alternatives=alternatives,
     )
     return fast
+
+
+def _with_times_before(report: Report, wide: Report) -> Report:
+    """PyTorch has no time in the narrow precision, so each layer takes its time from `wide`."""
+    rows = itertools.chain(wide.layers, *(size.layers for size in wide.other_sizes))
+    before = {(row.name, row.input_shape): row.torch_seconds for row in rows}
+
+    def timed(size: Any) -> Any:
+        own = (
+            replace(r, wide_torch_seconds=before.get((r.name, r.input_shape))) for r in size.layers
+        )
+        return replace(size, layers=tuple(own))
+
+    return replace(timed(report), other_sizes=tuple(map(timed, report.other_sizes)))
 
 
 def _forms(

@@ -96,6 +96,8 @@ def prune_original(
     kernels = int8.kernels if int8 else FLOAT_COSTS
     pruner = Pruner(job, layers, kernels, int8.weights if int8 else ())
     _ = evaluator.user_measure  # its mistakes show before the slow work
+    if timer and not idle:  # and so do the obstacles to an export
+        timer.baseline(job.original)
 
     def finished(model: nn.Module) -> CompressedModel:
         if int8 is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -27,15 +28,18 @@ def silent(stage: str, done: int, total: int) -> None:
 
 
 _BARS_SHOWN = 6
-_SECONDS_BETWEEN_LINES = 15.0
+_SECONDS_BETWEEN_LINES, _PATIENCE = 15.0, 3.0
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """Bars in a terminal or notebook; a line now and then in a log."""
+def progress_bars(unasked: bool = False) -> Iterator[Progress]:
+    """Bars in a terminal or notebook; a line now and then in a log.
+
+    `unasked`, the bars wait a few seconds before they appear, and a log gets nothing.
+    """
     screen = console(sys.stderr)
     if not (screen.is_interactive or screen.is_jupyter):
-        yield _as_lines(screen)
+        yield silent if unasked else _as_lines(screen)
         return
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -44,13 +48,20 @@ def progress_bars() -> Iterator[Progress]:
         TimeElapsedColumn(),
     )
     # No refresh thread: it would take the GIL in the middle of a measurement.
-    with Bars(
-        *columns, console=screen, transient=True, auto_refresh=False, redirect_stdout=False
-    ) as bars:
-        yield _as_bars(bars)
+    bars = Bars(*columns, console=screen, transient=True, auto_refresh=False, redirect_stdout=False)
+    try:
+        yield _as_bars(bars, time.monotonic() + _PATIENCE * unasked)
+    finally:
+        if bars.live.is_started:
+            bars.stop()
 
 
-def _as_bars(bars: Bars) -> Progress:
+def announcer() -> Callable[[str], object]:
+    """Prints each line once, to where the bars go."""
+    return functools.cache(lambda text: console(sys.stderr).print(printable(text), soft_wrap=True))
+
+
+def _as_bars(bars: Bars, shown_from: float) -> Progress:
     tasks: dict[str, TaskID] = {}
     drawn_at = 0.0
 
@@ -61,7 +72,8 @@ def _as_bars(bars: Bars) -> Progress:
                 bars.remove_task(tasks.pop(next(iter(tasks))))
             tasks[stage] = bars.add_task(printable(stage), total=total)
         bars.update(tasks[stage], completed=done, total=total)
-        if done >= total or time.monotonic() - drawn_at > 0.1:
+        if time.monotonic() >= shown_from and (done >= total or time.monotonic() - drawn_at > 0.1):
+            bars.start()
             bars.refresh()
             drawn_at = time.monotonic()
 

@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import IO, NamedTuple
 
 from rich.console import Console
@@ -85,3 +86,15 @@ def after(layers: Iterable[str]) -> str:
     """A place in a model, by the last of the layers before it that has a name."""
     names = [name for name in layers if name]
     return f"after {names[-1]}" if names else "before the first convolution"
+
+
+# Set while a command runs, whose user knows the options by their flags.
+IN_COMMAND = ContextVar("in_command", default=False)
+_FLAGS = {"eval_data": "eval"}
+
+
+def option(keyword: str, value: str = "") -> str:
+    """As the reader of a message would type it."""
+    if IN_COMMAND.get():
+        return f"--{_FLAGS.get(keyword, keyword).replace('_', '-')} {value}".rstrip()
+    return f'{keyword}="{value}"' if value else f"{keyword}="

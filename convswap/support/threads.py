@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
+from convswap.support.text import IN_COMMAND
+
 _PROCESS = Path("/proc/self")
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 # By file system type, the files of a group that together hold its quota and then its period.
@@ -37,10 +39,13 @@ def quota_warning() -> str:
     threads, usable = torch.get_num_threads(), usable_threads()
     if threads == usable:
         return ""
+    how = (
+        f"pass --threads {usable}" if IN_COMMAND.get() else f"call torch.set_num_threads({usable})"
+    )
     return (
         f"PyTorch uses {threads} threads, but the CPU quota here allows {usable}. The surplus is "
-        f"throttled, which slows calls and distorts speedups. Set OMP_NUM_THREADS={usable}, call "
-        f"torch.set_num_threads({usable}) or pass --threads {usable}."
+        f"throttled, which slows calls and distorts speedups. Set OMP_NUM_THREADS={usable} or "
+        f"{how}."
     )
 
 

@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from convswap.backends.cpu.codegen.target import host_target
+from convswap.backends.cpu.loading import NativeRoutine
 from convswap.ir.ops.resize import Resize
+from convswap.ir.types import ValueType
 from tests.cases.graphs import (
     CHANNELS,
     Net,
@@ -16,6 +19,7 @@ from tests.cases.graphs import (
     image,
     in_regions,
 )
+from tests.cases.operations import kernel_of
 
 
 def after_conv(function):
@@ -66,6 +70,5 @@ def test_rms_norm_keeps_its_default_epsilon_in_half_precision():
 def test_taps_of_an_antialiased_resize_with_aligned_corners():
     resize = Resize((0,), (2, 6), mode="bicubic", align_corners=True, antialias=True)
     x = torch.randn(1, 1, 2, 120)
-    taps = resize._taps((1, 2, 120), 1)
-    blended = (x.numpy()[..., taps.sources] * taps.weights).sum(3)
-    torch.testing.assert_close(torch.from_numpy(blended), resize(x), atol=1e-5, rtol=0)
+    kernel = kernel_of(resize, [ValueType((1, 2, 120))], ValueType((1, 2, 6)), host_target())
+    torch.testing.assert_close(NativeRoutine(kernel)(x), resize(x), atol=1e-5, rtol=0)

@@ -269,7 +269,7 @@ def test_bad_input_raises_as_torch_does(fast, model, x):
 
 
 def test_a_new_size_times_nothing(fast, model, monkeypatch):
-    monkeypatch.setattr(timer, "_host_seconds", None)
+    monkeypatch.setattr(timer, "host_seconds", None)
     with no_warnings():
         assert_behaves(fast, model, image(7, 33, 18))
 

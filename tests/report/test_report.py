@@ -237,7 +237,7 @@ def test_warnings_that_do_not_fit_are_counted():
 def test_no_figure_comes_from_stand_in_images(calibration):
     report = pruned(calibration=calibration)
     for text in (in_words(report), in_words(report, False), Page(report.to_html()).text):
-        assert "stay the same" not in text and "KL" not in text and "--eval DIR" in text
+        assert "stay the same" not in text and "KL" not in text and "eval_data=" in text
     assert "unmeasuredcost in accuracy" in Page(report.to_html()).text
     assert report.to_dict()["pruning"]["change"]["agreement"] == 0.875
 
@@ -265,7 +265,7 @@ def test_another_kind_of_step_and_precision_need_no_renderer_of_their_own():
     layers = (replace(PLAIN.layers[0], precision="int8"), PLAIN.layers[1])
     report = replace(PLAIN, steps=(step,), layers=layers)
     assert "Quantising adds 1.60x, with 1 layer in int8" in in_words(report, False)
-    assert "ellr int8 1 50%" in in_words(report, False)
+    assert "ellr int8 (sparse) 1 50%" in in_words(report, False)
     assert "ellr int8, 1 layer" in Page(report.to_html()).text
     assert "-1.0points of top-1" in Page(report.to_html()).text
 

@@ -54,7 +54,7 @@ def opening(flow: Dataflow, target: Target) -> set[int]:
     """
     if flow.batch < max(target.threads, 2):
         return set()
-    convs, room, values, end = flow.region.convs, target.l2_bytes, list(flow.operations), 0
+    convs, room, values, end = flow.convs, target.l2_bytes, list(flow.operations), 0
     for count, (value, size) in enumerate(_working_bytes(flow).items(), 1):
         if value in convs and weight_bytes(flow, value) > room:
             break
@@ -63,12 +63,12 @@ def opening(flow: Dataflow, target: Target) -> set[int]:
 
 
 def weight_bytes(flow: Dataflow, value: int) -> int:
-    return math.prod(flow.region.convs[value].weight_shape) * (1 if value in flow.quantized else 4)
+    return math.prod(flow.convs[value].weight_shape) * (1 if value in flow.quantized else 4)
 
 
 def takes_whole_batch(flow: Dataflow, target: Target) -> set[int]:
     """A large head, whose weights would leave the cache between micro-batches, and what follows."""
-    convs, values, together = flow.region.convs, set(), False
+    convs, values, together = flow.convs, set(), False
     for value in flow.operations:
         large = value in convs and weight_bytes(flow, value) > target.l3_bytes // 2
         if together := flow.types[value].pixels == 1 and (large or together):

@@ -110,7 +110,7 @@ class CpuBackend(Backend):
         return images_in_cache(flow, self.target)
 
     def layer_batches(self, flow: Dataflow) -> dict[int, int]:
-        batches = dict.fromkeys(flow.region.convs, min(flow.batch, self.micro_batch(flow)))
+        batches = dict.fromkeys(flow.convs, min(flow.batch, self.micro_batch(flow)))
         batches |= dict.fromkeys(takes_whole_batch(flow, self.target), flow.batch)
         for value in opening(flow, self.target) & batches.keys():
             batches[value] = min(batches[value], self.target.threads)

@@ -67,7 +67,7 @@ def stages_of(
     """A segment with no convolution in it runs in torch, unless `all_generated`."""
     kernels = {v: each.packed for v, each in routines.items() if isinstance(each, NativeRoutine)}
     last, position = flow.last_reads(), {value: i for i, value in enumerate(flow.operations)}
-    whole_batch, convs = takes_whole_batch(flow, target), flow.region.convs
+    whole_batch, convs = takes_whole_batch(flow, target), flow.convs
 
     def kind(value: int) -> tuple[bool, bool]:
         return value in kernels or flow.is_alias(value), value in whole_batch

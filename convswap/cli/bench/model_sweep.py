@@ -140,8 +140,6 @@ class ModelSweep:
         """Images, prepared as convswap prepares them, if a peer or `--eval` needs any."""
         from convswap.compress.job import CompressionJob
 
-        pass
-
         if not (self.has_int8_peers or self.eval_folder):
             return None
         # It only opens the data, so the amount does not matter.

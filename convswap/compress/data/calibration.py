@@ -23,14 +23,11 @@ from convswap.compress.data.pictures import ImageFolder, read_picture
 from convswap.compress.data.preprocessing import Preprocessing
 from convswap.compress.data.sampling import Sample, sample
 from convswap.support.errors import InputError
+from convswap.support.text import option
 
 T = TypeVar("T")
 _MOST_IMAGES = 1024
 _MOST_HELD_OUT = 16
-_HOW_TO_GO_ON = (
-    "Give calibration data (--calibration DIR), or choose 'builtin' to use the photographs "
-    "anyway, or 'none' to prune by magnitude alone"
-)
 
 
 @dataclass
@@ -118,7 +115,8 @@ def require_known(preprocessing: Preprocessing | None, folder: ImageFolder) -> P
     if not preprocessing.known:
         raise InputError(
             f"the model's preprocessing is unknown, so the images in {folder.root} cannot be "
-            "prepared; give --mean and --std (0 and 1 for pixels from 0 to 1), or pass tensors"
+            f"prepared; give {option('mean')} and {option('std')} (0 and 1 for pixels from 0 to "
+            "1), or pass tensors"
         )
     return preprocessing
 
@@ -132,10 +130,13 @@ def _builtin(
         channels = shape[-3] if len(shape) > 2 else 0
         misfit = f"it takes {channels} input channel{'s' * (channels != 1)}, not RGB"
     elif not preprocessing.known:
-        misfit = "its preprocessing is unknown (--mean and --std state it)"
+        misfit = f"its preprocessing is unknown ({option('mean')} and {option('std')} state it)"
     complaint = f"The built-in photographs do not suit this model: {misfit}."
     if misfit and not chosen:
-        raise InputError(f"{complaint} {_HOW_TO_GO_ON}.")
+        raise InputError(
+            f"{complaint} Give calibration data ({option('calibration')}), or choose 'builtin' "
+            "to use the photographs anyway, or 'none' to prune by magnitude alone."
+        )
     if len(shape) not in (3, 4):
         raise InputError(f"the built-in photographs cannot fill an input of shape {shape}")
     views = preprocessing or Preprocessing(3, shape[-2], shape[-1], (0.0,), (1.0,), known=False)

@@ -14,13 +14,17 @@ from typing import Any
 from convswap.compress.data.pictures import ImageFolder, is_hidden
 from convswap.support.errors import InputError, did_you_mean, some_of
 from convswap.support.files import read_typed_file
+from convswap.support.text import option
 
 _WORDNET_ID = re.compile(r"n[0-9]{8}")
 _DATASET_PART = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|images|labels|annotations|masks)"
     r"(?![a-z])"
 )
-_ADVICE = "list the model's classes in order, one a line, with --classes FILE"
+
+
+def _advice() -> str:
+    return f"list the model's classes in order, one a line, in a file for {option('classes')}"
 
 
 def label_images(
@@ -53,13 +57,13 @@ def label_images(
         if in_order != sorted(in_order, key=_composed):
             warnings.append(
                 "The class folders' accents are stored as macOS stores them, which sorts them "
-                f"differently. If the model was trained on another system, {_ADVICE}."
+                f"differently. If the model was trained on another system, {_advice()}."
             )
     else:
         raise InputError(
             f"the class mapping is ambiguous: {folder.root} has {len(names)} class folders "
             f"({', '.join(names[:3])}{', ...' * (len(names) > 3)}) for {outputs} outputs, and "
-            f"they are neither all WordNet ids nor all indices; {_ADVICE}"
+            f"they are neither all WordNet ids nor all indices; {_advice()}"
         )
     return {path: index[parts[0]] for path, parts in places.items() if len(parts) > 1}, warnings
 
@@ -76,7 +80,7 @@ def _refuse_dataset_root(root: Path, folders: Sequence[str]) -> None:
         raise InputError(
             f"{root} looks like a dataset's root: {some_of(parts)} are its parts, not classes. "
             "Give the folder that holds one subfolder for each class, or if these are classes, "
-            + _ADVICE
+            + _advice()
         )
 
 
@@ -111,12 +115,12 @@ def _by_wordnet_id(names: Sequence[str], outputs: int) -> dict[str, int]:
     if subset is None:
         raise InputError(
             f"the class mapping is ambiguous: the folders are WordNet ids, but the model's "
-            f"{outputs} outputs are not a known set of ImageNet classes; {_ADVICE}"
+            f"{outputs} outputs are not a known set of ImageNet classes; {_advice()}"
         )
     index = {name: position for position, name in enumerate(ImageNetInfo(subset).label_names())}
     for name in names:
         if name not in index:
-            raise InputError(f"the class folder {name!r} is not a class of {subset}; {_ADVICE}")
+            raise InputError(f"the class folder {name!r} is not a class of {subset}; {_advice()}")
     return index
 
 
@@ -129,14 +133,14 @@ def _by_number(
         if listed and listed != index:
             warnings.append(
                 "Class folders were read as indices. ImageFolder sorts them as text (0, 1, 10, "
-                f"...); if the model was trained that way, {_ADVICE}."
+                f"...); if the model was trained that way, {_advice()}."
             )
         return index
     if listed and list(names) == sorted(names, key=int):
         return listed
     raise InputError(
         f"the class mapping is ambiguous: folder {max(names, key=int)!r} is not an index into "
-        f"the model's {outputs} outputs; {_ADVICE}"
+        f"the model's {outputs} outputs; {_advice()}"
     )
 
 

@@ -43,6 +43,7 @@ from convswap.frontend.module.wrapper import (
     planned_examples,
 )
 from convswap.frontend.sizes import trace_sizes
+from convswap.frontend.ultralytics import optimized_in
 from convswap.frontend.wiring import output_labels, wire
 from convswap.runtime.runner import clamping
 from convswap.support.errors import ConvswapError, InputError, ParityError
@@ -71,10 +72,11 @@ def export(
 
     `folder` gets NAME.h, NAME.o and NAME.py, and libNAME.so where a linker is found. Their paths
     are returned. `target` is "avx2", "avx512", "avx512-vnni" or "aarch64", or None for this
-    processor. `outputs` keeps only some of the model's, by place or by name. The result serves every
-    planned size, and is first checked against `fast`, with a warning where that cannot be done.
+    processor. `outputs` keeps only some of the model's, by place or by name. The result serves
+    every planned size, and is first checked against `fast`, with a warning where that cannot be
+    done.
     """
-    written = write(fast, as_path(folder), name, target, outputs)
+    written = write(optimized_in(fast), as_path(folder), name, target, outputs)
     if written.warning:
         warnings.warn(written.warning, stacklevel=2)
     return written.files

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from convswap.support.errors import InputError
 from convswap.support.files import atomic_path
+from convswap.support.text import IN_COMMAND
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,7 +90,8 @@ def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:
     header = _json_object(b"{" + file.read(length - 1), "its header is damaged")
     metadata = header.pop("__metadata__", None)
     if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
-        raise InputError(f"{foreign}, but a plain checkpoint, which goes in --weights")
+        use = "--weights" if IN_COMMAND.get() else "load_state_dict"
+        raise InputError(f"{foreign}, but a plain checkpoint, which goes in {use}")
     _check_version(metadata.get("version"))
     try:
         ends = [entry["data_offsets"][1] for entry in header.values()]

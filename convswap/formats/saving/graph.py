@@ -58,6 +58,8 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
             args, kwargs = map_argument(link, (list(step.args), step.kwargs))
             name = f"torch.Tensor.{step.target}" if step.op == "call_method" else step.target
             allowed_function(name)
+            if name == "torch._assert":  # a file holds only plain words
+                args, kwargs = [args[0], "".join(_WORD.findall(str([*args, ""][1])))[:200]], {}
             links.append(Link("value", len(numbers) + len(calls)))
             keywords = {key: encode_argument(value) for key, value in kwargs.items()}
             calls.append(schema.Call(name, encode_argument(args), keywords, step.scope))

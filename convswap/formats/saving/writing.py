@@ -24,6 +24,7 @@ from convswap.frontend.module.wrapper import (
     narrow_layers,
     plain_copy,
 )
+from convswap.frontend.ultralytics import optimized_in
 from convswap.report.data import Environment
 from convswap.report.public import Report
 from convswap.report.verdict import WEIGHTS_CHANGED
@@ -40,7 +41,7 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     graph, with a warning: load it with `load(path, model)`. One whose weights have changed since it
     was optimised is saved without the report's figures, also with a warning.
     """
-    if note := write(fast, as_path(path)):
+    if note := write(optimized_in(fast), as_path(path)):
         warnings.warn(note, stacklevel=2)
 
 

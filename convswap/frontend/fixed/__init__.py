@@ -11,6 +11,7 @@ other. The result then holds for any batch.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +20,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx, nn
 
-from convswap.frontend.capture.flow import Flow, operation_of, reads_size, run_node, writes
+from convswap.frontend.capture.flow import (
+    Flow,
+    operation_of,
+    reads_size,
+    run_node,
+    viewed_source,
+    writes,
+)
 from convswap.frontend.capture.operations import IN_REGION, Mismatch
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.trace import (
@@ -31,6 +39,7 @@ from convswap.frontend.capture.trace import (
     needed_nodes,
     sources_of,
 )
+from convswap.frontend.fixed import products
 from convswap.frontend.fixed.maps import Constant, Obstacles, Value, Writer
 from convswap.frontend.fixed.rules import RULES
 from convswap.frontend.fusion.canonical.maps import Unsupported
@@ -38,6 +47,7 @@ from convswap.frontend.fusion.patterns import name_of_node
 from convswap.ir.ops.elementwise import COMPARISONS
 from convswap.ir.ops.selection import TopK
 from convswap.support.text import after
+from convswap.support.torch_internals import storage_id
 
 # They only move values. Other arguments than the first hold no values that reach the result.
 _MOVES = {
@@ -86,10 +96,18 @@ class _Walk:
         self._by_batch: dict[fx.Node, list[Any]] = {}  # the numbers that depend on it
         self._constants: dict[fx.Node, Constant] = {}
         self._from_weights: set[fx.Node] = set()
+        self._bases: dict[fx.Node, fx.Node] = {}  # for a view, the node that made its memory
+        self._before_products: set[fx.Node] = set()
+        for node in reversed(graph.nodes):
+            onward = (user for user in node.users if not user.meta["traced"].scope)
+            if name_of_node(node) in products.RULES or not self._before_products.isdisjoint(onward):
+                self._before_products.add(node)
 
     def follow(self, inputs: Sequence[Tensor]) -> list[TracedNode]:
         given, layers, obstacles = iter(inputs), list[str](), dict[tuple[str, str], str]()
         last_reader = {each: node for node in self._graph.nodes for each in node.all_input_nodes}
+        (output,) = self._graph.find_nodes(op="output")
+        returned = set(map(self._flow.memory.find, output.all_input_nodes))
         for node in self._graph.nodes:
             try:
                 self._visit(node, next(given) if node.op == "placeholder" else None)
@@ -101,7 +119,7 @@ class _Walk:
                     break
             layers += filter(None, [node.meta["traced"].scope])
             for done in (each for each in node.all_input_nodes if last_reader[each] is node):
-                if done in self._flow.data:
+                if done in self._flow.data and self._flow.memory.find(done) not in returned:
                     del self._runs[0][done], self._runs[1][done], self._values[done]
         if obstacles:
             raise Obstacles(*obstacles.values())
@@ -117,7 +135,7 @@ class _Walk:
 
     def _visit(self, node: fx.Node, example: Tensor | None) -> None:
         if node.op == "output":
-            self._writer.finish(node.meta["traced"], self._arguments(node)[0][0])
+            self._finish(node.args[0])
             return
         for images, run in enumerate(self._runs, 1):
             if example is not None:
@@ -129,8 +147,9 @@ class _Walk:
                 run[node] = run_node(node, self._module, args, kwargs)
         if node.op == "get_attr" or not self._from_weights.isdisjoint(node.all_input_nodes):
             self._from_weights.update([node] * (not reads_size(node)))
+        self._note_view(node)
+        self._check_batches(node)
         if node not in self._flow.data:
-            self._check_batches(node)
             if node.meta["traced"].target in CHECKS and node in self._from_weights:
                 self._constant(node)  # the weights may change
         elif example is not None:
@@ -139,6 +158,43 @@ class _Walk:
             raise Unsupported("writes into a view")
         else:
             self._values[node] = _placed(self._compute(node), *(run[node] for run in self._runs))
+
+    def _note_view(self, node: fx.Node) -> None:
+        if (source := viewed_source(node)) in self._flow.data and source is not None:
+            own, theirs = ({*map(storage_id, flatten(self._runs[1][n])[0])} for n in (node, source))
+            if own and own <= theirs:
+                self._bases[node] = self._bases.get(source, source)
+
+    def _finish(self, leaves: Any) -> None:
+        """Results that share memory still do: their views are taken after the region."""
+        if not all(leaf in self._values for leaf in leaves):
+            raise Unsupported("is not a tensor that starts with the batch")
+        bases = [self._bases.get(leaf, leaf) for leaf in leaves]
+
+        @functools.cache
+        def returned(node: Any, shared: bool) -> Ref:
+            if shared and node.op == "placeholder":
+                return self._writer.placeholders[node.meta["traced"].target]
+            if not (shared and node in self._bases):
+                return self._writer.deliver(self._values[node])
+            source, traced, like = (
+                returned(cast(fx.Node, node.args[0]), True),
+                node.meta["traced"],
+                self._runs[0][node],
+            )
+            if name_of_node(node) in ("view", "reshape"):  # which may name the batch
+                return self._writer.view(
+                    replace(traced, op="call_method", target="reshape"),
+                    like,
+                    source,
+                    -1,
+                    *like.shape[1:],
+                )
+            args, kwargs = fx.map_arg((node.args[1:], node.kwargs), self._argument)
+            return self._writer.view(replace(traced, kwargs=kwargs), like, source, *args)
+
+        shared = (bases.count(base) > 1 or base.op == "placeholder" for base in bases)
+        self._writer.add("output", "output", tuple(map(returned, leaves, shared)))
 
     def _is_seen_through_an_alias(self, write: fx.Node) -> bool:
         """`x[i] *= 2` is not, since Python assigns the result to `x[i]` straight afterwards."""
@@ -167,7 +223,8 @@ class _Walk:
             return self._move(node)
         if name not in RULES:
             raise Unsupported("has no kernel")
-        self._writer.working_on(node.meta["traced"], name, self._runs[0][node])
+        before_product = node in self._before_products
+        self._writer.working_on(node.meta["traced"], name, self._runs[0][node], before_product)
         args, kwargs = self._arguments(node)
         try:
             return RULES[name](self._writer, *args, **kwargs)
@@ -238,7 +295,7 @@ class _Walk:
         raise Unsupported("depends on the size of the batch")
 
     def _constant(self, node: fx.Node) -> Any:
-        """What follows from weights is computed from them, as they may change. The rest is fixed."""
+        """What follows from weights is computed from them, as they may change."""
         value = self._runs[0][node]
         if node not in self._from_weights:
             return self._writer.literal(value.clone()) if isinstance(value, Tensor) else value
@@ -267,6 +324,10 @@ class _Walk:
                     self._by_batch[node].append(run_node(node, self._module, *given))
                 except (AssertionError, ArithmeticError) as error:
                     raise Mismatch from error
+        else:  # a tensor may depend on the batch only in ways that two batches show
+            for first, *rest in filter(None, map(self._by_batch.get, node.all_input_nodes)):
+                if {*rest} != {first} and rest != [first * batch for batch in _BATCHES[1:]]:
+                    raise Unsupported("depends on the size of the batch")
 
 
 def _placed(result: Any, one: Any, two: Any) -> Any:

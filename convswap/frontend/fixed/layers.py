@@ -19,7 +19,7 @@ def unary(w: Writer, name: str, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 
 def combine(w: Writer, name: str, a: Any, b: Any, first_leads: bool = False) -> Value:
-    """The result lies as the operand that was computed last does, and the other is brought to it."""
+    """The result lies as the operand that was computed last, and the other is moved to match."""
     if type(b) in (int, float, bool) and isinstance(a, Value):
         return unary(w, name, a, float(b))
     operands = [w.value_of(a), w.value_of(b)]
@@ -45,13 +45,22 @@ def combine(w: Writer, name: str, a: Any, b: Any, first_leads: bool = False) -> 
 
 
 def linear(w: Writer, x: Value, weight: Constant, bias: Constant | None = None) -> Value:
-    map_, outputs = w.features_first(x, x.axes(-1)[0]), len(weight.value)
-    filters = w.add(
-        "call_function", "convswap.to_filters", weight, None, like=to_filters(weight.value)
-    )
+    """Tokens stay as they lie, unless a product is next: that needs the tensor's own order."""
+    (axis,), outputs = x.axes(-1), len(weight.value)
+    if w.before_product or not _is_channels(x, axis):
+        w.features_first(x, axis)
+    (map_,), like = x.maps, to_filters(weight.value)
+    filters = w.add("call_function", "convswap.to_filters", weight, None, like=like)
     name = "map_linear" if map_.shape[1:] == (1, 1) else "map_pixel_linear"
     result = w.emit(name, (outputs, *map_.shape[1:]), map_, filters, bias, scope=w.traced.scope)
-    return replace(x, maps=(result,), index=numbers((outputs, *x.shape[:-1])).movedim(0, -1))
+    index = x.index[..., :1] + numbers((outputs,)) * math.prod(map_.shape[1:])
+    return replace(x, maps=(result,), index=index)
+
+
+def _is_channels(x: Value, axis: int) -> bool:
+    if not x.fills_map or x.maps[0].shape[0] != x.shape[axis]:
+        return False
+    return bool((x.index.diff(dim=axis) == math.prod(x.maps[0].shape[1:])).all())
 
 
 def _recency(value: Value) -> tuple[bool, int]:

@@ -99,12 +99,15 @@ class Writer:
     def __init__(self) -> None:
         self.nodes: list[TracedNode] = []
         self.scores: dict[tuple[Map, ...], Any] = {}  # see `products.Scores`
+        self.placeholders: dict[str, Ref] = {}
+        self._returned: set[Map] = set()  # and the inputs, which no result may be
         self._takes_wide_integers = False
         self._placed: dict[Any, tuple[Tensor, Map]] = {}
 
-    def working_on(self, traced: TracedNode, name: str, result: Any) -> None:
+    def working_on(self, traced: TracedNode, name: str, result: Any, before_product: bool) -> None:
         """The node that rules are now asked about, and what it gave for one image."""
         self.traced, self.name, self.result = traced, name, result
+        self.before_product = before_product  # whether one reads it, with no layer in between
 
     # Nodes
 
@@ -157,37 +160,40 @@ class Writer:
         if example.is_complex() or (example.is_floating_point() and example.dtype != torch.float32):
             raise Unsupported(f"is {example.dtype}")
         ref, shape = self.add("placeholder", traced.target, like=example), tuple(example.shape[1:])
+        self.placeholders[traced.target] = ref
         if example.dtype != torch.float32:
             ref = self.add("call_method", "float", ref, like=example.float())
         if len(shape) != 3:
             shape = (math.prod(shape[:1]), 1, math.prod(shape[1:]))
             ref = self.add("call_method", "reshape", ref, -1, *shape, like=shape)
         self._any_map = Map(ref, shape)
+        self._returned.add(self._any_map)
         # float32 does not hold every large integer, so these may only be converted to it.
         self._takes_wide_integers |= not example.is_floating_point() and example.itemsize > 2
         return Value.of(self._any_map, example.shape).known_as(0, example.dtype)
 
-    def finish(self, traced: TracedNode, leaves: Sequence[Any]) -> None:
-        results: list[Ref] = []
-        returned: set[Map] = set()
-        for leaf in leaves:
-            if not isinstance(leaf, Value) or leaf.batch_axis or leaf.shape[0] != 1:
-                raise Unsupported("is not a tensor that starts with the batch")
-            self.require_exact(leaf)
-            sizes = leaf.shape[1:]
-            shape = sizes if len(sizes) == 3 else (math.prod(sizes[:1]), 1, math.prod(sizes[1:]))
-            map_ = self.in_order(leaf, shape)
-            # Results share no memory, with each other or with an input.
-            own = self.nodes[map_.ref.index].target.startswith(IN_REGION) and map_ not in returned
-            returned.add(map_)
-            ref = map_.ref if own else self.emit("clone", shape, map_).ref
-            tensor = torch.empty(leaf.shape, dtype=torch.float32, device="meta")
-            if len(sizes) != 3:
-                ref = self.add("call_method", "reshape", ref, -1, *sizes, like=tensor)
-            if leaf.dtype != torch.float32:
-                ref = self.add("call_method", "to", ref, leaf.dtype, like=tensor.to(leaf.dtype))
-            results.append(ref)
-        self.add("output", "output", tuple(results))
+    def deliver(self, value: Any) -> Ref:
+        """The tensor, in memory of its own."""
+        if not isinstance(value, Value) or value.batch_axis or value.shape[0] != 1:
+            raise Unsupported("is not a tensor that starts with the batch")
+        self.require_exact(value)
+        sizes = value.shape[1:]
+        shape = sizes if len(sizes) == 3 else (math.prod(sizes[:1]), 1, math.prod(sizes[1:]))
+        map_ = self.in_order(value, shape)
+        own = self.nodes[map_.ref.index].op != "call_method" and map_ not in self._returned
+        self._returned.add(map_)
+        ref = map_.ref if own else self.emit("clone", shape, map_).ref
+        tensor = torch.empty(value.shape, dtype=torch.float32, device="meta")
+        if len(sizes) != 3:
+            ref = self.add("call_method", "reshape", ref, -1, *sizes, like=tensor)
+        if value.dtype != torch.float32:
+            ref = self.add("call_method", "to", ref, value.dtype, like=tensor.to(value.dtype))
+        return ref
+
+    def view(self, traced: TracedNode, like: Any, *args: Any) -> Ref:
+        """One of the model's own, which runs in torch."""
+        tensor = traced.tensor and TracedTensor(tuple(like.shape), like.dtype, shares=True)
+        return self.add(traced.op, traced.target, *args, kwargs=traced.kwargs, tensor=tensor)
 
     def stand_in(self, like: Any) -> Any:
         """For a result that could not be computed, so that later obstacles are found too."""
@@ -295,7 +301,7 @@ class Writer:
     def settle(self, value: Value) -> Map:
         """The one map that `value` fills. It is first copied into one if need be."""
         if not value.fills_map:
-            # Outermost is the axis with the longest steps, so that the copy keeps its source's order.
+            # The axis with the longest steps is outermost, so the copy keeps its source's order.
             steps = [
                 _step(value.index, axis) if n > 1 else math.inf
                 for axis, n in enumerate(value.shape)
@@ -311,7 +317,7 @@ class Writer:
         return value.maps[0]
 
     def relocate(self, value: Value, order: Sequence[int], shape: Sequence[int]) -> Map:
-        """Put `value` in a map of this shape, with its axes in this order, for all later readers."""
+        """Put `value` in a map of this shape, with its axes in this order, for later readers."""
         arranged = value.index.permute(*order)
         map_ = self.place(value, arranged.reshape(tuple(shape)))
         value.maps, value.constants = (map_,), ()
@@ -319,7 +325,7 @@ class Writer:
         return map_
 
     def features_first(self, value: Value, axis: int) -> Map:
-        """A map that `value` fills, whose channels are this axis and whose pixels are the others."""
+        """A map that `value` fills, with this axis as its channels and the others as pixels."""
         order, count = [axis, *(a for a in range(len(value.shape)) if a != axis)], value.shape[axis]
         own = next(
             (m.shape for m in value.maps if (m.shape[0], m.size) == (count, value.index.numel())),

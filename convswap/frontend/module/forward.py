@@ -54,7 +54,7 @@ _OUTSIDE = (
 _OUTDATED = (
     "its modules or attributes have changed since it was optimised. The fast path is lost until "
     "that is undone, so make such changes first and optimise last. Ultralytics' predict calls "
-    "fuse(): call it once, then optimise the predictor's own model, as docs/detectors.md shows"
+    "fuse(): give optimize the YOLO object itself"
 )
 
 
@@ -144,7 +144,7 @@ class Graph(Forward):
                 if runs:
                     del runs[already:]
         result = self.original(*args, **kwargs)
-        # What a trace for one size cannot serve goes on to the general ones, which give the warnings.
+        # A trace for one size hands other calls on to the general ones, which give the warnings.
         if cause and (cause in (_OUTDATED, _OUTSIDE) or not self.trace.sizes):
             self._warn(cause)
         return result

@@ -83,7 +83,7 @@ class Combine(Operation):
 
     @property
     def discrete(self) -> bool:
-        return self.kind in COMPARISONS
+        return self.kind in (*COMPARISONS, "map_floor_divide")
 
     def _operand_shapes(self, shapes: Sequence[ImageShape]) -> list[ImageShape]:
         return [*shapes] if self.constant is None else [*shapes, self.constant.shape or (1, 1, 1)]
@@ -119,7 +119,7 @@ class Combine(Operation):
             (cls((0,), "div", constant=ramp.view(19, 1, 11)), [maps]),
             (cls((0,), "map_prelu", constant=ramp[:19].view(19, 1, 1)), [maps]),
             (cls((0,), "minimum", constant=ramp[0]), [gate]),
-            *((cls((0, 1), f"map_{n}"), [maps, gate]) for n in ("ge", "unless", "floor_divide")),
+            *((cls((0, 1), f"map_{n}"), [maps, gate]) for n in ("ge", "unless")),
         ]
 
 

@@ -41,7 +41,7 @@ def test_after_convolutions_in_one_native_call(operator, launches):
             shapes[operation.inputs.index(i)] if len(shapes) > count else shapes[i]
             for i in range(count)
         ]
-        convs = [conv((i,), shape[1], shape[1]) for i, shape in enumerate(shapes)]
+        convs = [conv((i,), shape[1], shape[1], zeros=0) for i, shape in enumerate(shapes)]
         last = replace(operation, inputs=tuple(count + i for i in operation.inputs))
         region = Region(count, (*convs, last), (2 * count,))
         plan = RegionPlan(tuple(shapes), plan_with(region, shapes[0], "shift").choices)

@@ -205,19 +205,17 @@ def test_targets(fast, target, tmp_path):
 
 
 NOT_NATIVE = {
-    "its cumsum after a runs in PyTorch": lambda s, x: s.b(s.a(x).cumsum(2)),
+    "its cumsum after a has no kernel": lambda s, x: s.b(s.a(x).cumsum(2)),
     "its sin before the first convolution": lambda s, x: s.a(x.sin()),
     "its sin after a": lambda s, x: s.a(x).flatten(1).sin_(),
-    "its max after a": lambda s, x: s.a(x).max(1),
     "its to after a": lambda s, x: s.a(x).to(torch.float16),
-    "its cat after a": lambda s, x: torch.cat([s.a(x).flatten(1), x.new_ones(x.size(0), 1)], 1),
-    "since its weights depend on the input": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
+    "its conv2d after a": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
     "no generated kernel can run a convolution: the stride": lambda s, x: F.conv2d(
         x, s.a.weight, stride=2000
     ),
-    "output mixes the images of a batch": lambda s, x: s.a(x).flip(0),
-    "every tensor must start with the batch": lambda s, x: s.a(x).transpose(0, 1),
-    "not all that it returns is computed": lambda s, x: (s.a(x), s.b.weight),
+    "its flip after a mixes the images of a batch": lambda s, x: s.a(x).flip(0),
+    "is not a tensor that starts with the batch": lambda s, x: s.a(x).transpose(0, 1),
+    "its output after a is not a tensor that starts": lambda s, x: (s.a(x), s.b.weight),
     "its forward stays Python, since": lambda s, x: s.a(x) if x.sum() > 0 else s.b(x),
 }
 
@@ -250,7 +248,7 @@ def test_models_in_another_state_are_refused(tmp_path, monkeypatch):
     fast.a = nn.Identity().eval()
     refused("modules have changed", fast)
     refused("a runs in PyTorch.*compress_rate", forced(model, force="fft", compress_rate=10))
-    refused("input x is torch.uint8", forced(net(lambda s, x: s.a(x / 255)), image().byte()))
+    refused("input.* is torch.float64", forced(net(lambda s, x: s.a(x.float())), image().double()))
     assert not list(tmp_path.iterdir())
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import convswap
 from convswap.backends.cpu.codegen.target import named_target
 from convswap.backends.cpu.export import sources
-from convswap.backends.cpu.export.bundle import Bundle, Launch
+from convswap.backends.cpu.export.bundle import Bundle, Launch, Size
 from convswap.backends.cpu.export.object_file import object_file
 from convswap.backends.cpu.kernels.generated import Native
 from convswap.backends.cpu.program import Program
@@ -61,7 +61,7 @@ def check_kernels(folder, cases, tolerance):
     ports = (
         [Port("", shape) for shape in each] for each in ([x.shape[1:] for x in inputs], shapes)
     )
-    bundle = Bundle("model", TARGET, *map(tuple, ports), tuple(launches), BATCH)
+    bundle = Bundle("model", TARGET, (Size(*map(tuple, ports)),), tuple(launches), BATCH)
     (folder / "model.o").write_bytes(object_file(bundle))
     (folder / "model.h").write_text(sources.header(bundle))
     outputs = run_in_c(emulated(folder), inputs, shapes)

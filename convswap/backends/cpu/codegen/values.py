@@ -16,9 +16,18 @@ Index: TypeAlias = "int | Int"
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
 _SQRT_HALF_BITS = 0x3F3504F3
-# erfc(z) = exp(-z*z) * P(1 / (1 + p*z)) to 1.5e-7 for z >= 0: Abramowitz and Stegun, 7.1.26.
-_ERFC_SCALE = 0.3275911
-_ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# A minimax fit of exp, to 1e-7 of its value, within log(2) / 2 of 0.
+_EXP_TERMS = (1.0, 0.999999704, 0.499991427, 0.166676439, 0.0418988527, 0.00829014429)
+# erfc(z) = P(z) ** -16 to 3e-7 for z >= 0: Abramowitz and Stegun, 7.1.28.
+_ERFC_TERMS = (
+    1.0,
+    0.0705230784,
+    0.0422820123,
+    0.0092705272,
+    0.0001520143,
+    0.0002765672,
+    4.30638e-5,
+)
 
 
 class Value:
@@ -161,7 +170,7 @@ class Vector(Value):
         rounded = x * math.log2(math.e) + (ROUNDER + 127)
         remainder = x - (rounded - (ROUNDER + 127)) * math.log(2)
         power = (rounded.bits() << 23).as_floats()
-        return power * remainder.polynomial([1 / math.factorial(n) for n in range(7)])
+        return power * remainder.polynomial(_EXP_TERMS)
 
     def expm1(self) -> Vector:
         series = self * self.polynomial([1 / math.factorial(n) for n in range(1, 8)])
@@ -196,10 +205,11 @@ class Vector(Value):
         return self.builder.select(other.compare("uno", other), other, self.at_most(other))
 
     def normal_cdf(self) -> Vector:
-        negative = self.compare("olt", 0.0)
-        z = self.builder.select(negative, -self, self) * math.sqrt(0.5)
-        tail = (1.0 / (z * _ERFC_SCALE + 1.0)).polynomial(_ERFC_TERMS) * (-(z * z)).exp() * 0.5
-        return self.builder.select(negative, tail, 1.0 - tail)
+        power = abs(self).polynomial([term / 2 ** (n / 2) for n, term in enumerate(_ERFC_TERMS)])
+        for _ in range(4):
+            power *= power
+        tail = 0.5 / power
+        return self.builder.select(self.compare("olt", 0.0), tail, 1.0 - tail)
 
     def polynomial(self, terms: Sequence[float]) -> Vector:
         total = self.builder.splat(terms[-1])

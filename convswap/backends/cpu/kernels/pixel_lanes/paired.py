@@ -131,7 +131,7 @@ def _add_product(total: Variable[Vector], one: Vector, other: Vector) -> None:
         total.value = b.multiply_add(one, other, total.value)
 
 
-# The strip kernel for 1x1 layers with paired products, which `pairing.py` explains.
+# The strip kernel for 1x1 layers with paired products.
 #
 # Each block of input channels is scaled by itself, pixel by pixel, as it is copied into the panel.
 # A set of rows' weights is stored as [channel][row], and ends with its corrections and its scales.
