@@ -18,7 +18,7 @@ from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import Plans
-from convswap.frontend.module.wrapper import OptimizedModel, assemble, plain_copy
+from convswap.frontend.module.wrapper import OptimizedModel, assemble, hand_over, plain_copy
 from convswap.recipe import Recipe
 from convswap.report.data import LossyError, Parity, Timing
 from convswap.support.errors import ParityError
@@ -53,7 +53,8 @@ def rewrite_and_check(
 
     def as_planned() -> OptimizedModel:
         fast = build(planned.plans)
-        planned.hand_over(fast)
+        hand_over(fast, planned.prebuilt)
+        planned.prebuilt.clear()
         return fast
 
     def original(

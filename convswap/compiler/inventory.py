@@ -28,6 +28,7 @@ from convswap.frontend.module.wrapper import (
     graphs_of,
     noting_runs,
     plain_copy,
+    runners_of,
 )
 from convswap.frontend.sizes import is_one_region
 from convswap.ir.region import Region
@@ -190,7 +191,7 @@ class RegionInventory:
         self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
         self.sites: dict[tuple[int, int], RegionSite] = {}
         # If the model is one region and views, no value affects a shape.
-        blank = _runners(self.reference) if whole and not has_hooks(model) else []
+        blank = [*runners_of(self.reference).values()] if whole and not has_hooks(model) else []
         for runner in blank:
             runner.blank = True
         self.visits = [self._visits(example) for example in examples]
@@ -214,12 +215,6 @@ class RegionInventory:
                 site = RegionSite(node.region, node.channels_last, dtype, device)
                 self.sites[owners[node], node.runner.place] = site
         return visits
-
-
-def _runners(model: OptimizedModel) -> list[_Reference]:
-    programs = filter(None, (graph.review().program for graph in graphs_of(model)))
-    nodes = (node for program in programs for node in program.children())
-    return [node.runner for node in nodes if isinstance(node, RegionNode)]
 
 
 def general_reference(

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from convswap.compiler.inventory import RegionInventory, RegionVisit
 from convswap.frontend.fusion.grouping import PlacedRegion
-from convswap.frontend.module.forward import Plans, RegionNode
-from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.frontend.module.forward import Plans
 from convswap.ir.plan import PLAIN_TORCH, Choice, LayerDecision, RegionPlan
 from convswap.ir.precision import NarrowLayer
 from convswap.recipe import Recipe
@@ -22,17 +21,6 @@ class ModelPlan:
     decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
     pinned: bool  # a rule insists on some layer's implementation
     prebuilt: dict[tuple[int, int, int], Prebuilt]  # by trace, region and plan
-
-    def hand_over(self, fast: OptimizedModel) -> None:
-        """Give the verified layers to a model that has just been assembled from `plans`."""
-        for trace, graph in enumerate(graphs_of(fast)):
-            program = graph.review().program
-            nodes = [] if program is None else program.children()
-            for index, node in enumerate(n for n in nodes if isinstance(n, RegionNode)):
-                for number in range(len(node.runner.plans)):
-                    if prebuilt := self.prebuilt.pop((trace, index, number), None):
-                        node.runner.adopt(number, prebuilt)
-        self.prebuilt.clear()
 
     @property
     def exact(self) -> list[Plans]:

@@ -65,6 +65,7 @@ class Ready:
     dtype: torch.dtype
     device: torch.device
     memory: dict[int, int] = field(default_factory=dict)  # see `Stage.memory`
+    kernels: dict[int, Routine] = field(default_factory=dict)  # the routines that are generated
     last_call: int = 0
 
 
@@ -124,12 +125,16 @@ class Blueprint:
                             PLAIN_TORCH, specs[value], *convs[value].weights()
                         )
                 yield False
+            routines |= store.place({value: routines[value] for value in new if value in routines})
             executable = backend.lower(flow, routines, store)
             compiler.finish()
-        in_torch = (value for value in convs if not backend.is_generated(choices[value]))
+        in_torch = {value for value in convs if not backend.is_generated(choices[value])}
         memory = {id(routines[v]): self.weight_bytes[v] for v in in_torch} | executable.memory()
         names = {value: choice.implementation for value, choice in choices.items()}
-        return Ready(shapes, executable, plan.schedule, names, self.dtype, self.device, memory)
+        kernels = {value: each for value, each in routines.items() if value not in in_torch}
+        return Ready(
+            shapes, executable, plan.schedule, names, self.dtype, self.device, memory, kernels
+        )
 
     def general_layers(self, backend: Backend) -> Work[GeneralLayers]:
         flow = Dataflow.of(self.region, self.region.shapes(self.plan.input_shapes), {}, self.dtype)

@@ -17,6 +17,7 @@ from torch import Tensor
 from convswap.backends.base import Backend, WeightStore
 from convswap.backends.cpu.launch import fork_safe_torch, is_forked
 from convswap.backends.devices import backend_for
+from convswap.backends.implementation import Routine
 from convswap.ir.plan import PLAIN_TORCH, RegionPlan
 from convswap.ir.quantization import CLIPPING_LIMIT
 from convswap.ir.region import Region
@@ -150,6 +151,14 @@ class RegionRunner:
         """What really runs at these shapes. Empty where the original computation does."""
         ready = self.ready_for(*input_shapes)
         return {} if ready is None else dict(ready.implementations)
+
+    def planned_kernels(self) -> dict[int, dict[int, Routine]]:
+        """For each plan whose own size has been built."""
+        return {
+            number: ready.kernels
+            for (sizes, number), ready in self._ready.items()
+            if sizes == _sizes(self.plans[number].input_shapes)
+        }
 
     def ready_for(self, *input_shapes: Shape) -> Ready | None:
         """What runs at these shapes, for profiling."""

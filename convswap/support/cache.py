@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-SECTIONS = ("kernels", "timings")
+SECTIONS = ("kernels", "timings", "models")
 MOST_BYTES = 256_000_000
 _BLOCK = 4096  # what the smallest file takes of a disk
 _ABANDONED_AFTER = 3600  # seconds

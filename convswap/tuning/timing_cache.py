@@ -14,13 +14,13 @@ from convswap.support import cache as disk
 
 def recall(backend: Backend, *key: object) -> Any:
     """What `remember` stored under the same key on the same set-up, or None."""
-    stored = disk.read("timings", _full_key(backend, key))
+    stored = disk.read("timings", full_key(backend, key))
     return None if stored is None else json.loads(stored, object_hook=_decode)
 
 
 def remember(value: object, backend: Backend, *key: object) -> None:
     """`value` is JSON data that may hold candidates and choices."""
-    disk.write("timings", _full_key(backend, key), json.dumps(value, default=asdict).encode())
+    disk.write("timings", full_key(backend, key), json.dumps(value, default=asdict).encode())
 
 
 def _decode(fields: dict[str, Any]) -> object:
@@ -29,7 +29,7 @@ def _decode(fields: dict[str, Any]) -> object:
     return Choice(**fields) if "lossy" in fields else fields
 
 
-def _full_key(backend: Backend, key: object) -> str:
+def full_key(backend: Backend, key: object) -> str:
     return repr((backend.fingerprint(), _source_digest(), key))
 
 

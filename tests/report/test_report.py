@@ -217,8 +217,8 @@ def test_the_brief_report_is_one_screen_with_the_verdict_first(width):
         "Parity passed",
         "31% of the time is in generated code",
         "it is damaged",
-        "ellr 45 50% 45.0",
-        "Left as written 69% of the time: linear 45%, gelu 20%, Python and the rest 4%",
+        "ellr (sparse) 45 50% 45.0",
+        "Left as written 69% of the time: linear 45%, gelu 20%, Python (the model's own code) 4%",
     ]
     places = [words.index(statement) for statement in statements]
     assert places == sorted(places)

@@ -201,6 +201,9 @@ class NativeRoutine(TypedRoutine):
     def __init__(self, packed: PackedKernel, store: ConstantStore | None = None) -> None:
         self.packed, self.types, self._store = packed, packed.kernel.tensors, store
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), (self.packed,)
+
     def on_stored(self, *inputs: Tensor, counters: array | None = None) -> Tensor:
         return self.program(inputs, counters=counters)[0]
 

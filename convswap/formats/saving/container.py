@@ -29,6 +29,7 @@ _CHECKSUM = re.compile(rb'"sha256": ?"([0-9a-f]{64})"')
 class Container:
     manifest: dict[str, Any]
     content: bytes
+    checksum: str
 
     def tensors(self) -> dict[str, Tensor]:
         from safetensors.torch import load
@@ -71,7 +72,8 @@ def read(path: Path) -> Container:
         raise InputError(str(error.strerror or error)) from None
     if _checksum(memoryview(content)) != metadata.get("sha256"):
         raise InputError("it was altered or damaged after it was saved: its checksum is wrong")
-    return Container(_json_object(metadata.get("manifest"), "its manifest is malformed"), content)
+    manifest = _json_object(metadata.get("manifest"), "its manifest is malformed")
+    return Container(manifest, content, metadata["sha256"])
 
 
 def _read_header(file: BinaryIO, size: int) -> dict[str, Any]:

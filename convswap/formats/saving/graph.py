@@ -84,13 +84,16 @@ class SavedModule(nn.Module):
 
 
 def rebuild(
-    graphs: Sequence[schema.Graph], loaded: weights.WeightTensors, calls: Sequence[Example]
+    graphs: Sequence[schema.Graph],
+    loaded: weights.WeightTensors,
+    probe: Example,
+    calls: Sequence[Example],
 ) -> nn.Module:
     """The model without its class. It has run once on each call, within a bound on its sizes.
 
-    The first call is the probe, and the first graph whose guards hold serves a call.
+    The first graph whose guards hold serves a call.
     """
-    probe, steps = calls[0], [step for graph in graphs for step in graph.steps]
+    steps = [step for graph in graphs for step in graph.steps]
     model = SavedModule()
     names = [name for weight, _ in loaded for name in weight.names]
     for path in (*(name.rpartition(".")[0] for name in names), *(s.layer for s in steps)):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from convswap.backends.base import Backend
 from convswap.compiler.compiling import by_every_name, plain_torch, replanned
 from convswap.compiler.narrow_parity import compare_regions
 from convswap.compiler.reporting import environment
-from convswap.formats.saving import container, graph, hints, probe, schema, weights
+from convswap.formats.saving import container, graph, hints, prepared, probe, schema, weights
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.tracer import run_or_explain, with_lazy_setup
@@ -59,13 +59,31 @@ def load(
         shapes = _shapes_to_retune(report) if retune else []
         tensors = found.tensors()
         loaded, quantized = weights.unpack(manifest.weights, tensors)
-        model, call = _restore(manifest, report, loaded, tensors, model)
+        call = probe.example(manifest.probe, tensors, _device_for(manifest, model))
+        # A class may have changed since the last load, which the file's own graph cannot.
+        cacheable = model is None and call.backend.runs_whole_models and not retune
+        known = prepared.recall(found.checksum, call.backend) if cacheable else None
+        if model is None:
+            graphs = [cast(schema.Graph, manifest.graph), *manifest.other_graphs]
+            calls = [] if known else [call, *sized_calls(manifest, report, call)]
+            model = graph.rebuild(graphs, loaded, call, calls)
+        else:
+            model = plain_copy(
+                model, share_parameters=True
+            )  # each parameter is about to be replaced
+            weights.install(model, weights.fitting(model, loaded), call.image.device)
+            model = with_lazy_setup(model, call)
         here = environment(call.image.dtype, call.image.device)
         quantized = _runnable(by_every_name(model, quantized), call.backend, report.environment)
         if retune:
             probe.check(model, call, manifest.probe, tensors)
             return _retuned(model, list(map(call.resized, shapes)), manifest, report, quantized)
-        fast, replaced = _planned(model, call, manifest, report, tensors, quantized)
+        if known:
+            fast, replaced = known.assembled(model, call), 0
+        else:
+            fast, replaced = _planned(model, call, manifest, report, tensors, quantized)
+            if cacheable and not replaced:
+                prepared.remember(found.checksum, fast, call.backend)
     warn_once(call.backend.setup_warning())
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
     fast.report = replace(report, notes=(*report.notes, *notes))
@@ -94,29 +112,13 @@ def _refusing(path: Path) -> Iterator[None]:
         raise type(error)(f"cannot load {path}: {error}") from error.__cause__
 
 
-def _restore(
-    manifest: schema.Manifest,
-    report: Report,
-    loaded: weights.WeightTensors,
-    tensors: dict[str, Tensor],
-    given: nn.Module | None,
-) -> tuple[nn.Module, Example]:
-    """The model in plain PyTorch, and the probe's call."""
+def _device_for(manifest: schema.Manifest, given: nn.Module | None) -> torch.device:
     if given is None:
-        assert manifest.graph is not None
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         same = accelerator is not None and accelerator.type == manifest.device
-        call = probe.example(
-            manifest.probe, tensors, torch.device(manifest.device if same else "cpu")
-        )
-        calls = [call, *sized_calls(manifest, report, call)]
-        return graph.rebuild([manifest.graph, *manifest.other_graphs], loaded, calls), call
-    model = plain_copy(given, share_parameters=True)  # each parameter is about to be replaced
-    devices = (each.device for each in model.parameters() if not each.is_meta)
-    device = next(devices, torch.device("cpu"))
-    weights.install(model, weights.fitting(model, loaded), device)
-    call = probe.example(manifest.probe, tensors, device)
-    return with_lazy_setup(model, call), call
+        return torch.device(manifest.device if same else "cpu")
+    devices = (each.device for each in given.parameters() if not each.is_meta)
+    return next(devices, torch.device("cpu"))
 
 
 def _runnable(

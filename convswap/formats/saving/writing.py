@@ -129,7 +129,7 @@ def _proven_graphs(
     for other in calls[1:] if trace.sizes else ():
         described = graph.describe(_whole_trace(model, other), other)
         graphs += [described] * (described not in graphs)
-    rebuilt = graph.rebuild(graphs, weights.unpack(manifest.weights, tensors)[0], calls)
+    rebuilt = graph.rebuild(graphs, weights.unpack(manifest.weights, tensors)[0], call, calls)
     probe.check(rebuilt, call, manifest.probe, tensors)
     _whole_trace(rebuilt, call)
     return graphs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, cast
 
@@ -18,6 +18,7 @@ from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
 from convswap.frontend.module.watch import Calibrated, Reach, reach_of
 from convswap.ir.precision import NarrowLayer
+from convswap.runtime.building import Prebuilt
 from convswap.runtime.notices import Notices
 from convswap.support.checksum import weights_checksum
 from convswap.support.errors import InputError
@@ -253,6 +254,24 @@ def report_of(fast: OptimizedModel[Report]) -> Report:
 
 def graphs_of(fast: OptimizedModel) -> list[Graph]:
     return fast._convswap_graphs
+
+
+def runners_of(fast: OptimizedModel) -> dict[tuple[int, int], Any]:
+    """What runs each region, by the numbers of its graph and of itself."""
+    programs = enumerate(graph.review().program for graph in graphs_of(fast))
+    return {
+        (graph, index): node.runner
+        for graph, program in programs
+        for index, node in enumerate(program.children() if program else ())
+    }
+
+
+def hand_over(fast: OptimizedModel, prebuilt: Mapping[tuple[int, int, int], Prebuilt]) -> None:
+    """Give verified layers, by graph, region and plan, to a model that has just been assembled."""
+    runners = runners_of(fast)
+    for (graph, index, number), each in prebuilt.items():
+        if (graph, index) in runners:
+            runners[graph, index].adopt(number, each)
 
 
 def graph_for(fast: OptimizedModel, example: Example) -> Graph | None:
