@@ -6,8 +6,6 @@ Prints a row for each model and sparsity. One whose weights are in --weights-dir
 pruned or evaluated again, so that its speedups can be measured anew in a fraction of the time.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import sys

@@ -6,8 +6,6 @@ Each job leaves its log, and each benchmark its JSON, in the output folder. The 
 a job fails or runs out of time. A missed target is printed, and is not a failure.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -6,8 +6,6 @@ Words pick the cases whose names contain one. Our side takes and returns NCHW te
 channels_last side is given its own layout, and pays for no conversion.
 """
 
-from __future__ import annotations
-
 import statistics
 import sys
 from dataclasses import dataclass

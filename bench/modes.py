@@ -5,8 +5,6 @@
 Each mode is saved in --cache and measured as loaded, so a later run only measures.
 """
 
-from __future__ import annotations
-
 import sys
 from contextlib import ExitStack
 from pathlib import Path

@@ -7,8 +7,6 @@
 Their weights are random, and scaled so that the input still shows in the output.
 """
 
-from __future__ import annotations
-
 from itertools import pairwise
 
 import torch

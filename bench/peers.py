@@ -6,8 +6,6 @@
 It needs the `bench` extra. `convswap bench models --against` runs the same code.
 """
 
-from __future__ import annotations
-
 import statistics
 import sys
 from collections.abc import Iterator

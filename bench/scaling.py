@@ -1,7 +1,5 @@
 """How costs grow: optimising time with depth, and memory with the number of input shapes seen."""
 
-from __future__ import annotations
-
 import os
 import resource
 import sys

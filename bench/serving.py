@@ -7,8 +7,6 @@ Each measurement that depends on a process's state runs in a new process. Memory
 /proc, so this needs Linux. Exports need `cc`, and are set beside OpenVINO, from the `bench` extra.
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import re

@@ -6,8 +6,6 @@ In rotation, eager and convswap take turns. The size in a loop has eager timed f
 build in the background slows it.
 """
 
-from __future__ import annotations
-
 import argparse
 import random
 import resource

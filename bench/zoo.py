@@ -6,8 +6,6 @@
 Results go to a file, a line per model, and a second run carries on where the first stopped.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics

@@ -1,7 +1,5 @@
 """`optimize` and `prune`: from keywords to a recipe, and from that to the steps that it needs."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import warnings

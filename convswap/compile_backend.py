@@ -4,8 +4,6 @@ Dynamo passes weights as arguments, and may use one graph for several instances 
 set of weights is bound into a module of its own, which goes through `optimize`'s pipeline.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

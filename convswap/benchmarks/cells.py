@@ -1,7 +1,5 @@
 """A cell is one measurement, or why there is none. Each has a share of the time and the memory."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

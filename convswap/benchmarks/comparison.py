@@ -1,7 +1,5 @@
 """Engines side by side on one input: each is checked, then all are timed in turns."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict
@@ -81,7 +79,7 @@ def compare(
         return list(rows.values())
 
     with clamping():  # `x` is noise, which an int8 model might compute again in float32
-        seconds = _time_settled(runs, x.device.type, budget, percent_of(progress, "Timing"))
+        seconds = time_settled(runs, x.device.type, budget, percent_of(progress, "Timing"))
     eager = next((spread for engine, spread in seconds.items() if engine.name == "eager"), None)
     for engine, spread in seconds.items():
         rows[engine] |= timing_fields(spread, eager, len(x))
@@ -111,7 +109,7 @@ def _best_checked_run(engine: Engine, x: Tensor, reference: Reference, row: Row)
     allowed = math.inf if engine.lossy else reference.tolerance
     right = {v: run for v, run in runs.items() if errors[v]["max_error"] <= allowed}
     if len(right) > 1:
-        seconds = _time_settled(right, x.device.type, budget=1.0)
+        seconds = time_settled(right, x.device.type, budget=1.0)
         best = min(seconds, key=lambda variant: seconds[variant].median)
         row["variant_seconds"] = {variant: each.median for variant, each in seconds.items()}
     row |= {"variant": best, **errors[best], "tolerance": reference.tolerance}
@@ -122,7 +120,7 @@ def _best_checked_run(engine: Engine, x: Tensor, reference: Reference, row: Row)
     return runs[best]
 
 
-def _time_settled(
+def time_settled(
     runs: Mapping[Key, Run],
     device: str,
     budget: float,

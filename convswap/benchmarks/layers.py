@@ -1,7 +1,5 @@
 """Forward and backward time of single layers."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence

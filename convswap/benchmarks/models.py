@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -119,15 +120,16 @@ def enliven(model: nn.Module, x: Tensor) -> None:
 
 
 @torch.no_grad()
-def zero_smallest(weight: Tensor, share: float) -> None:
-    order = weight.abs().flatten().argsort()
-    keep = torch.ones(weight.numel(), dtype=torch.bool, device=weight.device)
-    keep[order[: round(share * weight.numel())]] = False
-    weight.masked_fill_(~keep.view(weight.shape), 0)
+def zero_smallest(weight: Tensor, share: float, block: int = 1) -> None:
+    """In blocks of that many input channels, where they divide."""
+    blocks = weight.unflatten(1, (-1, math.gcd(block, weight.shape[1])))
+    sizes = blocks.abs().sum(2, keepdim=True)
+    zero = torch.zeros(sizes.numel(), dtype=torch.bool, device=weight.device)
+    zero[sizes.flatten().argsort()[: round(share * sizes.numel())]] = True
+    blocks.masked_fill_(zero.view(sizes.shape), 0)
 
 
-@torch.no_grad()
-def prune_uniformly(model: nn.Module, share: float) -> None:
+def prune_uniformly(model: nn.Module, share: float, block: int = 1) -> None:
     """Zero the smallest `share` of the weights in every convolution but the first."""
     for conv in [module for module in model.modules() if isinstance(module, nn.Conv2d)][1:]:
-        zero_smallest(conv.weight, share)
+        zero_smallest(conv.weight, share, block)

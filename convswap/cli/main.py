@@ -1,7 +1,5 @@
 """The `convswap` command: its subcommands, and errors as short messages."""
 
-from __future__ import annotations
-
 import io
 import sys
 from functools import partial

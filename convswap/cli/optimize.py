@@ -1,7 +1,5 @@
 """`convswap optimize` and `convswap prune`."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path

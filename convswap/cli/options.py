@@ -1,7 +1,5 @@
 """Options that several commands share. Each is checked as it is parsed, before any slow import."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

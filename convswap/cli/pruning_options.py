@@ -1,7 +1,5 @@
 """The options of the lossy steps, most of which `optimize` and `prune` share."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The model and inputs that `optimize` and `prune` start from. Imported when one of them runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Decides what is returned: the rewritten model if it is right and faster, else the original."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

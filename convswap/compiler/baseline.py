@@ -1,7 +1,5 @@
 """PyTorch as a careful user would run it: BatchNorm folded, weights in channels_last."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

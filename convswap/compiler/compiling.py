@@ -1,7 +1,5 @@
 """From a model whose weights are final, and its examples, to a faster model."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Outputs that any rewrite would reproduce, right or wrong, and what to compare in their place."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a captured model once, to learn which regions and convolutions run, and on what shapes."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

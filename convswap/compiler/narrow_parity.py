@@ -5,8 +5,6 @@ in the next layer. So the bound is what flipped roundings do to the simulation i
 alone has been checked against its exact integers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any

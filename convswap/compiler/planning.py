@@ -1,7 +1,5 @@
 """Asks the planner about every region that the examples reach."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 

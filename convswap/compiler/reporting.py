@@ -1,7 +1,5 @@
 """Turns what capture and the planner found into the report's rows."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections import Counter, defaultdict, deque

@@ -1,7 +1,5 @@
 """Times whole models as a user's own loop would, and tells whether they differ."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

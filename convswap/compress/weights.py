@@ -1,7 +1,5 @@
 """A private copy of the model, and the layers in it that may be compressed."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Views and copies are not interpreted. They run, on tensors whose bits number the
 buffer, so each result shows where its values come from.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

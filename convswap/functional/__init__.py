@@ -1,7 +1,5 @@
 """Sparse, FFT and shift convolution as differentiable functions with `F.conv2d`'s arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """`F.conv2d`'s arguments, checked and put in one form."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

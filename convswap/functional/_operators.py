@@ -4,8 +4,6 @@ Each takes input, weight (for ELLR its values), bias, stride, padding as (top, b
 dilation and groups, and then its own arguments.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

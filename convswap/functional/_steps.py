@@ -4,8 +4,6 @@ Writes through `.data` or NumPy leave no trace on a tensor, so every call compar
 for bit, with the copy that was packed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """Every activation that kernels can apply before they store, one row each."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence

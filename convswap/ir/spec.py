@@ -1,7 +1,5 @@
 """The frozen description of one convolution call, shared by graph, rules, kernels and caches."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """From what the user typed, and perhaps a checkpoint, to a model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads and writes checkpoint files. Reading never runs code from the file."""
 
-from __future__ import annotations
-
 import pickle
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Models built by the user's own code: `file.py:factory` and `package.module:factory`."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

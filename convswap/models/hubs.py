@@ -1,7 +1,5 @@
 """Models by name, from timm, torchvision and Hugging Face."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Collection, Iterator

@@ -1,7 +1,5 @@
 """Fits a checkpoint's keys to a model's, and accounts for every key that does not fit."""
 
-from __future__ import annotations
-
 import textwrap
 from collections import Counter
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """The report's details in words and cells, shared by the terminal and the web page."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence

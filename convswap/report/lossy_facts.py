@@ -1,7 +1,5 @@
 """What the lossy steps did and cost, in words and cells."""
 
-from __future__ import annotations
-
 from convswap.report.data import ReportData
 from convswap.report.steps import (
     FFT,

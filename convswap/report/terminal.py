@@ -1,7 +1,5 @@
 """The report for a terminal or a pipe: one screen with the verdict first, or every detail."""
 
-from __future__ import annotations
-
 import itertools
 import shutil
 import string

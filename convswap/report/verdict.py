@@ -1,7 +1,5 @@
 """The answer that opens every form of the report: what was gained, by what, and at what cost."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 Both are generators that do a little work at each step, so that a call can pay for a part of it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """The warnings that a model gives when it leaves the fast path."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Runs a region on whatever it is called with, or says that the original has to."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

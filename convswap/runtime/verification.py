@@ -1,7 +1,5 @@
 """Checks kernels against PyTorch before they serve: a layer's on its real weights."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Compiles, runs and times the candidates of one call, planning each of them only once."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence

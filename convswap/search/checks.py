@@ -1,7 +1,5 @@
 """Which narrow precisions a device runs, and whether a model suits the one that is asked for."""
 
-from __future__ import annotations
-
 import torch
 from torch import nn
 

@@ -1,7 +1,5 @@
 """A changed model's outputs against the original's, gathered one batch at a time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields

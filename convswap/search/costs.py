@@ -1,7 +1,5 @@
 """What each lossy step gains and costs, and the warnings for a cost that is too high."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise

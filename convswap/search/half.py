@@ -5,8 +5,6 @@ keep the maps after a layer in float32, or the layer itself. They are ranked by 
 removes locally, and the model's own error says how many are needed.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections import defaultdict

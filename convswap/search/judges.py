@@ -1,7 +1,5 @@
 """Deciding whether a changed model stays within a given loss."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol

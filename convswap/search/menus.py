@@ -1,7 +1,5 @@
 """The numbers of zeros that would make each layer faster on this machine, and their errors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

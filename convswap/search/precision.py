@@ -1,7 +1,5 @@
 """From a float model to the fastest of its narrow forms and its exact one."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Pruning as a step of a recipe: by an amount or a pattern, or as far as a loss allows."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

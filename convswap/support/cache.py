@@ -1,7 +1,5 @@
 """The user's cache folder. It is only ever a shortcut: any fault in it costs time, nothing else."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

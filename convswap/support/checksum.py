@@ -1,7 +1,5 @@
 """Tells whether tensors have changed, however they were written."""
 
-from __future__ import annotations
-
 import ctypes
 import zlib
 from collections.abc import Iterable, Sequence

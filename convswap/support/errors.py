@@ -1,7 +1,5 @@
 """Errors raised on purpose, and pieces of their messages."""
 
-from __future__ import annotations
-
 import difflib
 import textwrap
 from collections.abc import Iterable, Sequence

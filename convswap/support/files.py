@@ -1,7 +1,5 @@
 """Writes the files that users ask for, whole or not at all, and reads those that they type."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

@@ -1,7 +1,5 @@
 """The function that slow work reports to, `progress(stage, done, total)`, and its display."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import time

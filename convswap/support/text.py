@@ -1,7 +1,5 @@
 """Numbers as text, and users' text made safe for terminals and spreadsheets."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

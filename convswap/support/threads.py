@@ -1,7 +1,5 @@
 """How many threads are worth running. torch counts the host's cores, and ignores a CPU quota."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """How far a result is from its reference, and how far it may be."""
 
-from __future__ import annotations
-
 import math
 
 import torch

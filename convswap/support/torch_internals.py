@@ -3,8 +3,6 @@
 Plain aliases stand where a call is on the path of every forward pass.
 """
 
-from __future__ import annotations
-
 import io
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Settles close calls by running the whole region, where caches are as they will really be."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections.abc import Mapping, Sequence

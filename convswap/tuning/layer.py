@@ -1,7 +1,5 @@
 """One convolution call while it is being planned: its proposals, trials and final account."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

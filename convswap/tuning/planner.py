@@ -1,7 +1,5 @@
 """Decides how every convolution runs: time each alone, join them up, confirm in place."""
 
-from __future__ import annotations
-
 import enum
 import math
 import operator

@@ -1,7 +1,5 @@
 """Spends compilation where it can pay: each method's best guess, then the likeliest gains."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

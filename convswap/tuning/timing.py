@@ -1,7 +1,5 @@
 """Times one layer's candidates against each other."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import statistics

@@ -1,7 +1,5 @@
 """Which values are live when, how many images fit in cache, and where each value lives."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import Counter, defaultdict

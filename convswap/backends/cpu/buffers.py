@@ -1,7 +1,5 @@
 """Memory that programs share: packed weights, held once, and large results, which are reused."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import weakref

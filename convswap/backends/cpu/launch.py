@@ -1,7 +1,5 @@
 """Runs a native `worker(call, thread, threads)` on a team of threads."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Divides a region into stages. A segment, or run of generated kernels, becomes one program."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from array import array

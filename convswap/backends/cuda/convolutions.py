@@ -1,7 +1,5 @@
 """`shift` and `ellr` as Triton kernels: an implicit GEMM on tensor cores, and sparse rows."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

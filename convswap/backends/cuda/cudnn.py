@@ -4,8 +4,6 @@ A tiling's "epilogue" is "cudnn" for its own fused bias, residual and ReLU, "tri
 pass, or "torch" for a pass per operation.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from functools import lru_cache

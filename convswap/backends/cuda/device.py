@@ -1,7 +1,5 @@
 """What precision and timings depend on when the device is a GPU."""
 
-from __future__ import annotations
-
 import contextlib
 
 import torch

@@ -1,7 +1,5 @@
 """Replays a fixed-shape computation as a CUDA graph: one launch instead of one for each kernel."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import threading

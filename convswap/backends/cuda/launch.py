@@ -1,7 +1,5 @@
 """What surrounds every Triton launch: who may run, checked arguments, and 32-bit offsets."""
 
-from __future__ import annotations
-
 import importlib.util
 import math
 import os

@@ -1,7 +1,5 @@
 """1x1 convolution on sparse tensor cores, for weights with two zeros in every four channels."""
 
-from __future__ import annotations
-
 import warnings
 
 import torch

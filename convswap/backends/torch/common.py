@@ -1,7 +1,5 @@
 """What the implementations that are made of torch operations share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch

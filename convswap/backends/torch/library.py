@@ -4,8 +4,6 @@ Every tiling names a "layout". A step converts its input to that layout and retu
 it. A vendor's fused activation is used only where it treats NaN and infinity as eager does.
 """
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

@@ -4,8 +4,6 @@ P is a sparse 0/1 matrix, `[output pixels, input pixels]`, that holds a tap's sh
 padding. A row is empty where the tap sees padding, so the input is never padded.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator

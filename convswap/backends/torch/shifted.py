@@ -4,8 +4,6 @@ x(r, s) is a shifted, strided view of the padded input. Where a tap has few chan
 are stacked into one product, since each product costs a pass over the output.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import torch

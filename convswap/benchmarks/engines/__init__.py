@@ -1,7 +1,5 @@
 """Ways to run a whole model: convswap, and the peers that it is compared with."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

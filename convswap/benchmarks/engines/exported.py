@@ -3,8 +3,6 @@
 Both can be faster on a batch when each thread takes whole images, so that competes too.
 """
 
-from __future__ import annotations
-
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """The engines that are PyTorch modules: eager, folded, torch.compile and convswap itself."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial

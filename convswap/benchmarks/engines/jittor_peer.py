@@ -1,7 +1,5 @@
 """Jittor, in a process of its own that may not download anything."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import pickle

@@ -5,8 +5,6 @@ becomes the input, None runs the model, and each is answered by outputs or by a 
 It imports nothing of convswap, since Jittor replaces parts of the process that loads it.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import sys

@@ -1,7 +1,5 @@
 """The int8 peers: each quantises the ONNX export with its own tool, as that tool recommends."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """`convswap bench models`."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from typing import Annotated

@@ -1,7 +1,5 @@
 """Options of the bench commands, and the lists that they take."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from typing import Annotated

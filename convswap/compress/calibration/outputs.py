@@ -4,8 +4,6 @@ One tensor may hold pixels beside probabilities, joined along any axis. So every
 axis gets a weight of its own, such that all slices count alike.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

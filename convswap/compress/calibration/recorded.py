@@ -1,7 +1,5 @@
 """A working copy of a model, which supplies a tape for each batch."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from typing import Any

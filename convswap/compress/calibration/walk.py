@@ -4,8 +4,6 @@ Batches stay paused between layers, so each crosses each network once. As the ac
 with depth, more batches join, within a fixed amount of memory.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The inputs that pruning learns from, each batch made or read only when it is needed."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import os

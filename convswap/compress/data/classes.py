@@ -1,7 +1,5 @@
 """The model's class names, and which of its outputs each class folder stands for."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

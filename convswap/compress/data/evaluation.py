@@ -1,7 +1,5 @@
 """The user's evaluation data, and their own measure of a model."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

@@ -1,7 +1,5 @@
 """The few photographs inside the scikit-image wheel, and many different collages of them."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from importlib.util import find_spec

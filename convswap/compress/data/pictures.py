@@ -1,7 +1,5 @@
 """Image folders as people have them, and each file as an 8-bit RGB picture."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Turns a picture into the tensor that a model was trained on, by its own library's rules."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """An even sample from all of the caller's data, which may be sorted, huge or a one-shot stream."""
 
-from __future__ import annotations
-
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized

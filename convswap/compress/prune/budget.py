@@ -1,7 +1,5 @@
 """Divides the zeros among layers, by their errors and a fixed model of each layer's time."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A classifier's last blocks on their own, and made-up inputs for them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Keeping a pruned model's zeros through the caller's own training loop."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

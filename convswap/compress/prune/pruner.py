@@ -1,7 +1,5 @@
 """One model and its calibration data, ready to be pruned by any amount."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Refitting a classifier's last blocks together, by gradient descent under fixed masks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 

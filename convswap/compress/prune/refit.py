@@ -1,7 +1,5 @@
 """Pruning one layer, so that on the pruned network's inputs it gives the original's outputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ so plain least squares mutes the detectors of whatever they do not show. Each ro
 also fitted on its own original weights, as if they were one more input.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

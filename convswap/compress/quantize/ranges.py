@@ -4,8 +4,6 @@ A wide range rounds the input coarsely. It also enlarges the channel's integer w
 round more finely, and it leaves room for images that reach further than those seen.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Mapping, Sequence

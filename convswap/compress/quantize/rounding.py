@@ -4,8 +4,6 @@ This is GPTQ (Frantar et al., 2022) in the form of LDLQ (Chee et al., 2023), whi
 Cholesky factorisation and no inverse.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

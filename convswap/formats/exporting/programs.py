@@ -1,7 +1,5 @@
 """Turns a model's regions into programs for a target, with generated code for every operation."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """`export`."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os

@@ -4,8 +4,6 @@ None of them reads a file, draws a random number, takes a function or reaches ra
 be added, and never removed.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence

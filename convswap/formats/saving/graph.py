@@ -4,8 +4,6 @@ The module is traced like any other when it is loaded, so the file needs to say 
 release fuses, folds or divides a graph.
 """
 
-from __future__ import annotations
-
 import inspect
 import keyword
 import re

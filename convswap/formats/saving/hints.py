@@ -1,7 +1,5 @@
 """The plan in the file: choices by layer name, which any release may follow or replace."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 The caller's own example is never stored: it may be private.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial

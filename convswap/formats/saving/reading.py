@@ -1,7 +1,5 @@
 """`load`, and the report alone."""
 
-from __future__ import annotations
-
 import math
 import os
 import warnings

@@ -4,8 +4,6 @@ These classes are the file format, and mirror no class of the optimiser. A field
 default that older readers can do without; any other change needs a new `container.VERSION`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 Settings = dict[str, int | float | str | bool]

@@ -1,7 +1,5 @@
 """A model's tensors in the file, bit for bit: dense, or a bitmask and the nonzero values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -3,8 +3,6 @@
 Such a model is traced as it fills them, so the graph computes them itself and holds for any size.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn

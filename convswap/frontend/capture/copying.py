@@ -1,7 +1,5 @@
 """Copies of a model that behave like the original, where `copy.deepcopy` alone would not."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import types

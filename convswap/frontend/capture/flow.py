@@ -1,7 +1,5 @@
 """How values flow through a traced graph: what is constant, and what in-place writes can reach."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 

@@ -1,7 +1,5 @@
 """The names of the functions that a trace calls, and the few that torch does not have."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

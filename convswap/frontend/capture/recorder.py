@@ -4,8 +4,6 @@ With real tensors `isinstance`, `is None` and output classes behave as they alwa
 not with fx's proxies. Whatever would make the record wrong for another input is refused.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import traceback

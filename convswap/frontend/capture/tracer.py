@@ -1,7 +1,5 @@
 """Finds the largest modules whose `forward` can be traced. Those above them stay Python."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import functools

@@ -8,8 +8,6 @@ shows that images stay apart: each tensor has one axis that doubles, along which
 other. The result then holds for any batch.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections import ChainMap

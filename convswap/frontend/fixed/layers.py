@@ -1,7 +1,5 @@
 """Arithmetic and linear layers, on values in whatever order they lie."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Rules for products of two activations, and for attention however it is written."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

@@ -1,7 +1,5 @@
 """What each torch operation that computes something becomes. A rule has torch's own signature."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

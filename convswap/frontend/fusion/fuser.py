@@ -1,7 +1,5 @@
 """Asks the operators about each graph node, and gathers the fused operations that they match."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

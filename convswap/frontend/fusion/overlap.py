@@ -1,7 +1,5 @@
 """Finds the views through which a caller can write to another result, or to an input."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from typing import Any

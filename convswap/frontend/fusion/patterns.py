@@ -1,7 +1,5 @@
 """What can be said of one graph node, and how scales and shifts fold into constants."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

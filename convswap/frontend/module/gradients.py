@@ -1,7 +1,5 @@
 """A fast forward pass whose gradients come from running the original again on the way back."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress

@@ -1,7 +1,5 @@
 """Computes tensors that follow from sizes alone, such as anchor grids, once for each size."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Callables that take the place of a module's `forward`, and the warnings that they give."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import CodeType

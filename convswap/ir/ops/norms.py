@@ -1,7 +1,5 @@
 """Operators that normalise: LayerNorm, RMSNorm, GroupNorm, InstanceNorm and softmax."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Padding that a convolution does not do itself: reflected, replicated, circular or a constant."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch.nn.functional as F

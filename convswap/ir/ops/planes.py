@@ -1,7 +1,5 @@
 """Operators that let a 2-D convolution do the work of a transposed or a 3-D one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

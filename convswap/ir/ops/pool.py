@@ -1,7 +1,5 @@
 """Pooling over windows, and reductions over whole axes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Each works along the rows of a map. Indices are whole numbers in float32, which holds them exactly.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from convswap.backends.cpu.codegen.compiler import assembly
 from convswap.backends.cpu.codegen.target import host_target, named_target
 from convswap.backends.cpu.kernels.narrow import IMPLEMENTATIONS as NARROW
+from convswap.backends.cpu.kernels.narrow.blocks import Int8Blocks
 from convswap.backends.cpu.kernels.narrow.ellr import Int8Ellr
 from convswap.backends.cpu.kernels.narrow.shift import Int8Shift
 from convswap.backends.cpu.kernels.narrow.winograd import Int8Winograd
@@ -245,3 +246,16 @@ def test_each_image_counts_what_is_clipped_from_its_input_and_its_output(kind, t
     step.program([spec.narrow.inputs[0].encode(x)], counters=counters)
     counted = [count / CLIPPING_LIMIT for count in counters]
     assert counted[:2] == pytest.approx(expected[:2].tolist(), rel=0.01) and counted[2] >= 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_blocks_store_only_the_nonzero_ones(target):
+    spec, implementation = (
+        ConvSpec(2, 256, 40, (5, 7), (3, 3), padding=(1,) * 4),
+        Int8Blocks(TARGETS[target]),
+    )
+    nonzero = (torch.rand(40, 64, 3, 3) < 0.1).repeat_interleave(4, 1)
+    layer = int8_layer(spec, integers=torch.randint(-30, 30, spec.weight_shape) * nonzero)
+    check(implementation, layer)
+    built = implementation.build(*layer[:3], implementation.tilings(spec, 0.1)[0])
+    assert max(each.nbytes for each in built.constants) < nonzero.numel() / 4

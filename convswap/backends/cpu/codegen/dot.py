@@ -4,8 +4,6 @@ Where the target lacks a row's instruction, plain IR computes the same bits. So 
 and loops run on any processor.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

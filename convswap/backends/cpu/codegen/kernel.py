@@ -12,8 +12,6 @@ A kernel does that chunk of the share of `thread` and returns: it never allocate
 waits. Any thread may run any chunk, in any order.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

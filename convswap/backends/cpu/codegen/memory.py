@@ -1,7 +1,5 @@
 """Aligned memory for packed weights, arenas and scratch."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 

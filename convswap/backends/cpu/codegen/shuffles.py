@@ -1,7 +1,5 @@
 """Moves values among lanes: transposes of squares, picks and gathers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from convswap.backends.cpu.codegen.builder import Builder

@@ -1,7 +1,5 @@
 """What an export holds, and how its handle is laid out."""
 
-from __future__ import annotations
-
 import enum
 import zlib
 from dataclasses import dataclass

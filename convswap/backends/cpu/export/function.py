@@ -1,7 +1,5 @@
 """Builds the ordinary functions around the kernels, which call the C library and each other."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from convswap.backends.cpu.codegen.builder import Builder

@@ -1,7 +1,5 @@
 """The code of an export's public functions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 

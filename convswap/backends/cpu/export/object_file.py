@@ -1,7 +1,5 @@
 """Gathers a bundle's code, weights and tables into one object file, and links it."""
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """The code of a handle's threads, which run every program once for each round of images."""
 
-from __future__ import annotations
-
 from convswap.backends.cpu.codegen.values import Int, Pointer
 from convswap.backends.cpu.export.bundle import Bundle, Handle, Worker, calls_of, worker_start
 from convswap.backends.cpu.export.function import Callee, Function

@@ -1,7 +1,5 @@
 """Which instructions an export may use, and the code that checks for them before any runs."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Container
 from dataclasses import replace

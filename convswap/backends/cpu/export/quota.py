@@ -1,7 +1,5 @@
 """Code that counts the processors which a process may use: `support/threads.py`, for exports."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from convswap.backends.cpu.codegen.target import Target

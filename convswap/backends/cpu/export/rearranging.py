@@ -1,7 +1,5 @@
 """A program that moves and converts values, for the views and casts at the edges of regions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

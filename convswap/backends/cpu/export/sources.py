@@ -1,7 +1,5 @@
 """The C header and the Python binding of an export, and the check of the name that they take."""
 
-from __future__ import annotations
-
 import ctypes
 import keyword
 import math

@@ -7,8 +7,6 @@ sums of one chunk of output channels in registers. A band of blocks meets every 
 It is no implementation: it stands in for those until they are built for a new size.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple

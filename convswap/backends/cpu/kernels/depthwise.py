@@ -7,8 +7,6 @@ member j of each lane's group into that lane. Weights are [vector][row][member][
 The method `strips` has pixels in the lanes instead.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

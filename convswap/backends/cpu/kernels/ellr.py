@@ -1,7 +1,5 @@
 """Implementations with pixels in the lanes, and the sparse one, which stores only nonzeros."""
 
-from __future__ import annotations
-
 import math
 from typing import ClassVar
 

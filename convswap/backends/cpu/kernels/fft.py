@@ -1,7 +1,5 @@
 """Overlap-save convolution with generated real FFTs. `fft_ops` has the cases that these decline."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

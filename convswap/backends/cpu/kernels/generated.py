@@ -1,7 +1,5 @@
 """What all implementations with a generated CPU kernel have in common."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from functools import lru_cache

@@ -4,8 +4,6 @@ oneDNN gives only the sums. Its zero points are for whole tensors, its activatio
 counts no clipping, so generated kernels do the rest in one pass.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace

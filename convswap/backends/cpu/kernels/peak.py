@@ -1,7 +1,5 @@
 """A kernel that does nothing but multiply-add, to show what the processor can reach."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

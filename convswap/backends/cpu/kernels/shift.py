@@ -1,7 +1,5 @@
 """A convolution as a sum of 1x1 products over shifted, strided views of the input."""
 
-from __future__ import annotations
-
 import math
 from typing import ClassVar
 

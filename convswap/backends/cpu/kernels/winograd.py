@@ -4,8 +4,6 @@ A stride of 2, as in a stem, becomes a stride of 1 on four times the channels wi
 A kernel of one row, such as a Conv1d's, takes m + 2 products instead of 3 * m for every three taps.
 """
 
-from __future__ import annotations
-
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.kernels.channel_lanes.cook_toom import CookToom, RowCookToom, tiles_for
 from convswap.backends.cpu.kernels.channel_lanes.transformed import Transform, Transformed

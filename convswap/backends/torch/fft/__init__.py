@@ -5,8 +5,6 @@ A tiling has "tile", the overlap-save transform size or 0 for the whole image, a
 One NaN or infinity makes every output of its tile NaN.
 """
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

@@ -3,8 +3,6 @@
 Each phase is differentiable. A piece is some images and some rows of their tiles.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from functools import partial

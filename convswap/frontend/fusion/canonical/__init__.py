@@ -4,8 +4,6 @@ A sequence is a map of one row, and a permuted tensor is the same map under othe
 Conv1d is a 1xk Conv2d, and ConvNeXt's permute, LayerNorm, Linear and permute move no data.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import torch

@@ -1,7 +1,5 @@
 """Rules for work that suits any order of axes: arithmetic, joining, reductions and norms."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Rules for layers that need channels first: convolutions, linear layers, pools and the like."""
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any

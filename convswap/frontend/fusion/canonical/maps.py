@@ -1,7 +1,5 @@
 """Keeps track of the map that holds each tensor, and writes the nodes that work on maps."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence

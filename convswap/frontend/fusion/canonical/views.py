@@ -1,7 +1,5 @@
 """Rules for views. Those that only rename axes write no node, and the others one on a map."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

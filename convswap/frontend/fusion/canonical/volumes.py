@@ -1,7 +1,5 @@
 """Rules for 5-D tensors, whose planes lie one below the other in a map."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

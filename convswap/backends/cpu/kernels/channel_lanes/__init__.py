@@ -1,7 +1,5 @@
 """Kernels with channels in the vector lanes, which transpose a window of the map at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

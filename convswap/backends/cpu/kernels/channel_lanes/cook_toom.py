@@ -1,7 +1,5 @@
 """The transforms of Winograd's F(m, r), for one vector of channels."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -8,8 +8,6 @@ each point. A section is a row of tiles. A band of sections is transformed into 
 output channels at a time. Threads that share a band each transform it, so none waits for another.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from abc import abstractmethod

@@ -5,8 +5,6 @@ moves along a stack of rows, shifts each new pixel into its row's words, and mul
 kernel row at a time.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The loops that the narrow `shift` and `ellr` kernels share, and where they find each pixel."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace

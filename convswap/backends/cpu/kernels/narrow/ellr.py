@@ -182,7 +182,7 @@ def _in_whole_runs(chunks: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
 
 def _made_safe(steps: PickingSteps, runs: NDArray[np.int64]) -> NDArray[np.int64]:
     """Those runs that are safe, once the rows that were not have had their weights paired anew."""
-    loads = _loads(steps.weights[runs]).sum(1, dtype=np.int16)  # [run][row][sign][sum]
+    loads = sum_loads(steps.weights[runs]).sum(1, dtype=np.int16)  # [run][row][sign][sum]
     hopeful = (loads[..., 0] + loads[..., 1] <= 2 * SUM_BOUND).all((1, 2))
     runs, loads = runs[hopeful], loads[hopeful]
     run, row = np.nonzero(loads.max((2, 3)) > SUM_BOUND)
@@ -195,7 +195,9 @@ def _made_safe(steps: PickingSteps, runs: NDArray[np.int64]) -> NDArray[np.int64
 
 def _even_pairings(weights: NDArray[np.int8]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For `[row][step][4]`, greedily: the order of each step's weights, and whether a row fits."""
-    options = _loads(weights[:, :, _PAIRINGS]).astype(np.int32)  # [row][step][pairing][sign][sum]
+    options = sum_loads(weights[:, :, _PAIRINGS]).astype(
+        np.int32
+    )  # [row][step][pairing][sign][sum]
     rows, chosen = np.arange(len(weights)), np.empty(weights.shape[:2], np.int64)
     so_far = np.zeros((len(weights), 2, 2), np.int32)
     for step in range(weights.shape[1]):
@@ -205,7 +207,7 @@ def _even_pairings(weights: NDArray[np.int8]) -> tuple[NDArray[np.int64], NDArra
     return _PAIRINGS[chosen], so_far.max((1, 2)) <= SUM_BOUND
 
 
-def _loads(weights: NDArray[np.int8]) -> NDArray[np.int16]:
+def sum_loads(weights: NDArray[np.int8]) -> NDArray[np.int16]:
     """`[...][sign][sum]`: the magnitude that each four weights add to the two 16-bit sums."""
     wide = weights.astype(np.int16)
     by_sign = np.stack([wide.clip(min=0), -wide.clip(max=0)], -2)

@@ -1,7 +1,5 @@
 """From a pixel's sums to its stored output: scale, bias, residual, activation, rounding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -6,8 +6,6 @@ A step is a quad of bytes at one tap. A chunk of a grouped layer reads every gro
 spans, with zeros for the weights between groups. In a stem, a quad may run across taps.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

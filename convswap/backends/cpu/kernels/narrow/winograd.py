@@ -4,8 +4,6 @@ A band's tiles are transformed into scratch as [point][tile][channel]. One chunk
 at a time then goes through a matrix product for each point, and back.
 """
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Kernels in which each result depends on one position of each input, and changes of layout."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -4,8 +4,6 @@ A line is the values that are reduced together. Where they lie side by side, a v
 one line. Otherwise each lane has a line of its own. A kernel is written once for both.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

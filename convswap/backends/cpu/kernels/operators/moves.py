@@ -1,7 +1,5 @@
 """Kernels that only move values."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Kernels for norms and softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 

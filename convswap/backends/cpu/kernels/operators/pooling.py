@@ -1,7 +1,5 @@
 """Kernels for pooling and reductions, of planar maps and of channels-last ones."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

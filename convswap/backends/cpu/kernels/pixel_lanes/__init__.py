@@ -1,7 +1,5 @@
 """The layout of the kernels with pixels in the lanes: strips of output, and panels of input."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass

@@ -9,8 +9,6 @@ that its `Grouping` sets. Sums wait in scratch between blocks.
 Stores are masked to the pixels that exist.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Packs weights into the streams that the strip kernel reads front to back."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -11,8 +11,6 @@ that an input measures what it adds to some output. Then each filter and each pi
 about 1. A pixel or a filter of zeros gets an undoing factor of 0, and so gives exactly the bias.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 
