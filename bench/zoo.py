@@ -1,7 +1,8 @@
-"""Optimise one small model from each convolutional family, and record what happened.
+"""Optimise one small model from each family, and record what happened.
 
     python bench/zoo.py --force shift --untuned   # parity, and the share of conv time replaced
-    python bench/zoo.py --quick                   # speed, with the planner choosing
+    python bench/zoo.py --force shift --untuned --export   # parity, and which ones export
+    python bench/zoo.py --quick                    # speed, with the planner choosing
 
 Results go to a file, a line per model, and a second run carries on where the first stopped.
 """
@@ -10,8 +11,10 @@ import argparse
 import json
 import statistics
 import sys
+import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,7 @@ from convswap.frontend.module.wrapper import assemble, implementations, plain_co
 from convswap.frontend.sizes import trace_sizes
 from convswap.ir.plan import Choice, RegionPlan
 from convswap.models import load_model
+from convswap.report.public import Report
 from convswap.support.errors import first_line
 
 NAMES = Path(__file__).with_name("zoo.txt")
@@ -118,6 +122,7 @@ def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]
     reached = [regions if all(regions) else [] for regions in plans]
     fast = assemble(plain_copy(model, share_parameters=True), traces.all, reached, example)
     parity = check_parity(fast, model, example)
+    fast.report = Report(type(model).__name__, example.shapes, (), parity)
     return fast, {
         "parity": parity.passed,
         "max_error": parity.max_error,
@@ -127,9 +132,24 @@ def untuned(model: nn.Module, x: Tensor, force: str) -> tuple[nn.Module, Record]
     }
 
 
+def export_failure(fast: nn.Module) -> str:
+    """Empty if it exports, which includes running the library against the model."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="error", category=UserWarning),
+    ):
+        try:
+            convswap.export(fast, folder)
+        except (convswap.ConvswapError, UserWarning) as error:
+            return str(error).partition(". Optimise and export")[0]
+    return ""
+
+
 def measure(name: str, options: argparse.Namespace) -> Record:
     model, x = prepare(name, options.size)
     fast, found = (untuned if options.untuned else tuned)(model, x, options.force)
+    if options.export:
+        return {**found, "export": export_failure(fast)}
     # Timed afresh, since the report's own figure decided what was returned.
     times = time_models({"eager": model, "fast": fast}, example_for(model, x), budget=0.3)
     speedup = times["fast"].speedup_over(times["eager"]).median
@@ -159,6 +179,8 @@ def append(path: Path, record: Record) -> None:
 def describe(record: Record) -> str:
     if "error" in record:
         return f"{record['model']:50} FAILED  {record['error']}"
+    if "export" in record:
+        return f"{record['model']:50} error {record['max_error']:7.1e}  {record['export'] or 'exports'}"
     return (
         f"{record['model']:50} error {record['max_error']:7.1e}  replaced {record['share']:4.0%}"
         f"  {record['speedup']:5.2f}x  {record['seconds']:4.0f} s  {record['kept_original']}"
@@ -178,7 +200,9 @@ def summarise(records: list[Record], forced: bool) -> bool:
     print(f"\n{len(done)} of {len(records)} architectures ran")
     for what, found in faults.items():
         print(f"{len(found)} {what}", *(record["model"] for record in found))
-    if done:
+    if done and "export" in done[0]:
+        print(f"{sum(not record['export'] for record in done)} export")
+    elif done:
         share = statistics.median(record["share"] for record in done)
         speedups = sorted(record["speedup"] for record in done)
         print(f"median share of conv time replaced: {share:.1%}")
@@ -196,6 +220,7 @@ def main() -> int:
     parser.add_argument("models", nargs="*", help=f"default: those in {NAMES.name}")
     parser.add_argument("--force", help="the implementation to use wherever it is valid")
     parser.add_argument("--untuned", action="store_true", help="with --force: time no tilings")
+    parser.add_argument("--export", action="store_true", help="export each, in place of timing it")
     parser.add_argument("--quick", action="store_true", help="leave out the slow models")
     parser.add_argument("--size", type=int, default=64, help="image side; 0 for each model's own")
     parser.add_argument("--results", type=Path, default=Path("zoo-results.jsonl"))
@@ -204,7 +229,7 @@ def main() -> int:
     if options.untuned and not options.force:
         parser.error("--untuned needs --force")
     names = options.models or listed_models(options.quick)
-    settings = {name: getattr(options, name) for name in ("force", "untuned", "size")}
+    settings = {name: getattr(options, name) for name in ("force", "untuned", "size", "export")}
     settings["threads"] = torch.get_num_threads()
     results = read_results(options.results, settings)
     for name in names:

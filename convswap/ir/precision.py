@@ -39,7 +39,7 @@ class NarrowLayer(ABC):
     element: torch.dtype  # in which it takes its input
     input: Quantization | None  # for bytes, what they stand for
     phases: Phases | None
-    # Whether the maps from here to the next narrow layers stay float32, as bfloat16 harms them.
+    # Whether the maps from here to the next narrow layers stay float32, as bfloat16 spoils them.
     wide_maps: bool
     # Whether it runs on a library's half-precision kernels, as on CUDA. Its result is then narrow
     # too, and every map keeps torch's layout.

@@ -82,6 +82,9 @@ class Stopwatch:
     def __init__(self, dense=None, kinds=nn.Conv2d):
         self.dense, self.kinds = dense or {}, kinds
 
+    def baseline(self, model):
+        return model
+
     def layers(self, model):
         return {
             id(conv.weight): LayerSeconds(

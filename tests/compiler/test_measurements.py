@@ -106,7 +106,7 @@ def test_time_is_divided_between_generated_code_and_named_operations(clock):
                 launches.append(0.003)
             return slow_gelu(slow_gelu(x))
 
-    native_share, (cost,) = profile.profile(Whole(), Example((X,)))
+    native_share, (cost,), _ = profile.profile(Whole(), Example((X,)))
     assert native_share == pytest.approx(0.3)
     assert (cost.operation, cost.calls, cost.share) == ("slow_gelu", 2, pytest.approx(0.6))
 

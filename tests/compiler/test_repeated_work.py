@@ -35,7 +35,7 @@ def test_the_model_runs_on_the_constants_that_were_verified(model, monkeypatch):
     fast = convswap.optimize(model, x, force="shift")
     assert ran(fast, x) == ["shift", "shift"]
     assert len(built) == len(verified) == 2
-    assert sum(array.nbytes >= 4096 for (arrays,) in copied for array in arrays) == 2
+    assert sum(array.nbytes >= 16384 for (arrays,) in copied for array in arrays) == 2
 
 
 def test_new_weights_replace_the_verified_ones(model):

@@ -95,9 +95,9 @@ def test_the_original_sees_each_batch_once():
 def test_the_reported_loss_is_on_images_that_the_search_never_saw(monkeypatch):
     parts, compare = [], Evaluator.compare
 
-    def noting(self, model, part=None, *others):
+    def noting(self, model, part=None, *others, **more):
         parts.extend([part] * (model.model is not self.job.original))
-        return compare(self, model, part, *others)
+        return compare(self, model, part, *others, **more)
 
     monkeypatch.setattr(Evaluator, "compare", noting)
     fast = in_int8(Net(width=16, blocks=1), max_drop=50, eval_data=images(24))

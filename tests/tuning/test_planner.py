@@ -106,7 +106,7 @@ def test_a_damaged_cache_costs_only_time(own_cache, damage):
     plan(region, force="ellr")
     compiler._loaded.clear()
     entries = [path for path in own_cache.rglob("*") if path.is_file()]
-    assert {path.parent.name for path in entries} == set(cache.SECTIONS)
+    assert {path.parent.name for path in entries} == {"kernels", "timings"}
     for path in entries:
         path.write_bytes(damage(path.read_bytes()))
     assert plan(region, force="ellr")[1][0].choice.implementation == "ellr"

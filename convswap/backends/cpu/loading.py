@@ -112,7 +112,6 @@ class LoadedProgram:
         # Arm's counter may run at only 24 MHz, and a small kernel can end within one tick.
         ticks[0] = ticks[0].clip(min=1)
         return Profile(*(ticks * seconds_per_tick()).tolist())  # the first thread's part of that
-        return (ticks[0].clip(min=1) * seconds_per_tick()).tolist()
 
     def _launch(
         self,
