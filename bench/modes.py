@@ -123,7 +123,10 @@ def _print(results: Results, batches: list[int]) -> None:
     for row in (row for row in results.rows if "seconds" in row):
         line = lines.setdefault(row["engine"], dict(row))
         line[f"ms {row['batch']}"] = 1000 * row["seconds"]
-        line[f"over {row['batch']}"] = row.get("over_fastest_peer")
+        if peer := row.get("fastest_peer"):  # a quotient, to agree with the times
+            line[f"over {row['batch']}"] = lines[peer][f"ms {row['batch']}"] / (
+                1000 * row["seconds"]
+            )
     columns = {"engine": shown("engine")}
     for batch in batches:
         columns[f"ms, batch {batch}"] = shown(f"ms {batch}", "{:.1f}")

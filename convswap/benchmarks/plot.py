@@ -48,28 +48,19 @@ def draw_sweep(figure: Any, rows: Sequence[Row], axis: str, title: str, path: Pa
 
 
 def draw_tradeoff(figure: Any, rows: Sequence[Row], title: str, path: Path) -> None:
-    """Speed against loss, with a labelled point for each engine."""
-    plot = figure.subplots()
-    for peer, label, marker in ((False, "convswap", "o"), (True, "peers", "s")):
-        own = [row for row in rows if row["peer"] == peer]
-        points = [(row["kl_divergence"], row["batch"] / row["seconds"]) for row in own]
-        plot.scatter([x for x, _ in points], [y for _, y in points], label=label, marker=marker)
-        names: dict[tuple[float, float], list[str]] = {}  # points that overlap share a label
-        for row, (x, y) in zip(own, points, strict=True):
-            near = (at for at in names if abs(at[0] - x) < 1e-3 and abs(at[1] / y - 1) < 0.1)
-            names.setdefault(next(near, (x, y)), []).append(row["engine"])
-        for number, (point, engines) in enumerate(sorted(names.items())):
-            offset = (-4, 6 if (number + peer) % 2 == 0 else -13)  # neighbours take opposite sides
-            plot.annotate(
-                ", ".join(engines), point, offset, textcoords="offset points", size="small"
-            )
-    plot.set_xscale("symlog", linthresh=0.1, linscale=3)
-    plot.xaxis.set_major_formatter("{x:g}")
-    plot.set_xticks([0, 0.02, 0.04, 0.06, 0.08, 0.1, 1])
-    plot.set(xlabel="mean KL divergence from the original", ylabel="images per second")
-    plot.set(xlim=(-0.004, 30 * max(row["kl_divergence"] for row in rows) or 1), ylim=(0, None))
-    plot.grid(alpha=0.3)
-    plot.legend(loc="lower right", frameon=False)
+    """Each engine's time beside its loss, fastest last."""
+    rows = sorted(rows, key=lambda row: row["seconds"])
+    names = [row["engine"] if row["peer"] else f"convswap {row['engine']}" for row in rows]
+    colours = ["tab:gray" if row["peer"] else "tab:blue" for row in rows]
+    panels = (("seconds", 1000, "ms", "%.1f"), ("kl_divergence", 1, "mean KL divergence", "%.3f"))
+    for plot, (key, scale, label, form) in zip(
+        figure.subplots(1, 2, sharey=True), panels, strict=True
+    ):
+        plot.bar_label(
+            plot.barh(names, [scale * row[key] for row in rows], color=colours), fmt=form, padding=3
+        )
+        plot.set(xlabel=label, xticks=[])
+        plot.margins(x=0.3)
     figure.suptitle(title, fontsize="medium")
     _save(figure, path)
 
