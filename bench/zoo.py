@@ -180,7 +180,8 @@ def describe(record: Record) -> str:
     if "error" in record:
         return f"{record['model']:50} FAILED  {record['error']}"
     if "export" in record:
-        return f"{record['model']:50} error {record['max_error']:7.1e}  {record['export'] or 'exports'}"
+        blockers = record["export"] or "exports"
+        return f"{record['model']:50} error {record['max_error']:7.1e}  {blockers}"
     return (
         f"{record['model']:50} error {record['max_error']:7.1e}  replaced {record['share']:4.0%}"
         f"  {record['speedup']:5.2f}x  {record['seconds']:4.0f} s  {record['kept_original']}"

@@ -12,7 +12,7 @@ from convswap.cli.main import app
 from convswap.tuning.rules import load_rules
 from tests.cases.repository import FENCE, ROOT, blocks
 
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("CHANGELOG.md"), *ROOT.glob("docs/**/*.md")])
 COMMAND = re.compile(
     r"(?:^|&&|;|\$|python -m)\s*(?:\w+=\S+ +)*(?:\S*/)?convswap ([^#|&;>\n]*)", re.M
 )

@@ -14,6 +14,7 @@ import convswap
 from convswap.frontend.module.wrapper import noting_runs
 from convswap.runtime.runner import building_at_once, clamping
 from tests.cases.graphs import assert_same, no_warnings
+from tests.cases.repository import ROOT, blocks
 
 PHOTO = np.random.default_rng(0).integers(0, 255, (48, 64, 3), dtype=np.uint8)
 OPTIONS = {"imgsz": 64, "rect": False, "conf": 1e-4, "verbose": False}
@@ -39,7 +40,16 @@ def test_the_page_predicts_validates_saves_and_exports(yolo, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     expected = yolo.predict(PHOTO, **OPTIONS)[0].boxes.data
     yolo.overrides["imgsz"] = 64
-    fast = convswap.optimize(yolo)
+    for folder in ("images", "labels"):
+        Path(folder).mkdir()
+    Image.fromarray(PHOTO).save("images/a.png")
+    Path("labels/a.txt").write_text("0 0.5 0.5 0.5 0.5")
+    Path("data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnc: 80")
+    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *_: None)  # a download
+    names = {"yolo": yolo, "options": {}, "photo": PHOTO}
+    exec(blocks(ROOT / "docs" / "detectors.md", "py")[0], names)
+
+    fast = names["fast"]
     with no_warnings(), noting_runs() as runs:
         found = fast.predict(PHOTO, **OPTIONS)[0].boxes.data
     assert sum(len(run.node.region.convs) for run in runs) == len(fast.report.layers) == 88
@@ -47,19 +57,11 @@ def test_the_page_predicts_validates_saves_and_exports(yolo, tmp_path, monkeypat
     assert len(expected)
     assert_same(found, expected, 1e-3)
 
-    for folder in ("images", "labels"):
-        Path(folder).mkdir()
-    Image.fromarray(PHOTO).save("images/a.png")
-    Path("labels/a.txt").write_text("0 0.5 0.5 0.5 0.5")
-    Path("data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnc: 80")
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *_: None)  # a download
     with building_at_once(), noting_runs() as runs:
         fast.val(data="data.yaml", plots=False, workers=0, verbose=False)
     assert runs
 
     x = torch.rand(2, 3, 64, 64)
-    convswap.save(fast, "yolo.convswap")
-    convswap.export(fast, "out", outputs=[0])
     with torch.no_grad(), runpy.run_path("out/model.py")["Model"]() as run:
         assert_same(convswap.load("yolo.convswap")(x)[0], yolo.model(x)[0], 1e-3)
         assert_same(torch.from_numpy(run(x.numpy())), yolo.model(x)[0], 1e-3)

@@ -1,1 +1,1 @@
-"""One portable file for an optimised model. docs/file-format.md defines it."""
+"""One portable file for an optimised model. docs/internals/file-format.md defines it."""

@@ -1,4 +1,4 @@
-"""The manifest, field for field as docs/file-format.md gives it.
+"""The manifest, field for field as docs/internals/file-format.md gives it.
 
 These classes are the file format, and mirror no class of the optimiser. A field may be added with a
 default that older readers can do without; any other change needs a new `container.VERSION`.

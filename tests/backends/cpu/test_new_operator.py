@@ -18,7 +18,7 @@ from tests.cases.repository import ROOT, blocks
 
 @pytest.fixture
 def lerp(tmp_path, monkeypatch):
-    texts = blocks(ROOT / "docs" / "contributing.md", "python")
+    texts = blocks(ROOT / "docs" / "internals" / "contributing.md", "python")
     imports = ("", "from convswap.ir.ops.lerp import Lerp\n")
     for package, first, text in zip((ops, kernels), imports, texts, strict=False):
         (folder := tmp_path / package.__name__).mkdir()

@@ -327,11 +327,11 @@ def test_the_command(fast, tmp_path, monkeypatch):
 
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, names = ROOT / "docs" / "export.md", {}
+    page, names = ROOT / "docs" / "serving.md", {}
     exec(blocks(page, "python")[0], names)
     (tmp_path / "main.c").write_text(blocks(page, "c")[0])
-    printed = succeeded(blocks(page, "sh")[1], shell=True).decode()
-    assert printed == f"class {names['network'](names['image']).argmax()}\n"
+    printed = succeeded(blocks(page, "sh")[0], shell=True).decode()
+    assert printed == f"class {names['camera'](names['frame']).item()}\n"
 
 
 def test_a_temporary_folder_that_runs_no_code_is_named(fast, tmp_path, monkeypatch):
