@@ -40,7 +40,7 @@ def test_accuracy_from_a_folder(tmp_path):
     _, summary = summarised(model, 0.0, **options)
     accuracy = summary.accuracy
     assert (accuracy.images, accuracy.agreement, accuracy.kl_divergence) == (5, 1, 0)
-    assert (accuracy.top1.before, accuracy.top1.drop, accuracy.top5.after) == (75, 0, 100)
+    assert (accuracy.top1.before, accuracy.top1.drop, accuracy.top5) == (75, 0, None)
     assert "loose.png" in summary.warnings[0]
 
 

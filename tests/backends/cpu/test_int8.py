@@ -258,4 +258,5 @@ def test_blocks_store_only_the_nonzero_ones(target):
     layer = int8_layer(spec, integers=torch.randint(-30, 30, spec.weight_shape) * nonzero)
     check(implementation, layer)
     built = implementation.build(*layer[:3], implementation.tilings(spec, 0.1)[0])
-    assert max(each.nbytes for each in built.constants) < nonzero.numel() / 4
+    steps = max(len(each) for each in built.constants if each.dtype == "int32")
+    assert nonzero.sum() / 4 <= steps < nonzero.numel() / 16

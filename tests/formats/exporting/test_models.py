@@ -209,13 +209,13 @@ NOT_NATIVE = {
     "its sin before the first convolution": lambda s, x: s.a(x.sin()),
     "its sin after a": lambda s, x: s.a(x).flatten(1).sin_(),
     "its to after a": lambda s, x: s.a(x).to(torch.float16),
-    "its conv2d after a": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
+    "its getitem after a mixes": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
     "no generated kernel can run a convolution: the stride": lambda s, x: F.conv2d(
         x, s.a.weight, stride=2000
     ),
     "its flip after a mixes the images of a batch": lambda s, x: s.a(x).flip(0),
     "is not a tensor that starts with the batch": lambda s, x: s.a(x).transpose(0, 1),
-    "its output after a is not a tensor that starts": lambda s, x: (s.a(x), s.b.weight),
+    "not all that it returns is computed from its input": lambda s, x: (s.a(x), s.b.weight),
     "its forward stays Python, since": lambda s, x: s.a(x) if x.sum() > 0 else s.b(x),
 }
 
