@@ -78,6 +78,7 @@ def generate(layout: StripLayout) -> Kernel:
                 for row_set in b.range(first_set, end_set):
                     sums = rows.resume(row_set, vectors, waiting)
                     rows.prefetch(row_set, outputs)
+                    strip.prefetch_next(planes, block, row_set - first_set, end_set - first_set)
                     rows.accumulate(row_set, sums, panel)
                     for last in b.either(rows.in_last_block):
                         if last:

@@ -157,9 +157,8 @@ def generate(layout: StripLayout) -> Kernel:
     panel, corrections, undoing = b.scratch(channels * pitch), b.scratch(pitch), b.scratch(pitch)
     waiting = b.scratch(layout.row_sets * rows * pitch * (layout.blocks > 1))
 
-    def stage(strip: Strip, image: Index, block: Index) -> None:
+    def stage(strip: Strip, planes: Pointer, block: Index) -> None:
         count = b.min(channels, spec.in_channels - block * channels)
-        planes = b.input(0, image) + block * (channels * math.prod(spec.in_size))
         largest = [b.variable(b.zeros()) for _ in range(layout.vectors)]
         for channel, values in strip.read_pixels(planes, count, zeros):
             scale = (all_scales + (block * channels + channel)).broadcast()
@@ -237,7 +236,8 @@ def generate(layout: StripLayout) -> Kernel:
         image, number = item.split(strips)
         strip = Strip(b, layout, number)
         for block in b.range(layout.blocks):
-            stage(strip, image, block)
+            planes = b.input(0, image) + block * (channels * math.prod(spec.in_size))
+            stage(strip, planes, block)
             in_first = layout.blocks == 1 or block.equals(0)
             in_last = layout.blocks == 1 or block.equals(layout.blocks - 1)
             for long in b.either(strip.is_long):
@@ -248,6 +248,7 @@ def generate(layout: StripLayout) -> Kernel:
                     with b.when(in_last):
                         ahead = [(first_row + (rows + i)) * pixels for i in range(rows)]
                         prefetch_results(b, spec, image, ahead, outputs)
+                    strip.prefetch_next(planes, block, row_set - first_set, end_set - first_set)
                     weights = all_weights + run * ((channels + 2) * rows)
                     sums = multiply(weights, vectors)
                     unscale(sums, weights, first_row, in_first)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from convswap.backends.cpu.codegen.builder import Builder
-from convswap.backends.cpu.codegen.memory import ceil_div
+from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div
 from convswap.backends.cpu.codegen.shuffles import gather, pick, steps
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
 from convswap.backends.cpu.kernels.pixel_lanes import StripLayout
@@ -60,6 +60,25 @@ class Strip:
         for channel, values in self.read_pixels(planes, channels, zeros):
             for v, value in enumerate(values):
                 (panel + (channel * len(values) + v) * self._b.lanes).store(value)
+
+    def prefetch_next(self, planes: Pointer, block: Index, part: Int, parts: Index) -> None:
+        """One of `parts` of what is staged after the `block` that begins at `planes`.
+
+        Planes lie far apart, so the processor cannot guess which lines come next.
+        """
+        b, layout, spec = self._b, self._layout, self._layout.spec
+        pixels, floats = math.prod(spec.in_size), layout.vectors * b.lanes
+        cached = 4 * spec.in_channels * pixels <= b.target.threads * b.target.l2_bytes
+        if cached or not spec.pointwise:
+            return
+        step = layout.block_channels * pixels
+        next_strip = b.integer(floats - (layout.blocks - 1) * step)
+        ahead = b.select(b.integer(block) < layout.blocks - 1, b.integer(step), next_strip)
+        first = planes + (ahead + self._first_vector * b.lanes)
+        share = (layout.block_channels - 1 + parts) // parts
+        for channel in b.range(part * share, b.min((part + 1) * share, layout.block_channels)):
+            for at in (*range(0, floats, CACHE_LINE // 4), floats - 1):
+                (first + (channel * pixels + at)).prefetch(level=2)
 
     def read_pixels(
         self, planes: Pointer, channels: Index, zeros: Pointer
