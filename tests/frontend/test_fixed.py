@@ -109,6 +109,10 @@ TAILS = {
     "bmm": lambda _, y: torch.bmm(y.flatten(2), tokens(y)),
     "normalize": lambda _, y: F.normalize(y.mean((2, 3))),
     "norm": lambda _, y: y * y.norm(dim=(2, 3), keepdim=True),
+    "whole batch": lambda _, y: y[: y.shape[0], :4].std(1),
+    "mask for each image": lambda _, y: (
+        y.std(1) * torch.ones(y.shape[0], 3)[torch.arange(y.shape[0])[:, None, None], 1]
+    ),
     "variance": lambda _, y: y.std(1),
     "argmax": lambda _, y: y.argmax(1),
     "mask": lambda _, y: ((y > 0) & ~(y >= 0.5), (y < 0).to(torch.uint8)),
@@ -262,6 +266,16 @@ def blockers(net, x):
         lambda _, y: y.roll(y.shape[0] // 3, 1).std(2),
         lambda _, y: tokens(y) @ y.flatten(2) / y.shape[0],
         lambda _, y: y.flatten(1).T @ y.flatten(1),
+        # One image and two do not show these.
+        lambda _, y: y.roll(2, 0).std(1),
+        lambda _, y: y[:2].std(1),
+        lambda _, y: y.transpose(0, 1)[..., -2:, :, :].std(0),
+        lambda _, y: y.split(2)[0].std(1),
+        lambda _, y: y[torch.arange(y.shape[0]) % 2].std(1),
+        lambda _, y: y.std(1) + (torch.arange(y.shape[0]) // 2).view(-1, 1, 1),
+        lambda _, y: y.std(1) + torch.tensor([0.0, 0, 1])[: y.shape[0], None, None],
+        lambda _, y: y.std(1) * (torch.ones(y.shape[0]).sum() < 3),
+        lambda _, y: y.std(1) if torch.ones(y.shape[0]).sum() < 3 else y.var(1),
     ],
 )
 def test_what_depends_on_the_other_images_is_not_taken_in(tail):
@@ -269,6 +283,30 @@ def test_what_depends_on_the_other_images_is_not_taken_in(tail):
     assert blockers(net, x[:1])
     with torch.no_grad():
         assert_same(optimized(net, x[:1])(x), net(x), 1e-5)
+
+
+@torch.no_grad()
+def test_indices_in_a_buffer_follow_that_buffer():
+    net, x = Net(lambda n, y: y[:, n.order].std(2)), torch.randn(1, 3, 4, 4)
+    net.register_buffer("order", torch.randperm(16))
+    fast = optimized(net, x)
+    assert fast.report.export_blockers == ()
+    net.order = net.order.flip(0)
+    fast.load_state_dict(net.state_dict())
+    assert_same(fast(x), net(x), 1e-5)
+
+
+@torch.no_grad()
+def test_a_number_wraps_round_as_it_does_in_torch():
+    net = Net(lambda _, y: y, lambda _, x: (x > -56).float() + (x // 263).float())
+    fast = optimized(net, x := torch.randint(256, (1, 3, 8, 8), dtype=torch.uint8))
+    assert fast.report.export_blockers == ()
+    assert_same(fast(x), net(x), 1e-5)
+
+
+def test_a_matrix_norm_is_not_taken_for_a_vector_norm():
+    (found,) = blockers(Net(lambda _, y: torch.linalg.norm(y, 2, (2, 3))), torch.randn(1, 3, 4, 4))
+    assert "matrix norm" in found
 
 
 def test_every_blocker_is_listed_and_python_has_its_line():

@@ -3,15 +3,13 @@
 With its sizes known, any view or copy can be followed by running it on the numbers of the elements.
 So tensors of any rank, windows folded into the batch and the like need no rules of their own.
 
-The trace is run on one image and on two. What it does to one is written down, and the second run
-shows that images stay apart: each tensor has one axis that doubles, along which they follow each
-other. The result then holds for any batch.
+What the trace does to one image is written down, and `batches` shows that it holds for any batch.
 """
 
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -38,6 +36,7 @@ from convswap.frontend.capture.trace import (
     sources_of,
 )
 from convswap.frontend.fixed import products
+from convswap.frontend.fixed.batches import Runs, doubling_axis, given
 from convswap.frontend.fixed.maps import Constant, Obstacles, Value, Writer
 from convswap.frontend.fixed.rules import RULES
 from convswap.frontend.fusion.canonical.maps import Unsupported
@@ -56,8 +55,6 @@ _MOVES = {
     *("cat", "stack", "pixel_unshuffle", "channel_shuffle", "assign"),
 }
 _NO_CHANGE = {"contiguous", "clone", "detach"}
-# A guard on the batch size must hold for all of these.
-_BATCHES = (*range(1, 65), 1000, 10**6)
 _SECOND_IMAGE = 2**30  # is added to the numbers of its elements
 
 
@@ -89,9 +86,8 @@ class _Walk:
     def __init__(self, graph: fx.Graph, module: nn.Module) -> None:
         self._graph, self._module, self._flow = graph, module, Flow(graph)
         self._writer = Writer()
-        self._runs: tuple[dict[fx.Node, Any], ...] = ({}, {})  # on one image, and on two
+        self._runs = Runs(module)
         self._values: dict[fx.Node, Any] = {}  # of those that are computed from the input's values
-        self._by_batch: dict[fx.Node, list[Any]] = {}  # the numbers that depend on it
         self._constants: dict[fx.Node, Constant] = {}
         self._from_weights: set[fx.Node] = set()
         self._bases: dict[fx.Node, fx.Node] = {}  # for a view, the node that made its memory
@@ -102,13 +98,13 @@ class _Walk:
                 self._before_products.add(node)
 
     def follow(self, inputs: Sequence[Tensor]) -> list[TracedNode]:
-        given, layers, obstacles = iter(inputs), list[str](), dict[tuple[str, str], str]()
+        examples, layers, obstacles = iter(inputs), list[str](), dict[tuple[str, str], str]()
         last_reader = {each: node for node in self._graph.nodes for each in node.all_input_nodes}
         (output,) = self._graph.find_nodes(op="output")
         returned = set(map(self._flow.memory.find, output.all_input_nodes))
         for node in self._graph.nodes:
             try:
-                self._visit(node, next(given) if node.op == "placeholder" else None)
+                self._visit(node, next(examples) if node.op == "placeholder" else None)
             except (Unsupported, Mismatch, RuntimeError, IndexError) as error:
                 name = operation_of(node) or {"placeholder": "input"}.get(node.op, node.op)
                 cause = str(error) if isinstance(error, Unsupported) else "fails on another batch"
@@ -118,7 +114,7 @@ class _Walk:
             layers += filter(None, [node.meta["traced"].scope])
             for done in (each for each in node.all_input_nodes if last_reader[each] is node):
                 if done in self._flow.data and self._flow.memory.find(done) not in returned:
-                    del self._runs[0][done], self._runs[1][done], self._values[done]
+                    del self._runs.one[done], self._runs.two[done], self._values[done]
         if obstacles:
             raise Obstacles(*obstacles.values())
         return self._writer.nodes
@@ -126,7 +122,7 @@ class _Walk:
     def _carry_on(self, node: fx.Node) -> bool:
         with contextlib.suppress(Unsupported, KeyError, TypeError):
             if node in self._flow.data and node.op != "placeholder":
-                one, two = (run[node] for run in self._runs)
+                one, two = self._runs.of(node)
                 self._values[node] = _placed(self._writer.stand_in(one), one, two)
                 return True
         return False
@@ -135,31 +131,33 @@ class _Walk:
         if node.op == "output":
             self._finish(node.args[0])
             return
-        for images, run in enumerate(self._runs, 1):
+        for images, run in enumerate((self._runs.one, self._runs.two), 1):
             if example is not None:
                 run[node] = example.new_zeros((images, *example.shape[1:]))
             else:
-                args, kwargs = _given(node, run.__getitem__)
+                args, kwargs = given(node, run.__getitem__)
                 if writes(node) and node in self._flow.data:  # its target may be a constant
                     args = (args[0].clone(), *args[1:])
                 run[node] = run_node(node, self._module, args, kwargs)
         if node.op == "get_attr" or not self._from_weights.isdisjoint(node.all_input_nodes):
             self._from_weights.update([node] * (not reads_size(node)))
         self._note_view(node)
-        self._check_batches(node)
+        self._runs.check(node, from_data=node in self._flow.data)
         if node not in self._flow.data:
             if node.meta["traced"].target in CHECKS and node in self._from_weights:
                 self._constant(node)  # the weights may change
         elif example is not None:
-            self._values[node] = self._writer.input(node.meta["traced"], self._runs[0][node])
+            self._values[node] = self._writer.input(node.meta["traced"], self._runs.one[node])
         elif node in self._flow.barriers and self._is_seen_through_an_alias(node):
             raise Unsupported("writes into a view")
         else:
-            self._values[node] = _placed(self._compute(node), *(run[node] for run in self._runs))
+            self._values[node] = _placed(self._compute(node), *self._runs.of(node))
 
     def _note_view(self, node: fx.Node) -> None:
         if (source := viewed_source(node)) in self._flow.data and source is not None:
-            own, theirs = ({*map(storage_id, flatten(self._runs[1][n])[0])} for n in (node, source))
+            own, theirs = (
+                {*map(storage_id, flatten(self._runs.two[n])[0])} for n in (node, source)
+            )
             if own and own <= theirs:
                 self._bases[node] = self._bases.get(source, source)
 
@@ -178,7 +176,7 @@ class _Walk:
             source, traced, like = (
                 returned(cast(fx.Node, node.args[0]), True),
                 node.meta["traced"],
-                self._runs[0][node],
+                self._runs.one[node],
             )
             if name_of_node(node) in ("view", "reshape"):  # which may name the batch
                 return self._writer.view(
@@ -222,7 +220,7 @@ class _Walk:
         if name not in RULES:
             raise Unsupported("has no kernel")
         before_product = node in self._before_products
-        self._writer.working_on(node.meta["traced"], name, self._runs[0][node], before_product)
+        self._writer.working_on(node.meta["traced"], name, self._runs.one[node], before_product)
         args, kwargs = self._arguments(node)
         try:
             return RULES[name](self._writer, *args, **kwargs)
@@ -234,29 +232,21 @@ class _Walk:
         moved = _nodes(node.args[:1] or node.kwargs.get("tensors"))
         if name_of_node(node) == "assign":
             moved += _nodes(node.args[2])
-            if (
-                len(
-                    {
-                        each.meta["traced"].tensor and each.meta["traced"].tensor.dtype
-                        for each in moved
-                    }
-                )
-                > 1
-                or len(moved) < 2
-            ):
+            dtypes = [getattr(self._runs.one[each], "dtype", None) for each in moved]
+            if len(dtypes) < 2 or len(set(dtypes)) > 1:
                 raise Unsupported("has a kernel only for a tensor of the same dtype")
         parts = [self._writer.value_of(self._argument(each)) for each in moved]
-        if any(each in self._flow.data for each in node.all_input_nodes if each not in moved):  # noqa: SIM102
-            if not name_of_node(node).endswith("_as"):
-                raise Unsupported("has no kernel for computed indices")
+        if not name_of_node(node).endswith("_as"):  # those read only the other's sizes
+            for each in (each for each in node.all_input_nodes if each not in moved):
+                self._hold_indices(each)
         whole, numbered = self._writer.join(parts)
         results = []
-        for images, run in enumerate(self._runs, 1):
+        for images, run in enumerate((self._runs.one, self._runs.two), 1):
             own = {}
             for each, index in zip(moved, numbered, strict=True):
-                axis = _doubling_axis(*(r[each] for r in self._runs)) if images == 2 else None
+                axis = doubling_axis(*self._runs.of(each)) if images == 2 else None
                 own[each] = index if axis is None else torch.cat([index, _of_second(index)], axis)
-            args, kwargs = _given(node, ChainMap(own, run).__getitem__)
+            args, kwargs = given(node, ChainMap(own, run).__getitem__)
             if name_of_node(node) in ("view", "view_as"):
                 args = (args[0].contiguous(), *args[1:])
             elif writes(node):
@@ -264,7 +254,7 @@ class _Walk:
             results.append(run_node(node, self._module, args, kwargs))
 
         def value(one: Tensor, two: Tensor) -> Value:
-            axis = _doubling_axis(one, two)
+            axis = doubling_axis(one, two)
             if axis is None or not all(
                 map(torch.equal, two.chunk(2, axis), (one, _of_second(one)))
             ):
@@ -273,59 +263,37 @@ class _Walk:
 
         return value(*results) if isinstance(results[0], Tensor) else tuple(map(value, *results))
 
+    def _hold_indices(self, node: fx.Node) -> None:
+        """A move is built for their present values, so a guard notices if a buffer changes them."""
+        if node in self._flow.data:
+            raise Unsupported("has no kernel for computed indices")
+        if isinstance(self._runs.one[node], Tensor):
+            indices = self._argument(node)
+            if node in self._from_weights:
+                values = self._writer.add("call_method", "tolist", indices)
+                self._writer.add("call_function", "convswap.expect", values, indices.value.tolist())
+
     def _arguments(self, node: fx.Node) -> Any:
-        return _given(node, self._argument)
+        return given(node, self._argument)
 
     def _argument(self, node: fx.Node) -> Any:
         if node in self._values:
             return self._values[node]
-        one, two = (run[node] for run in self._runs)
-        if isinstance(one, Tensor):
-            axis = _doubling_axis(one, two)
-            alike = node in self._flow.constants or all(
-                torch.allclose(part, one, equal_nan=True)
-                for part in ([two] if axis is None else two.chunk(2, axis))
-            )
-            if alike:
-                return self._constant(node)
-        elif node not in self._by_batch or len(set(self._by_batch[node])) == 1:
-            return one
-        raise Unsupported("depends on the size of the batch")
+        self._runs.require_even(node)
+        one = self._runs.one[node]
+        return self._constant(node) if isinstance(one, Tensor) else one
 
     def _constant(self, node: fx.Node) -> Any:
         """What follows from weights is computed from them, as they may change."""
-        value = self._runs[0][node]
+        value = self._runs.one[node]
         if node not in self._from_weights:
             return self._writer.literal(value.clone()) if isinstance(value, Tensor) else value
         if node in self._flow.unstable:
             raise Unsupported("reads a constant that is written through a view")
         if node not in self._constants:
-            args, kwargs = _given(node, self._constant)
+            args, kwargs = given(node, self._constant)
             self._constants[node] = self._writer.constant(node.meta["traced"], value, args, kwargs)
         return self._constants[node]
-
-    def _check_batches(self, node: fx.Node) -> None:
-        """Follows plain numbers for many batch sizes, so that every guard on them is tried."""
-        one, two = (run[node] for run in self._runs)
-        if reads_size(node) and one != two:
-            self._by_batch[node] = [one * batch for batch in _BATCHES]
-        elif (
-            one is None or isinstance(one, int | float)
-        ) and self._by_batch.keys() & node.all_input_nodes:
-            self._by_batch[node] = []
-            for place in range(len(_BATCHES)):
-                own = {
-                    n: self._by_batch[n][place] for n in node.all_input_nodes if n in self._by_batch
-                }
-                given = _given(node, ChainMap(own, self._runs[0]).__getitem__)
-                try:
-                    self._by_batch[node].append(run_node(node, self._module, *given))
-                except (AssertionError, ArithmeticError) as error:
-                    raise Mismatch from error
-        else:  # a tensor may depend on the batch only in ways that two batches show
-            for first, *rest in filter(None, map(self._by_batch.get, node.all_input_nodes)):
-                if {*rest} != {first} and rest != [first * batch for batch in _BATCHES[1:]]:
-                    raise Unsupported("depends on the size of the batch")
 
 
 def _placed(result: Any, one: Any, two: Any) -> Any:
@@ -334,7 +302,7 @@ def _placed(result: Any, one: Any, two: Any) -> Any:
         return None
     if not isinstance(one, Tensor):
         return tuple(map(_placed, result, one, two))
-    if (axis := _doubling_axis(one, two)) is None:
+    if (axis := doubling_axis(one, two)) is None:
         raise Unsupported("works across the images of a batch")
     if one.is_floating_point() and one.dtype != torch.float32:
         raise Unsupported(f"gives {one.dtype}")
@@ -343,26 +311,8 @@ def _placed(result: Any, one: Any, two: Any) -> Any:
     return result.known_as(axis, one.dtype)
 
 
-def _doubling_axis(one: Tensor, two: Tensor) -> int | None:
-    """None if no axis changes with the batch."""
-    changed = [
-        axis for axis, (a, b) in enumerate(zip(one.shape, two.shape, strict=False)) if a != b
-    ]
-    if (
-        one.dim() != two.dim()
-        or len(changed) > 1
-        or any(two.shape[a] != 2 * one.shape[a] for a in changed)
-    ):
-        raise Unsupported("works across the images of a batch")
-    return next(iter(changed), None)
-
-
 def _of_second(index: Tensor) -> Tensor:
     return index | _SECOND_IMAGE  # which leaves the negative numbers of constants as they are
-
-
-def _given(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
-    return fx.map_arg((node.args, node.kwargs), value)
 
 
 def _nodes(arguments: Any) -> list[fx.Node]:

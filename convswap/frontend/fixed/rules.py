@@ -45,11 +45,18 @@ def _arithmetic(w: Writer, a: Any, b: Any, *, alpha: float = 1, rounding_mode: A
 
 def _divide_whole(w: Writer, a: Value, b: int) -> Value:
     w.require_exact(a)
-    if a.dtype.is_floating_point or type(b) is not int or b < 1:
+    if a.dtype.is_floating_point or type(b := _in_dtype_of(a, b)) is not int or b < 1:
         raise Unsupported("has a kernel only for indices over a positive whole number")
     quotient = combine(w, "map_floor_divide", a, b)
     rest = w.name in ("remainder", "mod")
     return combine(w, "sub", a, combine(w, "mul", quotient, b)) if rest else quotient
+
+
+def _in_dtype_of(x: Value, number: Any) -> Any:
+    """Beside a tensor of integers, torch wraps a whole number round to that tensor's range."""
+    if type(number) is not int or x.dtype.is_floating_point or x.dtype == torch.bool:
+        return number
+    return int(torch.tensor(number, device="cpu").to(x.dtype))
 
 
 def _compare(w: Writer, a: Any, b: Any) -> Value:
@@ -58,6 +65,7 @@ def _compare(w: Writer, a: Any, b: Any) -> Value:
         name, a, b = _MIRRORED[name], b, a
     for each in (each for each in (a, b) if isinstance(each, Value)):
         w.require_exact(each)
+    b = _in_dtype_of(a, b)
     # In the tensor's own order, in which parity compares what a choice was made from.
     w.relocate(a, range(len(a.shape)), (math.prod(a.shape[:-2]), *(1, *a.shape)[-2:]))
     return combine(w, f"map_{name}", a, b, first_leads=True)
@@ -121,10 +129,13 @@ def _variance(
 
 
 def _norm(
-    w: Writer, x: Value, p: Any = 2, dim: Any = (), keepdim: bool = False, **rest: Any
+    w: Writer, x: Value, p: Any = "fro", dim: Any = (), keepdim: bool = False, **rest: Any
 ) -> Value:
     if (p := rest.pop("ord", p)) not in (1, 2, "fro") or any(rest.values()):
         raise Unsupported("has a kernel only for p of 1 or 2")
+    takes_matrices = "linalg" in w.traced.target and "vector" not in w.name
+    if takes_matrices and p != "fro" and len(x.axes(dim)) > 1:
+        raise Unsupported("has no kernel for a matrix norm")
     total = reduce(w, "sum", unary(w, "abs" if p == 1 else "square", x), dim, keepdim)
     return total if p == 1 else unary(w, "sqrt", total)
 
