@@ -30,6 +30,7 @@ for part; do
         data python bench/attention_int8.py dinov2_small
         data python bench/attention_int8.py detr --side 384 ;;
     serving)
-        python bench/serving.py --saved "$cache/resnet18.a1_in1k-int8-0.convswap" ;;
+        python bench/serving.py --load "$cache/resnet18.a1_in1k-int8-0.convswap"
+        python bench/serving.py --saved "$cache/resnet50.a1_in1k-exact-0.convswap" ;;
     esac
 done

@@ -43,6 +43,15 @@ run = model.Model({threads})
 run(numpy.ones({shape}, "float32"))
 print("ready", flush=True), input()
 """
+WITH_TORCH = """
+import sys, time, torch
+torch.set_grad_enabled(False)
+start = time.perf_counter()
+import convswap
+fast = convswap.load(sys.argv[1])
+fast(torch.zeros(fast.report.input_shapes[0]))
+print(time.perf_counter() - start)
+"""
 WITH_OPENVINO = """
 import sys
 sys.modules["openvino_telemetry"] = None  # as import_peer does
@@ -60,7 +69,11 @@ def main(
     saved: Annotated[
         Path | None, typer.Option(help="Measure only the export of this saved model.")
     ] = None,
+    load: Annotated[Path | None, typer.Option(help="Measure only loading this one.")] = None,
 ) -> None:
+    if load is not None:
+        print(loading(load))
+        return
     if saved is not None:
         print(exported(saved))
         return
@@ -111,6 +124,17 @@ def first_result(file: Path, cache: Path) -> str:
         f"Load to first result, on one thread with an empty cache: {seconds:.1f} s. "
         f"Resident: {after:.0f} MB, of which {before:.0f} MB before loading."
     )
+
+
+def loading(file: Path) -> str:
+    """From after `import torch` to the first answer, each time in a new process."""
+    with tempfile.TemporaryDirectory() as cache:
+        command, settings = [sys.executable, "-c", WITH_TORCH, file], {"CONVSWAP_CACHE_DIR": cache}
+        first, *later = (
+            float(subprocess.check_output(command, env=os.environ | settings))
+            for _ in range(1 + STARTS)
+        )
+    return f"Load and first answer: {first:.2f} s at first, then {statistics.median(later):.2f} s"
 
 
 def compare_plans(files: list[Path]) -> str:
