@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -112,7 +112,11 @@ class SearchPlot(NamedTuple):
 
 
 def search_plot(search: Search) -> SearchPlot | None:
-    points = [p for p in search.points if abs(p.drop) < _PLAUSIBLE and abs(p.speedup) < _PLAUSIBLE]
+    """By the expected drop where there is one, as that is what the search holds to the limit."""
+    judged = [
+        p if p.expected_drop is None else replace(p, drop=p.expected_drop) for p in search.points
+    ]
+    points = [p for p in judged if abs(p.drop) < _PLAUSIBLE and abs(p.speedup) < _PLAUSIBLE]
     if not points:
         return None
     limit = search.max_drop if abs(search.max_drop) < _PLAUSIBLE else 0.0
@@ -133,4 +137,6 @@ def search_plot(search: Search) -> SearchPlot | None:
         if not frontier or mark.point.speedup > frontier[-1].point.speedup:
             frontier.append(mark)
     title = _LOSS_TITLES.get(search.metric, f"{search.metric} lost")
+    if any(point.expected_drop is not None for point in points):
+        title += ", as expected on more images"
     return SearchPlot(loss, speed, title, limit, marks, frontier)

@@ -75,7 +75,7 @@ class Evaluator:
             comparison = self.compare(candidate, part, with_baseline=against)
             if not comparison.images:
                 raise InputError("every evaluation input is a calibration input too: give others")
-            unseen = "the third that the search did not use of " * self.searched
+            unseen = "the last third, which the search did not use, of " * self.searched
             accuracy = comparison.accuracy(unseen + data.description)
             change = comparison.change("evaluation inputs")
         else:
