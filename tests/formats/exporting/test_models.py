@@ -209,7 +209,9 @@ NOT_NATIVE = {
     "its sin before the first convolution": lambda s, x: s.a(x.sin()),
     "its sin after a": lambda s, x: s.a(x).flatten(1).sin_(),
     "its to after a": lambda s, x: s.a(x).to(torch.float16),
-    "its getitem after a mixes": lambda s, x: F.conv2d(s.a(x), x[:1, :, :3, :3]),
+    "its getitem after a depends on the size of the batch": lambda s, x: F.conv2d(
+        s.a(x), x[:1, :, :3, :3]
+    ),
     "no generated kernel can run a convolution: the stride": lambda s, x: F.conv2d(
         x, s.a.weight, stride=2000
     ),
