@@ -65,17 +65,13 @@ class Int8Blocks(NarrowNative):
 
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
         spec, dot, lanes = layer.spec, self.dot, b.lanes
-        bands, vectors = (
-            Bands.of(spec, tiling),
-            tiling_number(tiling, "vectors", _MOST_STRIP_VECTORS),
-        )
+        bands = Bands.of(spec, tiling)
+        vectors = tiling_number(tiling, "vectors", _MOST_STRIP_VECTORS)
         chunks = Chunks(
             spec.out_channels, min(_CHUNK_VECTORS, ceil_div(spec.out_channels, lanes)), lanes
         )
-        source, epilogue = (
-            Source(b, bands, layer, self.flip, QUAD),
-            Epilogue(b, layer, chunks.width),
-        )
+        source = Source(b, bands, layer, self.flip, QUAD)
+        epilogue = Epilogue(b, layer, chunks.width)
         strip, quads = vectors * lanes, ceil_div(spec.in_channels, QUAD)
         pitch, taps = round_up(quads, lanes), source.offsets(spec, 1, QUAD)
         # Every output goes through one part of the panel while that is in the nearest cache.
@@ -151,8 +147,8 @@ class Int8Blocks(NarrowNative):
                     for chunk in b.range(first_chunk, end_chunk):
                         own = waiting + chunk * (chunks.width * strip * (parts > 1))
                         for row in b.range(chunks.width):
-                            number = part * outputs + chunk * chunks.width + row
-                            multiply(number, own + row * strip, parts > 1 and part > 0)
+                            output = part * outputs + chunk * chunks.width + row
+                            multiply(output, own + row * strip, parts > 1 and part > 0)
                         with b.when(parts == 1 or part.equals(parts - 1)):
                             store(own, band.first_pixel + first, pixels, chunk)
 
@@ -181,10 +177,8 @@ def _rows(layer: Operands, width: int, pitch: int, parts: int, narrow: bool) -> 
     used: NDArray = np.any(blocks, 2)
     order = np.argsort(~used, kind="stable")[:, : max(used.sum(1).max(), 1)]
     blocks = np.take_along_axis(blocks, order[..., None], 1)
-    used, loads = (
-        np.take_along_axis(used, order, 1),
-        sum_loads(blocks).reshape(*order.shape, -1) * narrow,
-    )
+    used = np.take_along_axis(used, order, 1)
+    loads = sum_loads(blocks).reshape(*order.shape, -1) * narrow
 
     def laid_out(run: int) -> tuple[NDArray, NDArray]:
         """Each step's place in its row, and each row's length."""
@@ -204,8 +198,6 @@ def _rows(layer: Operands, width: int, pitch: int, parts: int, narrow: bool) -> 
     starts = np.append(0, layouts[run][1].cumsum())
     slots = (starts[:-1, None] + layouts[run][0])[used]
     words, picks = np.zeros((2, starts[-1] + 1), np.int32)
-    words[slots], picks[slots] = (
-        blocks[used].view(np.int32)[:, 0],
-        (first_columns + order % columns)[used],
-    )
+    words[slots] = blocks[used].view(np.int32)[:, 0]
+    picks[slots] = (first_columns + order % columns)[used]
     return _Rows(run, starts, picks, words)

@@ -195,9 +195,8 @@ def _made_safe(steps: PickingSteps, runs: NDArray[np.int64]) -> NDArray[np.int64
 
 def _even_pairings(weights: NDArray[np.int8]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """For `[row][step][4]`, greedily: the order of each step's weights, and whether a row fits."""
-    options = sum_loads(weights[:, :, _PAIRINGS]).astype(
-        np.int32
-    )  # [row][step][pairing][sign][sum]
+    # [row][step][pairing][sign][sum]
+    options = sum_loads(weights[:, :, _PAIRINGS]).astype(np.int32)
     rows, chosen = np.arange(len(weights)), np.empty(weights.shape[:2], np.int64)
     so_far = np.zeros((len(weights), 2, 2), np.int32)
     for step in range(weights.shape[1]):
