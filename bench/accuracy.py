@@ -24,7 +24,7 @@ from convswap.compress.data.preprocessing import find_preprocessing
 from convswap.frontend.capture.inputs import example_for
 from convswap.models import load_model
 from convswap.models.checkpoints import read_checkpoint, write_checkpoint
-from convswap.search.comparison import Comparison
+from convswap.search.evaluator import Comparison
 from convswap.support.progress import silent
 from convswap.support.text import printable
 

@@ -20,7 +20,7 @@ from convswap.backends.cpu.backend import as_in_arena, cpu_backend
 from convswap.backends.cpu.codegen.kernel import CHUNK_WORD, TABLE_WORDS, PackedKernel
 from convswap.backends.cpu.codegen.memory import aligned_copies, allocate
 from convswap.backends.cpu.codegen.target import host_target
-from convswap.frontend.module.wrapper import runners_of
+from convswap.frontend.module.wrapper import region_nodes
 from convswap.ir.dataflow import Dataflow
 
 KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("path")
     parser.add_argument("threads", type=int, nargs="+")
     options = parser.parse_args()
-    runner = next(iter(runners_of(convswap.load(options.path)).values()))
+    runner = next(iter(region_nodes(convswap.load(options.path)).values())).runner
     region, plan = runner.region, runner.plans[0]
     flow = Dataflow.of(region, region.shapes(plan.input_shapes), plan.quantized)
     for threads in options.threads:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.benchmarks.models import enliven
+from convswap.benchmarks.comparison import enliven
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0"}
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from convswap.backends.cpu.backend import cpu_backend
-from convswap.benchmarks.models import zero_smallest
+from convswap.benchmarks.comparison import zero_smallest
 from convswap.cli.bench.output import Row, print_table, shown
 from convswap.ir.spec import ConvSpec
 from convswap.support.timer import time_interleaved

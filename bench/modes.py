@@ -16,14 +16,13 @@ import typer
 from torch import Tensor, nn
 
 import convswap
-from convswap.benchmarks.comparison import AccuracyCheck
+from convswap.benchmarks.comparison import AccuracyCheck, measure_model, peers_named
 from convswap.benchmarks.engines.in_torch import Convswap
-from convswap.benchmarks.models import measure_model, peers_named
 from convswap.benchmarks.plot import draw_tradeoff, new_figure
 from convswap.cli import options
 from convswap.cli.bench import options as bench
 from convswap.cli.bench.output import Results, Row, print_notes, print_table, reasons, shown
-from convswap.cli.machine import example_input
+from convswap.cli.workload import example_input
 from convswap.compress.job import CompressionJob
 from convswap.models import load_model
 from convswap.recipe import Recipe

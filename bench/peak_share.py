@@ -18,14 +18,13 @@ import typer
 from torch import nn
 
 import convswap
-from convswap.backends.cpu.backend import as_in_arena, cpu_backend
-from convswap.backends.cpu.kernels.peak import peak_probe
+from convswap.backends.cpu.backend import as_in_arena, cpu_backend, peak_probe
 from convswap.backends.implementation import density_of
 from convswap.benchmarks.cells import Row
-from convswap.benchmarks.models import enliven, prune_uniformly
+from convswap.benchmarks.comparison import enliven, prune_uniformly
 from convswap.cli import options
 from convswap.cli.bench.output import print_notes, print_table, shown
-from convswap.cli.machine import example_input, use_machine
+from convswap.cli.workload import example_input, use_machine
 from convswap.frontend.module.forward import RegionRun
 from convswap.frontend.module.wrapper import noting_runs
 from convswap.models import load_model

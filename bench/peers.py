@@ -15,7 +15,7 @@ from typing import Annotated
 
 import typer
 
-from convswap.cli import options, pruning_options
+from convswap.cli import options
 from convswap.cli.bench import options as bench
 from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.models import model_notes
@@ -71,16 +71,15 @@ def main(
     random_weights: options.RandomWeights = False,
     input_size: options.OneInputSize = None,
     prune: options.Prune = None,
-    max_drop: pruning_options.MaxDrop = None,
-    calibration: pruning_options.Calibration = None,
-    eval_folder: pruning_options.Eval = None,
+    max_drop: options.MaxDrop = None,
+    calibration: options.Calibration = None,
+    eval_folder: options.Eval = None,
     uniform: Annotated[
         float | None,
-        typer.Option(
-            metavar="FRACTION",
-            help="Zero this share of every conv but the stem, by magnitude. For speed only.",
+        options.lossy_option(
+            "--uniform FRACTION",
+            "Zero this share of every conv but the stem, by magnitude. For speed only.",
             callback=bench.check_share,
-            rich_help_panel=options.PRUNING_PANEL,
         ),
     ] = None,
     force: options.Force = None,

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import convswap
-from convswap.benchmarks.models import enliven
+from convswap.benchmarks.comparison import enliven
 from convswap.frontend.module.wrapper import implementations
 from convswap.models import load_model
 from convswap.runtime.building import GENERAL

@@ -19,9 +19,8 @@ from torch import Tensor, nn
 
 import convswap
 from convswap.api import follow
-from convswap.benchmarks.comparison import time_settled
+from convswap.benchmarks.comparison import prune_uniformly, time_settled
 from convswap.benchmarks.engines.exported import OnnxExport, OnnxRuntime, OpenVino
-from convswap.benchmarks.models import prune_uniformly
 from convswap.models import load_model
 from convswap.recipe import Recipe
 from convswap.runtime.runner import clamping

@@ -11,7 +11,7 @@ from torch import nn
 
 import convswap
 from convswap.frontend.module.wrapper import implementations, plain_copy
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 
 torch.manual_seed(0)
 torch.set_grad_enabled(False)

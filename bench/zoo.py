@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import convswap
-from convswap.benchmarks.models import enliven
+from convswap.benchmarks.comparison import enliven
 from convswap.compiler.inventory import RegionInventory, conv_calls
 from convswap.compiler.parity import check_parity
 from convswap.compiler.reporting import profile

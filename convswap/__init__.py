@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from convswap.support import __version__ as __version__
 from convswap.support.errors import ConvswapError
-from convswap.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from convswap import functional

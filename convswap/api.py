@@ -22,7 +22,7 @@ from convswap.models.matching import load_weights
 from convswap.recipe import Recipe
 from convswap.report.public import Report
 from convswap.report.steps import FFT
-from convswap.search.checks import check_precision, worth_trying
+from convswap.search import check_precision, worth_trying
 from convswap.search.costs import measure_gains
 from convswap.search.precision import optimize_narrow
 from convswap.search.pruning import optimize_pruned, prune_with_summary

@@ -19,7 +19,7 @@ from convswap.frontend.capture.state import Randomness, named_tensors
 from convswap.frontend.module.gradients import detached, differentiable_outputs, with_gradients
 from convswap.frontend.module.wrapper import model_of
 from convswap.recipe import Recipe
-from convswap.support.checksum import Fingerprint
+from convswap.support.comparing import Fingerprint
 from convswap.support.errors import InputError, unknown
 from convswap.support.torch_internals import (
     any_autocast_enabled,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from convswap.support.errors import InputError, unknown
 from convswap.support.progress import Progress, silent
-from convswap.support.text import option
+from convswap.support.text import IN_COMMAND, dtype_name, option
 from convswap.tuning.rules import RuleSet, implementation_names, load_rules
 from convswap.tuning.rules.reading import check_options
 
@@ -23,6 +23,22 @@ if TYPE_CHECKING:  # the command line checks its options before it imports torch
 
 PRECISION_CHOICES = ("int8", "bfloat16", "float16", "auto")
 LAYER_KINDS = ("conv2d", "conv1d", "linear")
+
+
+_PRUNING, _EVALUATION = ("prune", "pattern", "max_drop"), ("eval_data", "evaluate")
+_NEEDS_ONE_OF = {
+    "calibration": (*_PRUNING, "precision"),
+    "keep": (*_PRUNING, "precision"),
+    "prune_layers": _PRUNING,
+    "max_drop": _EVALUATION,
+    "baseline": _EVALUATION,
+    "classes": ("eval_data",),
+}
+# `max_drop` chooses how much to prune, and narrow layers have no FFT.
+_EXCLUSIVE = [
+    *(("max_drop", other) for other in ("prune", "pattern")),
+    *(("precision", other) for other in ("compress_rate", "preserve_energy")),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,66 +76,56 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.force is not None and self.force not in implementation_names():
             raise InputError(unknown("implementation", str(self.force), implementation_names()))
-        check_options("fft", self.options.get("fft", {}))
+        if dtype_name(self.precision) == "float32":
+            raise InputError("precision is for lossy modes: leave it out to stay in float32")
+        if self.precision not in (None, *PRECISION_CHOICES):
+            kind = option("precision").rstrip("=")
+            raise InputError(unknown(kind, str(self.precision), PRECISION_CHOICES))
+        check_options("fft", self.options.get("fft", {}), option)
         # Each may be read only once, and `replace` must not read it again.
         object.__setattr__(self, "rules", self.rule_set)
         object.__setattr__(self, "keep", self.keep_globs)
         object.__setattr__(self, "prune_layers", self.layer_kinds)
-        self._check_precision()
-        self._check_pruning()
-        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
-            raise InputError(f"the seed must be a whole number from 0 up, got {self.seed!r}")
-        if self.classes is not None and self.eval_data is None:
-            raise InputError("classes name the folders of eval_data, which is missing")
-        if self.baseline is not None and not self.evaluates:
-            raise InputError(
-                f"{option('baseline')} compares accuracy, so it needs {option('eval_data')}"
-            )
-        for name, function in (("evaluate", self.evaluate), ("progress", self.progress)):
-            if function is not None and not callable(function):
-                raise InputError(f"{name} must be a function, got {function!r}")
+        self._check_values()
+        self._check_combination()
 
-    def _check_precision(self) -> None:
-        if self.precision is None:
-            if not self.prunes and (self.calibration is not None or self.keep):
-                raise InputError(
-                    "calibration and keep apply to pruning and precision: "
-                    "give prune, pattern, max_drop or precision"
-                )
-        elif str(self.precision).removeprefix("torch.") == "float32":
-            raise InputError("precision is for lossy modes: leave it out to stay in float32")
-        elif self.precision not in PRECISION_CHOICES:
-            raise InputError(unknown("precision", str(self.precision), PRECISION_CHOICES))
-        elif (self.compress_rate, self.preserve_energy) != (None, None):
-            raise InputError(
-                f"{self.precision} has no FFT: give it or the lossy FFT options, not both"
-            )
-
-    def _check_pruning(self) -> None:
-        if self.prune_layers and not self.prunes:
-            raise InputError("prune_layers applies to pruning: give prune, pattern or max_drop")
+    def _check_values(self) -> None:
         if (amount := self.prune) is not None and not (_is_number(amount) and 0 <= amount < 1):
             percent = _is_number(amount) and 2 <= amount < 100
             raise InputError(
                 f"the amount to prune must be at least 0 and below 1, got {amount!r}"
-                + (f"; for {amount:g}% give {amount / 100:g}" if percent else "")
+                + (f"; for {amount:g}%, write {amount / 100:g}" if percent else "")
             )
-        if self.max_drop is None:
-            return
-        if not _is_number(self.max_drop) or self.max_drop < 0:
-            raise InputError(f"max_drop must be a number from 0 up, got {self.max_drop!r}")
-        if amount is not None or self.pattern is not None:
-            raise InputError("max_drop chooses how much to prune, so give no amount or pattern")
-        if not self.evaluates:
-            raise InputError("max_drop needs evaluation data (eval_data) or an evaluate function")
+        if (drop := self.max_drop) is not None and not (_is_number(drop) and drop >= 0):
+            raise InputError(f"{option('max_drop')} must be a number from 0 up, got {drop!r}")
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
+            raise InputError(f"the seed must be a whole number from 0 up, got {self.seed!r}")
+        for name, function in (("evaluate", self.evaluate), ("progress", self.progress)):
+            if function is not None and not callable(function):
+                raise InputError(f"{name} must be a function, got {function!r}")
+
+    def _check_combination(self) -> None:
+        for keyword, partners in _NEEDS_ONE_OF.items():
+            if self._gives(keyword) and not any(map(self._gives, partners)):
+                typed = [each for each in partners if each != "evaluate" or not IN_COMMAND.get()]
+                *others, last = map(option, typed)
+                either = f"{', '.join(others)} or {last}" if others else last
+                raise InputError(f"{option(keyword)} needs {either}")
+        for keyword, other in _EXCLUSIVE:
+            if self._gives(keyword) and self._gives(other):
+                raise InputError(f"with {option(keyword)}, leave out {option(other)}")
+
+    def _gives(self, keyword: str) -> bool:
+        value = getattr(self, keyword)
+        return bool(value) if keyword in ("keep", "prune_layers") else value is not None
 
     @property
     def prunes(self) -> bool:
-        return not (self.prune is None and self.pattern is None and self.max_drop is None)
+        return any(map(self._gives, _PRUNING))
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_data is not None or self.evaluate is not None
+        return any(map(self._gives, _EVALUATION))
 
     @cached_property
     def rule_set(self) -> RuleSet:

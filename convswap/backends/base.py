@@ -25,7 +25,7 @@ from convswap.backends.implementation import (
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.plan import PLAIN_TORCH, Choice, Schedule, Tiling
 from convswap.ir.spec import ConvSpec, NarrowCall
-from convswap.support.discovery import listed
+from convswap.support import listed
 from convswap.support.errors import InputError
 from convswap.support.timer import host_seconds
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from convswap.backends.implementation import Routine, TypedRoutine
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.plan import Schedule
-from convswap.ir.precision import NarrowLayer
-from convswap.ir.quantization import CLIPPING_LIMIT
+from convswap.ir.precision import CLIPPING_LIMIT, NarrowLayer
 from convswap.ir.types import ValueType
 
 

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.backends.cuda.device import uses_tf32
+from convswap.backends.cuda import uses_tf32
 from convswap.benchmarks import DEFAULT_LIMIT
+from convswap.support.comparing import TF32_EPSILON
 from convswap.support.errors import ConvswapError, InputError, ParityError
 from convswap.support.progress import Progress
 from convswap.support.timer import Spread
-from convswap.support.tolerance import TF32_EPSILON
 
 Row = dict[str, Any]
 
@@ -75,10 +75,6 @@ def timing_fields(seconds: Spread, baseline: Spread | None, batch: int) -> Row:
     fields = quartiles("seconds", seconds)
     fields |= {"rounds": len(seconds.samples), "samples_per_second": batch / seconds.median}
     return fields | (quartiles("speedup", seconds.speedup_over(baseline)) if baseline else {})
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def labelled(name: str, options: Mapping[str, object]) -> str:

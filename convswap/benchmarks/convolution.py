@@ -22,7 +22,6 @@ from convswap.benchmarks.cells import (
     Row,
     affordable_images,
     allowed_error,
-    dtype_name,
     labelled,
     peak_bytes,
     percent_of,
@@ -31,13 +30,14 @@ from convswap.benchmarks.cells import (
     require_memory,
     timing_fields,
 )
-from convswap.benchmarks.models import zero_smallest
+from convswap.benchmarks.comparison import zero_smallest
 from convswap.ir.plan import Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
+from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, ParityError
 from convswap.support.progress import Progress
+from convswap.support.text import dtype_name
 from convswap.support.timer import Spread, time_interleaved
-from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 from convswap.tuning.trials import OUT_OF_TIME, best_per_implementation, run_trials
 
 BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torch.channels_last}

@@ -22,9 +22,9 @@ from convswap.benchmarks.cells import (
 from convswap.benchmarks.convolution import LIVE_COPIES, tune
 from convswap.ir.ellr import ELLR
 from convswap.ir.spec import ConvSpec, Shape
+from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from convswap.support.progress import Progress
 from convswap.support.timer import time_interleaved
-from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 
 _FILTERS = 64
 _DIFFERENTIABLE = {"fft": functional.fft_conv2d, "shift": functional.shift_conv2d}

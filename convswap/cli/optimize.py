@@ -5,40 +5,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from convswap.cli import options, pruning_options
-from convswap.cli.machine import use_machine
+import typer
+
+from convswap.cli import options
 from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
-from convswap.recipe import Recipe
 from convswap.support.errors import InputError
 from convswap.support.files import write_text
 from convswap.support.progress import announcer, progress_bars
 from convswap.support.text import Fact, json_text
 
 Output = Annotated[
-    Path | None,
-    options.output_option("-o", "--output", help="Save the result, for convswap.load."),
+    Path | None, options.output_option("-o --output PATH", "Save the result, for convswap.load.")
 ]
 
 
 def optimize(
+    context: typer.Context,
     model: options.Model,
     weights: options.Weights = None,
     random_weights: options.RandomWeights = False,
     input_size: options.InputSize = None,
     batch_size: options.BatchSize = 1,
-    precision: pruning_options.Precision = None,
+    precision: options.Precision = None,
     prune: options.Prune = None,
-    pattern: pruning_options.Pattern = None,
-    max_drop: pruning_options.MaxDrop = None,
-    keep: pruning_options.Keep = None,
-    prune_layers: pruning_options.PruneLayers = None,
-    calibration: pruning_options.Calibration = None,
-    eval_folder: pruning_options.Eval = None,
-    baseline: pruning_options.Baseline = None,
-    classes: pruning_options.Classes = None,
-    mean: pruning_options.Mean = None,
-    std: pruning_options.Std = None,
-    seed: pruning_options.Seed = 0,
+    pattern: options.Pattern = None,
+    max_drop: options.MaxDrop = None,
+    keep: options.Keep = None,
+    prune_layers: options.PruneLayers = None,
+    calibration: options.Calibration = None,
+    eval_data: options.Eval = None,
+    baseline: options.Baseline = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    seed: options.Seed = 0,
     force: options.Force = None,
     rules: options.Rules = None,
     compress_rate: options.CompressRate = None,
@@ -54,52 +54,25 @@ def optimize(
     csv: options.CsvPath = None,
 ) -> None:
     """Give each convolution its fastest correct implementation, and report the speedup."""
-    pruning = pruning_options.PruningFlags(
-        prune,
-        pattern,
-        max_drop,
-        keep,
-        prune_layers,
-        calibration,
-        eval_folder,
-        classes,
-        mean,
-        std,
-        seed,
-        precision,
-    ).arguments()
+    recipe = options.recipe_of(context)
     if precision == "int8" and (device, dtype) != ("cpu", "float32"):
         raise InputError("--precision int8 needs --device cpu and --dtype float32")
     if precision and dtype != "float32":
         raise InputError(f"--precision {precision} needs --dtype float32")
-    inputs = {"--weights": weights, "--rules": rules, "--classes": classes}
-    check_distinct(
-        {"--baseline": baseline, "--output": output, "--json": json, "--html": html, "--csv": csv}
-    )
-    check_distinct({**inputs, "--output": output, "--json": json, "--html": html, "--csv": csv})
-    use_machine(device, threads)
+    outputs = {"--output": output, "--json": json, "--html": html, "--csv": csv}
+    check_distinct({"--baseline": baseline, **outputs})
+    check_distinct({"--weights": weights, "--rules": rules, "--classes": classes, **outputs})
 
     from convswap.api import follow
-    from convswap.cli.workload import prepare
+    from convswap.cli.workload import prepare, use_machine
     from convswap.formats.saving.writing import write
     from convswap.report.terminal import print_report
 
+    use_machine(device, threads)
     workload = prepare(model, weights, random_weights, input_size, batch_size, device, dtype)
     with progress_bars() as progress:
-        recipe = Recipe(
-            force=force,
-            rules=rules,
-            compress_rate=compress_rate,
-            preserve_energy=preserve_energy,
-            next_power2=next_power2 or None,
-            progress=progress,
-            precision=precision,
-            prune=prune,
-            baseline=baseline,
-            announce=announcer(),
-            untrained=workload.loaded.random_weights,
-            **pruning,
-        )
+        untrained = workload.loaded.random_weights
+        recipe = replace(recipe, progress=progress, announce=announcer(), untrained=untrained)
         fast = follow(recipe, workload.loaded.module, workload.example, workload.further_shapes)
     fast.report = replace(
         fast.report,
@@ -119,65 +92,53 @@ def optimize(
 Checkpoint = Annotated[
     Path,
     options.output_option(
-        "-o", "--output", help="The checkpoint: safetensors if the name ends so, else torch's."
+        "-o --output PATH", "The checkpoint: safetensors if the name ends so, else torch's."
     ),
 ]
 
 
 def prune(
+    context: typer.Context,
     model: options.Model,
     output: Checkpoint,
     weights: options.Weights = None,
     random_weights: options.RandomWeights = False,
     input_size: options.OneInputSize = None,
-    amount: options.Prune = None,
-    pattern: pruning_options.Pattern = None,
-    max_drop: pruning_options.MaxDrop = None,
-    keep: pruning_options.Keep = None,
-    prune_layers: pruning_options.PruneLayers = None,
-    calibration: pruning_options.Calibration = None,
-    eval_folder: pruning_options.Eval = None,
-    classes: pruning_options.Classes = None,
-    mean: pruning_options.Mean = None,
-    std: pruning_options.Std = None,
-    seed: pruning_options.Seed = 0,
+    prune: options.Prune = None,
+    pattern: options.Pattern = None,
+    max_drop: options.MaxDrop = None,
+    keep: options.Keep = None,
+    prune_layers: options.PruneLayers = None,
+    calibration: options.Calibration = None,
+    eval_data: options.Eval = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    seed: options.Seed = 0,
     device: options.Device = "cpu",
     threads: options.Threads = None,
     json: options.JsonPath = None,
 ) -> None:
     """Prune a model and write an ordinary checkpoint, which loads without convswap."""
-    request = pruning_options.PruningFlags(
-        amount,
-        pattern,
-        max_drop,
-        keep,
-        prune_layers,
-        calibration,
-        eval_folder,
-        classes,
-        mean,
-        std,
-        seed,
-    )
-    if not request.prunes:
+    if (prune, pattern, max_drop) == (None, None, None):
         raise InputError("say how much to prune: --prune 0.5, --pattern 2:4 or --max-drop 1")
-    arguments = request.arguments()
+    recipe = options.recipe_of(context)
     check_distinct({"--weights": weights, "--classes": classes, "--output": output, "--json": json})
-    use_machine(device, threads)
 
     from convswap.api import follow
-    from convswap.cli.workload import prepare
+    from convswap.cli.workload import prepare, use_machine
     from convswap.frontend.module.wrapper import model_of
     from convswap.models.checkpoints import write_checkpoint
     from convswap.report.data import REPORT_VERSION
     from convswap.report.terminal import print_pruning
     from convswap.search.pruning import prune_with_summary
 
+    use_machine(device, threads)
     workload = prepare(
         model, weights, random_weights, [input_size] if input_size else [], 1, device
     )
     with progress_bars() as progress:
-        recipe = Recipe(prune=amount, progress=progress, **arguments)
+        recipe = replace(recipe, progress=progress)
         if max_drop is None:
             pruned, summary = prune_with_summary(workload.loaded.module, recipe, workload.example)
         else:  # the search ranks its candidates by their speed once optimised

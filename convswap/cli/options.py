@@ -1,24 +1,24 @@
-"""Options that several commands share. Each is checked as it is parsed, before any slow import."""
+"""Options that several commands share. Each is checked before any slow import.
 
+What a `Recipe` checks is left to it: in a command its messages name the options by their flags.
+"""
+
+import math
 import re
-from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from convswap.recipe import Recipe
 from convswap.support.errors import InputError, unknown
 from convswap.support.files import check_writable
-from convswap.tuning.rules import implementation_names, load_rules
-from convswap.tuning.rules.reading import check_options
+from convswap.tuning.rules import implementation_names
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
-
-MODEL_PANEL = "Model and input"
-MACHINE_PANEL = "Machine"
-CHOICE_PANEL = "Choice of implementations"
-PRUNING_PANEL = "Pruning and int8 (lossy)"
-OUTPUT_PANEL = "Output"
+_CALIBRATION_WORDS = ("builtin", "none")
 
 
 class ImageSize(NamedTuple):
@@ -38,31 +38,46 @@ def parse_input_size(text: str) -> ImageSize:
     return ImageSize(numbers[0] if len(numbers) == 3 else None, numbers[-2:][0], numbers[-1])
 
 
-def _input_sizes(texts: list[str] | None) -> list[str]:
-    for text in texts or ():
+def recipe_of(context: typer.Context) -> Recipe:
+    """From those of the command's parameters that are named as a recipe's fields."""
+    names = {field.name for field in fields(Recipe)}
+    given = {name: value for name, value in context.params.items() if name in names}
+    given["next_power2"] = given.get("next_power2") or None
+    if given["calibration"] not in (None, *_CALIBRATION_WORDS):
+        given["calibration"] = _folder("--calibration", given["calibration"])
+    if given["eval_data"] is not None:
+        given["eval_data"] = _folder("--eval", given["eval_data"])
+    given |= {name: _per_channel(f"--{name}", given[name]) for name in ("mean", "std")}
+    recipe = Recipe(**given)
+    if (recipe.mean or recipe.std) and not (recipe.prunes or recipe.precision or recipe.evaluates):
+        raise InputError("--mean and --std have no effect without --prune, --precision or --eval")
+    return recipe
+
+
+def _folder(flag: str, typed: str | Path) -> Path:
+    path = Path(typed).expanduser()
+    if not typed or not path.is_dir():
+        problem = "is a file, not a folder" if path.is_file() else "does not exist"
+        raise InputError(f"{flag}: {str(typed)!r} {problem}")
+    return path.absolute() if str(path) in _CALIBRATION_WORDS else path
+
+
+def _per_channel(flag: str, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(map(float, re.split(r"\s*,\s*|\s+", text.strip("[]() "))))
+    except ValueError:
+        values = ()
+    if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
+        raise InputError(f"{flag} takes one number, or three with commas between, got {text!r}")
+    return values
+
+
+def _input_sizes(given: Any) -> Any:
+    for text in [given] if isinstance(given, str) else given or ():
         parse_input_size(text)
-    return texts or []
-
-
-def _input_size(text: str | None) -> str | None:
-    if text is not None:
-        parse_input_size(text)
-    return text
-
-
-def _fraction(amount: float | None) -> float | None:
-    if amount is None or 0 <= amount < 1:
-        return amount
-    hint = f" For {amount:g}%, write {amount / 100:g}." if 2 <= amount < 100 else ""
-    raise InputError(
-        f"--prune is the fraction of conv weights to zero, from 0 to below 1, got {amount:g}.{hint}"
-    )
-
-
-def _implementation(name: str | None) -> str | None:
-    if name is not None and name not in implementation_names():
-        raise InputError(f"--force: {unknown('implementation', name, implementation_names())}")
-    return name
+    return given
 
 
 def _dtype(name: str) -> str:
@@ -77,43 +92,33 @@ def _device(name: str) -> str:
     return name
 
 
-def _rule_file(path: Path | None) -> Path | None:
-    if path is not None:
-        load_rules(path)
-    return path
-
-
-def _fft_option(name: str) -> Callable[[float | None], float | None]:
-    def check(percent: float | None) -> float | None:
-        try:
-            check_options("fft", {} if percent is None else {name: percent})
-        except InputError as error:
-            raise InputError(str(error).replace(name, "--" + name.replace("_", "-"))) from None
-        return percent
-
-    return check
-
-
-def existing_file(param: typer.CallbackParam, path: Path | None) -> Path | None:
+def _existing_file(param: typer.CallbackParam, path: Path | None) -> Path | None:
     if path is not None and not path.expanduser().is_file():
         problem = "is a folder, not a file" if path.expanduser().is_dir() else "does not exist"
         raise InputError(f"{param.opts[-1]}: {path} {problem}")
     return path and path.expanduser()
 
 
-def writable(path: Path | None) -> Path | None:
+def _writable(path: Path | None) -> Path | None:
     if path is not None:
-        path = path.expanduser()
-        check_writable(path)
+        check_writable(path := path.expanduser())
     return path
 
 
-def output_option(*flags: str, help: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        *flags, help=help, metavar="PATH", callback=writable, rich_help_panel=OUTPUT_PANEL
-    )
-    return option
+def in_panel(panel: str | None, usage: str, help: str, **settings: Any) -> Any:
+    """An option. `usage` has its flags and its value's name, as in "-o --output PATH"."""
+    flags = [word for word in usage.split() if word.startswith("-")]
+    metavar = next((word for word in usage.split() if word not in flags), None)
+    return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel=panel, **settings)
 
+
+model_option = partial(in_panel, "Model and input")
+machine_option = partial(in_panel, "Machine")
+choice_option = partial(in_panel, "Choice of implementations")
+lossy_option = partial(in_panel, "Pruning and int8 (lossy)")
+output_option = partial(in_panel, "Output", callback=_writable)
+_size = partial(model_option, "--input-size SIZE", callback=_input_sizes)
+_lossy_file = partial(lossy_option, callback=_existing_file)
 
 Model = Annotated[
     str,
@@ -125,142 +130,113 @@ Model = Annotated[
 ]
 Weights = Annotated[
     Path | None,
-    typer.Option(
-        "--weights",
-        metavar="PATH",
-        help="A safetensors or torch checkpoint to load.",
-        callback=existing_file,
-        rich_help_panel=MODEL_PANEL,
-    ),
+    model_option("--weights PATH", "A safetensors or torch checkpoint.", callback=_existing_file),
 ]
 RandomWeights = Annotated[
-    bool,
-    typer.Option(
-        "--random-weights",
-        help="Download no weights. For trying speed only.",
-        rich_help_panel=MODEL_PANEL,
-    ),
+    bool, model_option("--random-weights", "Download no weights. For trying speed only.")
 ]
-BatchSize = Annotated[
-    int,
-    typer.Option(
-        "--batch-size", min=1, metavar="N", help="Images per call.", rich_help_panel=MODEL_PANEL
-    ),
-]
+BatchSize = Annotated[int, model_option("--batch-size N", "Images per call.", min=1)]
 InputSize = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input-size",
-        metavar="SIZE",
-        help="224, HxW or CxHxW; by default the model's own. Repeat it for several sizes.",
-        callback=_input_sizes,
-        rich_help_panel=MODEL_PANEL,
-    ),
+    _size("224, HxW or CxHxW; by default the model's own. Repeat it for several sizes."),
 ]
-OneInputSize = Annotated[
-    str | None,
-    typer.Option(
-        "--input-size",
-        metavar="SIZE",
-        help="224, HxW or CxHxW; by default the model's own.",
-        callback=_input_size,
-        rich_help_panel=MODEL_PANEL,
-    ),
-]
+OneInputSize = Annotated[str | None, _size("224, HxW or CxHxW; by default the model's own.")]
+
 Threads = Annotated[
     int | None,
-    typer.Option(
-        "--threads",
-        min=1,
-        max=1024,
-        metavar="N",
-        help="CPU threads; by default PyTorch's choice.",
-        rich_help_panel=MACHINE_PANEL,
-    ),
+    machine_option("--threads N", "CPU threads; by default PyTorch's choice.", min=1, max=1024),
 ]
-Device = Annotated[
-    str,
-    typer.Option(
-        "--device",
-        metavar="NAME",
-        help="cpu, cuda or cuda:N.",
-        callback=_device,
-        rich_help_panel=MACHINE_PANEL,
-    ),
-]
-Dtype = Annotated[
-    str,
-    typer.Option(
-        "--dtype",
-        metavar="NAME",
-        help=f"{', '.join(DTYPES)}.",
-        callback=_dtype,
-        rich_help_panel=MACHINE_PANEL,
-    ),
-]
+Device = Annotated[str, machine_option("--device NAME", "cpu, cuda or cuda:N.", callback=_device)]
+Dtype = Annotated[str, machine_option("--dtype NAME", f"{', '.join(DTYPES)}.", callback=_dtype)]
+
 Force = Annotated[
     str | None,
-    typer.Option(
-        "--force",
-        metavar="NAME",
-        help="Use this implementation wherever it is valid, whatever the timing: "
+    choice_option(
+        "--force NAME",
+        "Use this implementation wherever it is valid, whatever the timing: "
         f"{', '.join(implementation_names())}.",
-        callback=_implementation,
-        rich_help_panel=CHOICE_PANEL,
     ),
 ]
 Rules = Annotated[
     Path | None,
-    typer.Option(
-        "--rules",
-        metavar="PATH",
-        help="A TOML file that pins or excludes layers, or changes thresholds.",
-        callback=_rule_file,
-        rich_help_panel=CHOICE_PANEL,
-    ),
+    choice_option("--rules PATH", "A TOML file that pins or excludes layers, or sets thresholds."),
 ]
 CompressRate = Annotated[
     float | None,
-    typer.Option(
-        "--compress-rate",
-        metavar="PERCENT",
-        help="Lossy: FFT layers discard this much of the spectrum, high frequencies first.",
-        callback=_fft_option("compress_rate"),
-        rich_help_panel=CHOICE_PANEL,
+    choice_option(
+        "--compress-rate PERCENT",
+        "Lossy: FFT layers discard this much of the spectrum, high frequencies first.",
     ),
 ]
 PreserveEnergy = Annotated[
     float | None,
-    typer.Option(
-        "--preserve-energy",
-        metavar="PERCENT",
-        help="Lossy: FFT layers keep this much of each input's spectral energy.",
-        callback=_fft_option("preserve_energy"),
-        rich_help_panel=CHOICE_PANEL,
+    choice_option(
+        "--preserve-energy PERCENT",
+        "Lossy: FFT layers keep this much of each input's spectral energy.",
     ),
 ]
 NextPower2 = Annotated[
-    bool,
-    typer.Option(
-        "--next-power2",
-        help="FFT layers round transform sizes up to a power of two.",
-        rich_help_panel=CHOICE_PANEL,
-    ),
+    bool, choice_option("--next-power2", "FFT layers round transform sizes up to a power of two.")
 ]
+
 Prune = Annotated[
     float | None,
-    typer.Option(
-        "--prune",
-        metavar="FRACTION",
-        help="Zero this fraction of all conv weights, such as 0.5.",
-        callback=_fraction,
-        rich_help_panel=PRUNING_PANEL,
+    lossy_option("--prune FRACTION", "Zero this fraction of all conv weights, such as 0.5."),
+]
+Precision = Annotated[
+    str | None,
+    lossy_option(
+        "--precision NAME",
+        "int8, bfloat16, or float16 on CUDA, in the layers that gain from it. auto tries each.",
     ),
 ]
-Layers = Annotated[
-    bool,
-    typer.Option("--layers", help="Print every layer and detail.", rich_help_panel=OUTPUT_PANEL),
+Pattern = Annotated[
+    str | None, lossy_option("--pattern N:M", "Keep N of every M consecutive weights, such as 2:4.")
 ]
-JsonPath = Annotated[Path | None, output_option("--json", help="Write the results as JSON.")]
-CsvPath = Annotated[Path | None, output_option("--csv", help="Write the table as CSV.")]
-HtmlPath = Annotated[Path | None, output_option("--html", help="Write the report as one web page.")]
+MaxDrop = Annotated[
+    float | None,
+    lossy_option(
+        "--max-drop POINTS",
+        "In place of --prune: find the fastest model that loses at most this much on --eval.",
+    ),
+]
+Keep = Annotated[
+    list[str] | None, lossy_option("--keep GLOB", "Leave these layers as they are. Repeatable.")
+]
+PruneLayers = Annotated[
+    list[str] | None,
+    lossy_option("--prune-layers KINDS", "Prune these, not conv2d alone: conv2d,conv1d,linear."),
+]
+Calibration = Annotated[
+    str | None,
+    lossy_option(
+        "--calibration DIR",
+        "Unlabelled images like those the model will see; or builtin, or none. "
+        "By default the built-in photographs, if they suit the model.",
+    ),
+]
+Eval = Annotated[
+    Path | None, lossy_option("--eval DIR", "Images on which to measure accuracy before and after.")
+]
+Baseline = Annotated[
+    Path | None,
+    _lossy_file(
+        "--baseline FILE",
+        "Another checkpoint of the model, such as its dense parent, to compare with on --eval.",
+    ),
+]
+Classes = Annotated[
+    Path | None,
+    _lossy_file("--classes FILE", "Each output's class, one a line, as the folders in --eval."),
+]
+Mean = Annotated[
+    str | None,
+    lossy_option("--mean R,G,B", "Subtracted from pixels in 0 to 1; by default the model's own."),
+]
+Std = Annotated[str | None, lossy_option("--std R,G,B", "Pixels are then divided by this.")]
+Seed = Annotated[int, lossy_option("--seed N", "The same seed gives the same weights.")]
+
+Layers = Annotated[bool, in_panel("Output", "--layers", "Print every layer and detail.")]
+JsonPath = Annotated[Path | None, output_option("--json PATH", "Write the results as JSON.")]
+CsvPath = Annotated[Path | None, output_option("--csv PATH", "Write the table as CSV.")]
+HtmlPath = Annotated[Path | None, output_option("--html PATH", "Write the report as a web page.")]

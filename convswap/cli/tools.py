@@ -156,7 +156,7 @@ def export(
 
     check_name(name)
 
-    from convswap.backends.cpu.export.processor import chosen_target
+    from convswap.backends.cpu.export.machine import chosen_target
     from convswap.formats.exporting.writing import write
     from convswap.formats.saving.reading import ADAPTED, load
 

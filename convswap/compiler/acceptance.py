@@ -6,12 +6,11 @@ from functools import partial
 
 from torch import nn
 
-from convswap.compiler.baseline import fold
 from convswap.compiler.evidence import fake_quantizer_advice
 from convswap.compiler.narrow_parity import check_narrow
 from convswap.compiler.parity import check_parity, distance
 from convswap.compiler.planning import ModelPlan
-from convswap.compiler.timing import measurably_faster, settled, time_against_baselines
+from convswap.compiler.timing import fold, measurably_faster, settled, time_against_baselines
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.trace import Trace

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from convswap.compiler.acceptance import rewrite_and_check
-from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls, general_reference
+from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls
 from convswap.compiler.parity import agrees
 from convswap.compiler.planning import plan
 from convswap.compiler.reporting import write_report
@@ -59,9 +59,9 @@ class Compilation:
 
     def _general_is_right(self) -> bool:
         """Their rewriting is checked here, and each kernel when another size first needs it."""
-        example = self.examples[0]
-        general = general_reference(self.model, self.inventory, example)
-        return agrees(general, self.model, example)
+        example, traces = self.examples[0], self.inventory.traces
+        general = [number for number, trace in enumerate(traces) if not trace.sizes]
+        return agrees(self.inventory.in_torch(self.model, example, general), self.model, example)
 
     @cached_property
     def fast(self) -> OptimizedModel:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,21 +18,18 @@ from convswap.frontend.capture.recorder import calling_module
 from convswap.frontend.capture.state import has_hooks, trial
 from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, placed_regions
-from convswap.frontend.module.forward import Graph, RegionNode
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, placed_regions
+from convswap.frontend.module.forward import Graph, RegionNode, TorchRunner
 from convswap.frontend.module.wrapper import (
     OptimizedModel,
     assemble,
-    graphs_of,
     noting_runs,
     plain_copy,
-    runners_of,
+    region_nodes,
 )
 from convswap.frontend.sizes import is_one_region
 from convswap.ir.region import Region
-from convswap.ir.spec import Pair, Shape, shape_of
-from convswap.support.errors import InputError
+from convswap.ir.spec import Pair, Shape
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
@@ -138,32 +136,13 @@ def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:
     return spy.calls
 
 
-class _Reference:
-    """Stands in for the runtime."""
-
-    blank = False  # while only their shapes are wanted, results are zeros
-
-    def __init__(self, region: Region, place: int) -> None:
-        self.region, self.place = region, place
-
-    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
-        try:
-            if any(tensor.dim() != 4 or not tensor.numel() for tensor in inputs):
-                return None
-            shapes = self.region.shapes([shape_of(tensor) for tensor in inputs])
-        except InputError:
-            return None
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        if self.blank:
-            outputs = tuple(inputs[0].new_zeros(shapes[value]) for value in self.region.outputs)
-        else:
-            outputs = self.region.reference(*inputs)
-        return tuple(y.contiguous(memory_format=layout) for y in outputs)
+def _zeros(region: Region, shapes: list[Shape], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [inputs[0].new_zeros(shapes[value]) for value in region.outputs]
 
 
 class _ReferenceGraph(Graph):
     def _region_node(self, lost: frozenset[str], index: int, placed: PlacedRegion) -> nn.Module:
-        return RegionNode(placed, _Reference(placed.region, index))
+        return RegionNode(placed, TorchRunner(placed.region))
 
     def _warn(self, cause: str) -> None:
         """The report says what did not run in a region."""
@@ -184,42 +163,26 @@ class RegionInventory:
             if trace.sizes or not traces[0].sizes:
                 self.left.update(fusion.left)
                 whole &= not trace.path and is_one_region(fusion)
-        twin = plain_copy(model, share_parameters=True)
-        unplanned: Any = [[[]] * len(regions) for regions in self.regions]
-        self.reference = assemble(twin, traces, unplanned, examples[0], kind=_ReferenceGraph)
         self.sites: dict[tuple[int, int], RegionSite] = {}
-        # If the model is one region and views, no value affects a shape.
-        blank = [*runners_of(self.reference).values()] if whole and not has_hooks(model) else []
-        for runner in blank:
-            runner.blank = True
-        self.visits = [self._visits(example) for example in examples]
-        for runner in blank:
-            runner.blank = False
+        reference = self.in_torch(model, examples[0], range(len(traces)))
+        if whole and not has_hooks(model):  # then no value affects a shape
+            for node in region_nodes(reference).values():
+                node.runner.compute = partial(_zeros, node.region)
+        self.visits = [self._visits(reference, example) for example in examples]
 
-    def _visits(self, example: Example) -> list[RegionVisit]:
-        programs = [graph.review().program for graph in graphs_of(self.reference)]
-        owners = {
-            node: trace
-            for trace, p in enumerate(programs)
-            if p is not None
-            for node in p.children()
-        }
-        with trial(self.reference), noting_runs() as runs:
-            example.run(self.reference)
+    def in_torch(self, model: nn.Module, example: Example, traces: Sequence[int]) -> OptimizedModel:
+        """A copy of the model with the traces of these numbers, whose regions run in torch."""
+        unplanned: Any = [[[]] * len(self.regions[number]) for number in traces]
+        twin, chosen = plain_copy(model, share_parameters=True), [self.traces[n] for n in traces]
+        return assemble(twin, chosen, unplanned, example, kind=_ReferenceGraph)
+
+    def _visits(self, reference: OptimizedModel, example: Example) -> list[RegionVisit]:
+        places = {node: place for place, node in region_nodes(reference).items()}
+        with trial(reference), noting_runs() as runs:
+            example.run(reference)
         visits = []
         for node, shapes, dtype, device in runs:
-            if node in owners:  # unless the model changed its weights as it ran
-                visits.append(RegionVisit(owners[node], node.runner.place, shapes))
-                site = RegionSite(node.region, node.channels_last, dtype, device)
-                self.sites[owners[node], node.runner.place] = site
+            if place := places.get(node):  # unless the model changed its weights as it ran
+                visits.append(RegionVisit(*place, shapes))
+                self.sites[place] = RegionSite(node.region, node.channels_last, dtype, device)
         return visits
-
-
-def general_reference(
-    model: nn.Module, inventory: RegionInventory, example: Example
-) -> OptimizedModel:
-    """The model with its general traces alone, whose regions run in torch."""
-    general = {n: trace for n, trace in enumerate(inventory.traces) if not trace.sizes}
-    unplanned: Any = [[[]] * len(inventory.regions[number]) for number in general]
-    twin = plain_copy(model, share_parameters=True)
-    return assemble(twin, [*general.values()], unplanned, example, kind=_ReferenceGraph)

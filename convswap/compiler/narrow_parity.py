@@ -7,6 +7,7 @@ alone has been checked against its exact integers.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +16,14 @@ from torch import Tensor
 from convswap.compiler.parity import Difference, difference, fresh_inputs
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
-from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
+from convswap.frontend.module.wrapper import OptimizedModel, region_nodes
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.precision import NarrowLayer
 from convswap.ir.region import Region
 from convswap.ir.spec import shape_of
 from convswap.report.data import Parity
 from convswap.runtime.runner import RegionRunner, clamping
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 
 _LEAST_BOUND = 2**-7  # two roundings to bfloat16
 _ALLOWANCE = 2
@@ -42,18 +43,21 @@ def compare_regions(
     fast: OptimizedModel, example: Example, others: Iterable[Example] = ()
 ) -> Difference:
     """The comparison that came closest to its bound."""
-    programs = [graph.review().program for graph in graphs_of(fast)]
-    nodes: list[Any] = [node for program in programs if program for node in program.children()]
     runners = {
-        node: runner
-        for node in nodes
-        if isinstance(runner := getattr(node, "runner", None), RegionRunner)
-        and any(plan.quantized for plan in runner.plans)
+        node: node.runner
+        for node in region_nodes(fast).values()
+        if any(plan.quantized for plan in node.runner.plans)
     }
     found = [Difference(bound=_LEAST_BOUND)]
+
+    def checked(runner: RegionRunner, *inputs: Tensor, channels_last: bool) -> Any:
+        if (outputs := runner(*inputs, channels_last=channels_last)) is not None:
+            found.extend(_compare(runner.region, runner.plans[0].quantized, inputs, outputs))
+        return outputs
+
     try:
         for node, runner in runners.items():
-            node.runner = _Checked(runner, found)
+            node.runner = partial(checked, runner)
         for inputs in (example, *others):
             try:
                 with trial(fast), clamping():
@@ -65,21 +69,6 @@ def compare_regions(
         for node, runner in runners.items():
             node.runner = runner
     return max(reversed(found), key=lambda each: each.largest / each.bound)
-
-
-class _Checked:
-    """Stands in for a runner, and notes how far each of its results is from the simulation."""
-
-    def __init__(self, runner: RegionRunner, found: list[Difference]) -> None:
-        self._runner, self._found = runner, found
-
-    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
-        outputs = self._runner(*inputs, channels_last=channels_last)
-        if outputs is not None:
-            self._found += _compare(
-                self._runner.region, self._runner.plans[0].quantized, inputs, outputs
-            )
-        return outputs
 
 
 def _compare(

@@ -31,7 +31,7 @@ from convswap.frontend.module.wrapper import (
     plain_copy,
 )
 from convswap.report.data import Parity
-from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
+from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 
 _HALF = (torch.float16, torch.bfloat16)
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "sign"}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from convswap.compiler.inventory import RegionInventory, RegionVisit
-from convswap.frontend.fusion.grouping import PlacedRegion
+from convswap.frontend.fusion.fuser import PlacedRegion
 from convswap.frontend.module.forward import Plans
 from convswap.ir.plan import PLAIN_TORCH, Choice, LayerDecision, RegionPlan
 from convswap.ir.precision import NarrowLayer

@@ -27,8 +27,10 @@ from convswap.ir.plan import LayerDecision
 from convswap.recipe import Recipe
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped, TorchCost
 from convswap.report.public import Report
-from convswap.support.timer import native_stopwatch
-from convswap.support.version import __version__
+from convswap.support import __version__
+from convswap.support.text import dtype_name
+from convswap.support.threads import switched
+from convswap.support.timer import NATIVE_SECONDS
 
 _SWAPPED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _IN_PYTHON = "called from code that stays Python"
@@ -50,7 +52,7 @@ def write_report(
         examples, calls, planned.decisions, checked.parities, checked.timings, strict=True
     ):
         rows = _rows(made, decisions, inventory.left, checked.kept_original)
-        dtype = str(example.image.dtype).removeprefix("torch.")
+        dtype = dtype_name(example.image.dtype)
         rows = [replace(r, name=r.name or name, precision=r.precision or dtype) for r in rows]
         sizes.append(SizeResult(example.shapes, tuple(rows), parity, timing))
     called = {row.name for size in sizes for row in size.layers}
@@ -150,7 +152,7 @@ def environment(dtype: torch.dtype, device: torch.device) -> Environment:
     backend = backend_for(device)
     return Environment(
         device=device.type,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
         threads=torch.get_num_threads(),
         hardware=backend.hardware(),
         tf32=backend.uses_tf32(dtype),
@@ -230,7 +232,8 @@ def profile(fast: nn.Module, example: Example) -> Profile:
 
 def _native_time(call: Callable[[], object]) -> tuple[float, float]:
     """One call's seconds, and those of them in generated code."""
-    with native_stopwatch() as launches:
+    launches: list[float] = []
+    with switched(NATIVE_SECONDS, launches):
         start = time.perf_counter()
         call()
         return time.perf_counter() - start, sum(launches)

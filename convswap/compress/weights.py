@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -16,8 +15,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.recipe import LAYER_KINDS
-from convswap.support.checksum import checksum
+from convswap.support.comparing import checksum
 from convswap.support.errors import InputError
+from convswap.support.text import names_layer
 from convswap.support.torch_internals import clear_state_dict_hooks, forward_pre_hooks, masked_name
 
 KEPT = "kept on request"
@@ -164,7 +164,7 @@ def _check_keep(
 
 
 def _matching(name: str, globs: Sequence[str]) -> list[str]:
-    return [glob for glob in globs if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*")]
+    return [glob for glob in globs if names_layer(glob, name)]
 
 
 def sparsity(layers: Sequence[NamedConv]) -> float:

@@ -18,8 +18,8 @@ from convswap.frontend.capture.trace import Trace, image_sizes
 from convswap.frontend.capture.tracer import Capture, capture
 from convswap.frontend.fixed import at_fixed_size
 from convswap.frontend.fixed.maps import Obstacles
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import (
+from convswap.frontend.fusion.fuser import (
+    Fusion,
     nodes_in_regions,
     placed_regions,
 )

@@ -15,13 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from convswap.frontend.capture.flow import evaluate, operation_of, run_node, traced_tensor, writes
+from convswap.frontend.capture.flow import (
+    evaluate,
+    nodes_in,
+    operation_of,
+    run_node,
+    traced_tensor,
+    writes,
+)
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.structure import Structure, flatten
 from convswap.frontend.capture.trace import CHECKS, Trace
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, schedule
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape, shape_of
 from convswap.ir.types import PORT_ELEMENTS, Copy, Port
@@ -181,7 +187,7 @@ class _Walk:
         data, name, traced = self._fusion.flow.data, operation_of(node), traced_tensor(node)
         if node not in data:
             return self._call(node)
-        moved = _nodes(node.args[:1] or node.kwargs)
+        moved = nodes_in(node.args[:1] or node.kwargs)
         if _casts(node):  # which the kernel that copies a caller's buffer does
             return self._values[moved[0]]
         may_move = name in _COPIES or traced is None or traced.shares
@@ -263,12 +269,6 @@ def _casts(node: fx.Node) -> bool:
     leaves = all(user.op == "output" for user in node.users) and given.dtype == torch.float32
     known = given.dtype != result.dtype and {given.dtype, result.dtype} <= PORT_ELEMENTS.keys()
     return known and (result.dtype == torch.float32 or leaves)
-
-
-def _nodes(arguments: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg(arguments, found.append)
-    return found
 
 
 def _paths(structure: Structure) -> Iterator[str]:

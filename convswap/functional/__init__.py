@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from convswap.backends.torch.fft.geometry import lossy_settings as _lossy_settings
-from convswap.functional import _arguments, _operators
+from convswap.functional import _operators, _steps
 from convswap.ir.ellr import ELLR
 from convswap.support.errors import InputError
 
@@ -30,7 +30,7 @@ def sp_conv2d(
             f"sp_conv2d takes an ELLR weight, got {type(weight).__name__}: "
             "convert it once with convswap.ELLR.from_dense(weight)"
         )
-    geometry = _arguments.geometry(weight.orig_size, stride, padding, dilation, groups)
+    geometry = _steps.geometry(weight.orig_size, stride, padding, dilation, groups)
     structure = (weight.col_idx, weight.row_nnz, list(weight.orig_size))
     return _call(_operators.sp_conv2d, input, weight.values, bias, *geometry, *structure)
 
@@ -45,8 +45,8 @@ def shift_conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`F.conv2d` as a sum of 1x1 products over shifted views of the input."""
-    _arguments.check_tensor("weight", weight, (4,))
-    geometry = _arguments.geometry(weight.shape, stride, padding, dilation, groups)
+    _steps.check_tensor("weight", weight, (4,))
+    geometry = _steps.geometry(weight.shape, stride, padding, dilation, groups)
     return _call(_operators.shift_conv2d, input, weight, bias, *geometry)
 
 
@@ -69,8 +69,8 @@ def fft_conv2d(
     `preserve_energy` keeps the lowest frequencies that hold that percentage of each sample's
     energy. `next_power2` rounds transform sizes up to powers of two.
     """
-    _arguments.check_tensor("weight", weight, (4,))
-    geometry = _arguments.geometry(weight.shape, stride, padding, dilation, groups)
+    _steps.check_tensor("weight", weight, (4,))
+    geometry = _steps.geometry(weight.shape, stride, padding, dilation, groups)
     lossy = _lossy_settings({"compress_rate": compress_rate, "preserve_energy": preserve_energy})
     if not isinstance(next_power2, bool):
         raise InputError(f"next_power2 must be True or False, got {next_power2!r}")
@@ -80,11 +80,11 @@ def fft_conv2d(
 def _call(
     operator: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: object
 ) -> Tensor:
-    _arguments.check_tensor("input", x, (3, 4))
+    _steps.check_tensor("input", x, (3, 4))
     if bias is not None:
-        _arguments.check_tensor("bias", bias, (1,))
-        bias = _arguments.autocast(bias)
-    x, weight = _arguments.autocast(x), _arguments.autocast(weight)
+        _steps.check_tensor("bias", bias, (1,))
+        bias = _steps.autocast(bias)
+    x, weight = _steps.autocast(x), _steps.autocast(weight)
     if x.dim() == 3:
         return operator(x[None], weight, bias, *rest)[0]
     return operator(x, weight, bias, *rest)

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convswap.backends.torch.common import split_padding
+from convswap.backends.torch import split_padding
 from convswap.backends.torch.fft import FftOps
 from convswap.backends.torch.fft.pipeline import pipeline_for
-from convswap.functional._arguments import describe
-from convswap.functional._steps import fft_tiling, run
+from convswap.functional._steps import describe, fft_tiling, run
 from convswap.ir.ellr import check_indices, check_layout, scatter_rows, stored_slots
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec

@@ -17,8 +17,7 @@ from convswap.ir.ops.conv import Conv
 from convswap.ir.ops.elementwise import Convert
 from convswap.ir.ops.moves import Gather
 from convswap.ir.ops.pool import Pool
-from convswap.ir.precision import NarrowLayer
-from convswap.ir.quantization import QUAD, Quantization
+from convswap.ir.precision import QUAD, NarrowLayer, Quantization
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape, shape_of
 from convswap.ir.types import ImageShape, ValueType

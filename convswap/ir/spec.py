@@ -11,6 +11,7 @@ from convswap.ir.activations import IDENTITY, Activation
 from convswap.ir.precision import NarrowLayer
 from convswap.ir.types import ValueType
 from convswap.support.errors import InputError
+from convswap.support.text import dtype_name
 
 Pair = tuple[int, int]
 Padding = tuple[int, int, int, int]  # top, bottom, left, right
@@ -75,7 +76,7 @@ class ConvSpec:
     @property
     def precision(self) -> str:
         """Of its products."""
-        return self.narrow.precision if self.narrow else str(self.dtype).removeprefix("torch.")
+        return self.narrow.precision if self.narrow else dtype_name(self.dtype)
 
     @property
     def operands(self) -> str:

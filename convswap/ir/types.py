@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from convswap.ir.quantization import LARGEST_BYTE, Quantization
+from convswap.ir.precision import LARGEST_BYTE, Quantization
 
 ImageShape = tuple[int, ...]  # of one image: channels, height, width
 

@@ -1,17 +1,23 @@
 """Reads and writes checkpoint files. Reading never runs code from the file."""
 
+from __future__ import annotations
+
+import io
 import pickle
 import re
+import shutil
 import warnings
+import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, cast
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.serialization import MAGIC_NUMBER
 
-from convswap.models.sieve import DEEPEST_NESTING, NotFromTorchSave, sieve
 from convswap.support.errors import InputError, first_line
 from convswap.support.files import atomic_path
 from convswap.support.torch_internals import write_torch_file
@@ -103,3 +109,139 @@ def _flatten(stored: object, prefix: str, depth: int) -> Iterator[tuple[str, Ten
             yield f"{prefix}{key}", value.detach()
         else:
             yield from _flatten(value, f"{prefix}{key}.", depth - 1)
+
+
+# `torch.load(weights_only=True)` refuses a whole file for one foreign object or a newer pickle
+# protocol. Here each name in the pickle gets a stand-in that only records how it was used: nothing
+# is imported, called or made a tensor. The result still has to pass `weights_only`.
+
+DEEPEST_NESTING = 4
+
+
+class NotFromTorchSave(Exception):
+    """The file is an ordinary pickle."""
+
+
+class Sieved(NamedTuple):
+    file: IO[bytes]  # a checkpoint of a pair: the dictionaries of tensors, and every storage
+    foreign: list[str]  # the names of what was left out
+
+
+def sieve(file: IO[bytes]) -> Sieved:
+    result = io.BytesIO()
+    is_archive = file.read(2) == b"PK"
+    file.seek(0)
+    foreign = _sieve_archive(file, result) if is_archive else _sieve_stream(file, result)
+    result.seek(0)
+    return Sieved(result, foreign)
+
+
+def _sieve_archive(file: IO[bytes], result: IO[bytes]) -> list[str]:
+    foreign = []
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            with source.open(name) as old, target.open(name, "w", force_zip64=True) as new:
+                if name.endswith("/data.pkl"):
+                    foreign = _sieve_pickle(old, new)
+                else:
+                    shutil.copyfileobj(old, new)
+    return foreign
+
+
+def _sieve_stream(file: IO[bytes], result: IO[bytes]) -> list[str]:
+    """Before torch 1.6: pickles of a magic number, a version, the system, the data and its keys."""
+    if _Reader(file).load() != MAGIC_NUMBER:
+        raise NotFromTorchSave
+    for header in (MAGIC_NUMBER, _Reader(file).load(), _Reader(file).load()):
+        result.write(_pickled(header))
+    foreign = _sieve_pickle(file, result)
+    result.write(_pickled(_Reader(file).load()))
+    shutil.copyfileobj(file, result)
+    return foreign
+
+
+def _sieve_pickle(file: IO[bytes], result: IO[bytes]) -> list[str]:
+    reader = _Reader(file)
+    tensors = _tensors_in(reader.load(), DEEPEST_NESTING)
+    result.write(_pickled((tensors, reader.storages)))
+    return [
+        name for name in reader.names if not name.startswith("torch._") and "Storage" not in name
+    ]
+
+
+class _StandIn(dict[Any, Any]):
+    """A subclass stands for a class or function, and an instance for the result of calling it."""
+
+    origin: tuple[str, str]
+    arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any, **_: Any) -> _StandIn:
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    __init__ = __call__ = __setstate__ = append = extend = add = _ignore
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class _Storage(NamedTuple):
+    identifier: Any
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="latin1")  # takes any string of Python 2
+        self.names: list[str] = []
+        self.storages: list[_Storage] = []
+
+    def find_class(self, module: str, name: str) -> type:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        self.names.append(f"{module}.{name}")
+        return type("StandIn", (_StandIn,), {"origin": (module, name)})
+
+    def persistent_load(self, identifier: Any) -> Any:
+        if identifier[0] == "module":  # old files hold the source of each pickled layer's class
+            return identifier[1]
+        self.storages.append(_Storage(identifier))
+        return self.storages[-1]
+
+
+def _tensors_in(value: Any, depth: int) -> Any:
+    """The call that makes a plain tensor, or a dictionary of such, which may be empty."""
+    module, name = value.origin if isinstance(value, _StandIn) else ("", "")
+    if module.startswith("torch") and name == "_rebuild_from_type_v2":  # a subclass, or attributes
+        rebuild, _, arguments, _ = value.arguments
+        return _tensors_in(rebuild(*arguments), depth)
+    if module == "torch._utils" and name.startswith("_rebuild_parameter"):
+        return _tensors_in(value.arguments[0], depth)
+    if module == "torch._utils" and name.startswith("_rebuild"):
+        return value
+    if not isinstance(value, dict) or depth == 0:
+        return {}
+    named = ((key, item) for key, item in value.items() if isinstance(key, str | int))
+    return {key: _tensors_in(item, depth - 1) for key, item in named}
+
+
+def _pickled(value: Any) -> bytes:
+    return pickle.PROTO + b"\2" + _opcodes(value) + pickle.STOP
+
+
+def _opcodes(value: Any) -> bytes:
+    """`pickle.dumps` would import each name to check it."""
+    if isinstance(value, type) and issubclass(value, _StandIn):
+        module, name = cast(type[_StandIn], value).origin
+        return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+    if isinstance(value, _StandIn):
+        return _opcodes(type(value)) + _opcodes(value.arguments) + pickle.REDUCE
+    if isinstance(value, _Storage):
+        return _opcodes(value.identifier) + pickle.BINPERSID
+    if isinstance(value, tuple | list):
+        return pickle.MARK + b"".join(map(_opcodes, value)) + pickle.TUPLE
+    if isinstance(value, dict):
+        items = b"".join(_opcodes(key) + _opcodes(item) for key, item in value.items())
+        return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+    return pickle.dumps(value, protocol=2)[2:-1]

@@ -19,8 +19,7 @@ from convswap.backends.executable import Executable
 from convswap.backends.implementation import Routine
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.plan import PLAIN_TORCH, TORCH, RegionPlan, Schedule
-from convswap.ir.precision import NarrowLayer
-from convswap.ir.quantization import Quantization, QuantizedLayer
+from convswap.ir.precision import NarrowLayer, Quantization, QuantizedLayer
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape
 from convswap.runtime.verification import layer_is_right, operation_is_right

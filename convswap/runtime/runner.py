@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -17,7 +17,7 @@ from convswap.backends.cpu.launch import fork_safe_torch, is_forked
 from convswap.backends.devices import backend_for
 from convswap.backends.implementation import Routine
 from convswap.ir.plan import PLAIN_TORCH, RegionPlan
-from convswap.ir.quantization import CLIPPING_LIMIT
+from convswap.ir.precision import CLIPPING_LIMIT
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape, shape_of
 from convswap.runtime.building import (
@@ -31,6 +31,7 @@ from convswap.runtime.building import (
 )
 from convswap.runtime.notices import Notices
 from convswap.support.errors import InputError, first_line
+from convswap.support.threads import switched
 
 # Unplanned sizes get kernels while they hold less than this many times the region's weights,
 _MEMORY_FACTOR, _LEAST_MEMORY = 3, 16 * 2**20
@@ -50,23 +51,14 @@ _AT_ONCE = ContextVar("building_at_once", default=False)
 _CLAMPING = ContextVar("clamping", default=False)
 
 
-@contextlib.contextmanager
-def _switched(switch: ContextVar[bool], on: bool) -> Iterator[None]:
-    token = switch.set(on)
-    try:
-        yield
-    finally:
-        switch.reset(token)
-
-
-def building_at_once(on: bool = True) -> contextlib.AbstractContextManager[None]:
+def building_at_once(on: bool = True) -> contextlib.AbstractContextManager[bool]:
     """A call at a new size waits for its kernels, for callers that measure or check those."""
-    return _switched(_AT_ONCE, on)
+    return switched(_AT_ONCE, on)
 
 
-def clamping(on: bool = True) -> contextlib.AbstractContextManager[None]:
+def clamping(on: bool = True) -> contextlib.AbstractContextManager[bool]:
     """int8's result stands however much was clipped, for callers that time or check its kernels."""
-    return _switched(_CLAMPING, on)
+    return switched(_CLAMPING, on)
 
 
 class RegionRunner:

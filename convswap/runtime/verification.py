@@ -18,7 +18,7 @@ from convswap.ir.ops.conv import Conv
 from convswap.ir.precision import PRECISIONS
 from convswap.ir.spec import ConvSpec, NarrowCall
 from convswap.ir.types import ValueType
-from convswap.support.tolerance import LAYER_TOLERANCE, TF32_EPSILON, scaled_error
+from convswap.support.comparing import LAYER_TOLERANCE, TF32_EPSILON, scaled_error
 
 _DOUBLE_TOLERANCE = 1e-10
 # Random values repeat after this many: a prime, so that no stride of a map lines up with it.

@@ -22,16 +22,14 @@ from convswap.compress.compressed import CompressedModel
 from convswap.compress.data.batches import Batch
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.quantizer import TOO_COARSE, candidates
-from convswap.frontend.module.forward import RegionNode
-from convswap.frontend.module.wrapper import assemble, graphs_of, plain_copy
+from convswap.frontend.module.forward import TorchRunner
+from convswap.frontend.module.wrapper import assemble, plain_copy, region_nodes
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.precision import PRECISIONS, HalfLayer, NarrowLayer
 from convswap.ir.region import Region
-from convswap.ir.spec import shape_of
+from convswap.ir.spec import Shape
 from convswap.runtime.notices import Silence
-from convswap.search.judges import Judge
-from convswap.search.loop import Offer, Searcher, Trial
-from convswap.support.errors import InputError
+from convswap.search.loop import Judge, Offer, Searcher, Trial
 
 MOST_HALF_ERROR = 0.1  # root mean square, over the spread of the outputs
 IN_PYTORCH = "it runs in PyTorch, or not at all"
@@ -105,8 +103,7 @@ def within_error(
     simulated = assemble(
         twin, planned.traces.all, planned.plan.plans, planned.examples[0], notices=Silence()
     )
-    programs = (graph.review().program for graph in graphs_of(simulated))
-    nodes = [n for p in programs if p for n in p.children() if isinstance(n, RegionNode)]
+    nodes = region_nodes(simulated).values()
     expected = [comparable(batch.matching(model).call(plain)) for batch in batches]
 
     def remedied(remedies: Sequence[_Remedy]) -> dict[str, NarrowLayer]:
@@ -123,7 +120,7 @@ def within_error(
     def error_of(remedies: Sequence[_Remedy], errors: dict[_Remedy, float] | None = None) -> float:
         chosen, spread = by_every_name(model, remedied(remedies)), OutputSpread()
         for node in nodes:
-            node.runner = _Simulation(node.region, chosen, errors)
+            node.runner = TorchRunner(node.region, partial(_simulate, node.region, chosen, errors))
         for batch, before in zip(batches, expected, strict=True):
             after = comparable(batch.matching(model).call(twin))
             if any(
@@ -143,55 +140,41 @@ def within_error(
     return remedied(worst[:count]), min(after(count), most_error)
 
 
-class _Simulation:
-    """Stands in for a region's runner, and rounds only what is in half precision.
+def _simulate(
+    region: Region,
+    layers: Mapping[str, NarrowLayer],
+    errors: dict[_Remedy, float] | None,
+    shapes: list[Shape],
+    inputs: Sequence[Tensor],
+) -> list[Tensor]:
+    """Rounds only what is in half precision. `errors` learns what each remedy would remove."""
+    flow = Dataflow.of(region, shapes, region.narrow_layers(layers))
+    names = {value: {region.convs[value].weight_name} for value in flow.quantized}
 
-    If there are `errors`, it notes what each remedy would remove.
-    """
-
-    def __init__(
-        self, region: Region, layers: Mapping[str, NarrowLayer], errors: dict[_Remedy, float] | None
-    ) -> None:
-        self._region, self._layers, self._errors = region, layers, errors
-
-    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
-        region = self._region
-        try:
-            shapes = region.shapes([*map(shape_of, inputs)])
-        except InputError:
-            return None
-        flow = Dataflow.of(region, shapes, region.narrow_layers(self._layers))
-        names = {value: {region.convs[value].weight_name} for value in flow.quantized}
-
-        def narrow(value: int, *arguments: Tensor) -> Tensor:
-            exact = partial(flow.operations[value], *arguments)
-            if flow.quantized[value].input:
-                return exact()
-            return self._noted(_KEEP_LAYER, names[value], flow.on_rounded(value, *arguments), exact)
-
-        def stored(value: int, y: Tensor) -> Tensor:
-            sources = flow.operations[value].inputs
-            origins = names.setdefault(value, set().union(*(names.get(i, ()) for i in sources)))
-            if (rounded := flow.as_stored(value, y)) is y:
-                return y
-            remedy = _WIDEN_MAPS if flow.types[value].channels_last else _KEEP_LAYER
-            return self._noted(remedy, origins, rounded, lambda: y)
-
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        return tuple(
-            y.contiguous(memory_format=layout) for y in flow.simulate(inputs, narrow, stored)
-        )
-
-    def _noted(
-        self, remedy: int, names: Iterable[str], rounded: Tensor, exact: Callable[[], Tensor]
-    ) -> Tensor:
-        if self._errors is not None:
+    def noted(remedy: int, value: int, rounded: Tensor, exact: Callable[[], Tensor]) -> Tensor:
+        if errors is not None:
             y = exact()
             signal = y - y.mean((0, 2, 3) if y[0, 0].numel() > 1 else None, keepdim=True)
             error = float(((rounded - y).norm() / signal.norm()).nan_to_num(math.inf))
-            for name in names:
-                self._errors[remedy, name] = max(self._errors[remedy, name], error)
+            for name in names[value]:
+                errors[remedy, name] = max(errors[remedy, name], error)
         return rounded
+
+    def narrow(value: int, *arguments: Tensor) -> Tensor:
+        exact = partial(flow.operations[value], *arguments)
+        if flow.quantized[value].input:
+            return exact()
+        return noted(_KEEP_LAYER, value, flow.on_rounded(value, *arguments), exact)
+
+    def stored(value: int, y: Tensor) -> Tensor:
+        sources = flow.operations[value].inputs
+        names.setdefault(value, set().union(*(names.get(i, ()) for i in sources)))
+        if (rounded := flow.as_stored(value, y)) is y:
+            return y
+        remedy = _WIDEN_MAPS if flow.types[value].channels_last else _KEEP_LAYER
+        return noted(remedy, value, rounded, lambda: y)
+
+    return flow.simulate(inputs, narrow, stored)
 
 
 def weights_named(model: nn.Module, names: Iterable[str]) -> set[str]:

@@ -14,10 +14,9 @@ from convswap.compress.job import CompressionJob
 from convswap.compress.prune.budget import int8_costs
 from convswap.compress.quantize.quantizer import MOST_ERROR, SENSITIVE, Quantizer, candidates
 from convswap.ir.filters import to_filters
-from convswap.ir.quantization import QuantizedLayer
+from convswap.ir.precision import QuantizedLayer
 from convswap.search.half import LOSES_TOO_MUCH, exemptions, half_layers, within_error
-from convswap.search.judges import Judge
-from convswap.search.loop import Offer, Searcher, Trial
+from convswap.search.loop import Judge, Offer, Searcher, Trial
 
 _STORAGE_SHARE = 1 / 3  # of int8's error, that maps in bfloat16 may cause: together, 5% more
 _BOLDEST_ERROR = 0.7  # that the user's own limit may turn out to allow

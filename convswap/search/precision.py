@@ -32,8 +32,8 @@ from convswap.report.steps import (
     pruning_steps,
 )
 from convswap.runtime.runner import building_at_once, clamping
+from convswap.search import precisions_to_try
 from convswap.search.candidates import Candidates, on_plan_of
-from convswap.search.checks import precisions_to_try
 from convswap.search.costs import damage_warnings, example_cost, measure_gains
 from convswap.search.evaluator import Evaluator
 from convswap.search.half import (
@@ -42,7 +42,7 @@ from convswap.search.half import (
     weights_named,
 )
 from convswap.search.int8 import Int8Step
-from convswap.search.judges import judge_for
+from convswap.search.loop import judge_for
 from convswap.search.pruning import prune_original, pruning_goal
 from convswap.support.errors import some_of
 

@@ -11,8 +11,8 @@ from convswap.compiler.compiling import Compilation
 from convswap.compress.compressed import CompressedModel
 from convswap.compress.job import CompressionJob, open_job
 from convswap.compress.prune.budget import FLOAT_COSTS
-from convswap.compress.prune.masks import Pattern
 from convswap.compress.prune.pruner import Pruner
+from convswap.compress.prune.solver import Pattern
 from convswap.compress.weights import NamedConv, sparsity
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel
@@ -22,9 +22,8 @@ from convswap.search.candidates import Candidates
 from convswap.search.costs import damage_warnings, measure_gains
 from convswap.search.evaluator import Evaluator
 from convswap.search.int8 import Int8Step
-from convswap.search.judges import UNCHANGED, Judge, judge_for
-from convswap.search.loop import Trial
-from convswap.search.pruning_search import PruningSearch
+from convswap.search.loop import UNCHANGED, Judge, Trial, judge_for
+from convswap.search.menus import PruningSearch
 from convswap.support.errors import InputError
 
 _MOST_FOR_BUILTIN = 0.6

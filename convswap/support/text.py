@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from typing import IO, NamedTuple
 
 from rich.console import Console
@@ -59,6 +60,10 @@ def dimensions(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def json_text(value: object) -> str:
     return json.dumps(encode(value), indent=2, allow_nan=False) + "\n"
 
@@ -96,3 +101,10 @@ def option(keyword: str, value: str = "") -> str:
     if IN_COMMAND.get():
         return f"--{_FLAGS.get(keyword, keyword).replace('_', '-')} {value}".rstrip()
     return f'{keyword}="{value}"' if value else f"{keyword}="
+
+
+def names_layer(pattern: str, layer_name: str) -> bool:
+    """A pattern names a layer, or a module that contains it."""
+    if layer_name == pattern:
+        return True
+    return fnmatchcase(layer_name, pattern) or fnmatchcase(layer_name, f"{pattern}.*")

@@ -3,13 +3,17 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import torch
 
 from convswap.support.text import IN_COMMAND
 
+T = TypeVar("T")
 _PROCESS = Path("/proc/self")
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 # By file system type, the files of a group that together hold its quota and then its period.
@@ -45,6 +49,16 @@ def quota_warning() -> str:
         f"throttled, which slows calls and distorts speedups. Set OMP_NUM_THREADS={usable} or "
         f"{how}."
     )
+
+
+@contextmanager
+def switched(switch: ContextVar[T], value: T) -> Iterator[T]:
+    """Sets it for this thread, inside the block."""
+    token = switch.set(value)
+    try:
+        yield value
+    finally:
+        switch.reset(token)
 
 
 @cache

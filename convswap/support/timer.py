@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -92,13 +91,3 @@ def time_interleaved(
         if done >= 1:
             break
     return {key: Spread(tuple(seconds)) for key, seconds in samples.items()}
-
-
-@contextmanager
-def native_stopwatch() -> Iterator[list[float]]:
-    launches: list[float] = []
-    token = NATIVE_SECONDS.set(launches)
-    try:
-        yield launches
-    finally:
-        NATIVE_SECONDS.reset(token)

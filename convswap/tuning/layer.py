@@ -11,8 +11,8 @@ from convswap.ir.plan import PLAIN_TORCH, Candidate, Choice, LayerDecision, Tili
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import ParityError
-from convswap.tuning import timing_cache
 from convswap.tuning.rules import RuleSet
+from convswap.tuning.timing import recall_timing, remember_timing
 from convswap.tuning.trials import Tuner, best_per_implementation, verify
 
 # An implementation must be faster by this much for each step of rank to beat a simpler one.
@@ -88,7 +88,7 @@ class Layer:
 
     def recall(self) -> bool:
         """Take the trials of a layer like this one from the cache, if they are there."""
-        self.trials = timing_cache.recall(self.backend, self.key) or []
+        self.trials = recall_timing(self.backend, self.key) or []
         return bool(self.trials)
 
     def tuner(self) -> Tuner:
@@ -106,7 +106,7 @@ class Layer:
         self.trials = trials
         if any(trial.failed_parity or trial.reason.startswith("failed") for trial in trials):
             return False
-        timing_cache.remember(trials, self.backend, self.key)
+        remember_timing(trials, self.backend, self.key)
         return True
 
     def contenders(self) -> list[tuple[float, Choice]]:

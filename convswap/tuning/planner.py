@@ -21,15 +21,14 @@ from convswap.ir.precision import NarrowLayer
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape
 from convswap.runtime.building import Prebuilt
-from convswap.support.errors import InputError, unknown
 from convswap.support.progress import silent
 from convswap.support.timer import time_interleaved
-from convswap.tuning import timing_cache
 from convswap.tuning.in_place import Choices, InPlaceTiming
 from convswap.tuning.layer import Layer, TuningSettings
-from convswap.tuning.operations import choose_kernels
-from convswap.tuning.rules import RuleSet, implementation_names
+from convswap.tuning.rules import RuleSet
 from convswap.tuning.search import measure_layers
+from convswap.tuning.timing import recall_timing, remember_timing
+from convswap.tuning.trials import choose_kernels
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,6 @@ def plan_regions(
     quantized: Mapping[str, NarrowLayer] | None = None,
 ) -> list[PlannedRegion]:
     """`quantized` has the narrow layers, by the name of their weight."""
-    if force is not None and force not in implementation_names():
-        raise InputError(unknown("implementation", force, implementation_names()))
     report = progress or silent
     settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, quantized or {}))
     flows = [_flow(call, quantized or {}) for call in calls]
@@ -132,7 +129,7 @@ def _choose(
         [layer.key for layer in layers.values()],
         contenders,
     )
-    if stored := timing_cache.recall(backend, *key):
+    if stored := recall_timing(backend, *key):
         return dict(stored[0]), Schedule(**stored[1])
 
     outside = Kind.CHANNELS_LAST if call.channels_last else Kind.NCHW
@@ -152,7 +149,7 @@ def _choose(
     in_place = InPlaceTiming(flow, layers, operators, call.channels_last)
     choices, schedule = in_place.fastest([dict(zip(layers, path, strict=True)) for path in paths])
     choices = in_place.refine(choices, schedule)
-    timing_cache.remember((list(choices.items()), schedule), backend, *key)
+    remember_timing((list(choices.items()), schedule), backend, *key)
     return choices, schedule
 
 

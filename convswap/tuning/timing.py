@@ -1,10 +1,15 @@
-"""Times one layer's candidates against each other."""
+"""Times one layer's candidates against each other, and remembers timings between runs."""
 
 import functools
+import hashlib
+import json
 import operator
 import statistics
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +17,8 @@ from torch import Tensor
 
 from convswap.backends.base import Backend, Timer
 from convswap.backends.implementation import Routine
-from convswap.ir.plan import Choice
+from convswap.ir.plan import Candidate, Choice
+from convswap.support import cache as disk
 from convswap.support.threads import seconds_kept_waiting
 from convswap.support.timer import Spread, time_interleaved
 
@@ -111,3 +117,32 @@ class Stopwatch:
             self._since_eviction.clear()
         self._since_eviction.add(number)
         self._backend.prepare_caches(self._evict_bytes * evicts, self._timers[number])
+
+
+def recall_timing(backend: Backend, *key: object) -> Any:
+    """What `remember_timing` stored under the same key on the same set-up, or None."""
+    stored = disk.read("timings", full_key(backend, key))
+    return None if stored is None else json.loads(stored, object_hook=_decode)
+
+
+def remember_timing(value: object, backend: Backend, *key: object) -> None:
+    """`value` is JSON data that may hold candidates and choices."""
+    disk.write("timings", full_key(backend, key), json.dumps(value, default=asdict).encode())
+
+
+def _decode(fields: dict[str, Any]) -> object:
+    if "failed_parity" in fields:
+        return Candidate(**fields)
+    return Choice(**fields) if "lossy" in fields else fields
+
+
+def full_key(backend: Backend, key: object) -> str:
+    return repr((backend.fingerprint(), _source_digest(), key))
+
+
+@cache
+def _source_digest() -> str:
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,8 +1,9 @@
-"""Verifies and times the ways to run one layer."""
+"""Verifies and times the ways to run one layer, or one other operation."""
 
 from __future__ import annotations
 
 import contextlib
+import operator
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,15 +12,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from convswap.backends.base import Compiler
+from convswap.backends.base import Backend, Compiler
 from convswap.backends.devices import backend_for
 from convswap.backends.implementation import Implementation, Routine, density_class, density_of
+from convswap.ir.dataflow import Dataflow
 from convswap.ir.ops.base import Weights
-from convswap.ir.plan import Candidate, Choice, Tiling
+from convswap.ir.plan import TORCH, Candidate, Choice, Tiling
 from convswap.ir.spec import ConvSpec
-from convswap.runtime.verification import LayerCheck
+from convswap.runtime.verification import LayerCheck, operation_is_right, sample_maps
 from convswap.support.errors import InputError, ParityError
-from convswap.tuning.timing import Stopwatch
+from convswap.support.timer import time_interleaved
+from convswap.tuning.timing import Stopwatch, recall_timing, remember_timing
 
 OUT_OF_TIME = "there was no time to try it"
 # A leader that slows down by more than this was stalled, and its rivals may not have been.
@@ -223,3 +226,43 @@ def _choices(
 
 def _first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def choose_kernels(backend: Backend, flow: Dataflow) -> tuple[dict[int, str], dict[int, Routine]]:
+    """Each operation's best kernel by name, and those that are not torch's, built.
+
+    A wrong kernel is warned of.
+    """
+    names, routines = {}, {}
+    for value in flow.operations:
+        if not (builders := backend.operator_kernels(flow, value)):
+            continue
+        built = {name: build() for name, build in builders.items()}
+        right = {
+            n: r for n, r in built.items() if operation_is_right(flow, value, r, backend.device)
+        }
+        names[value] = _fastest(backend, flow, value, right)
+        if names[value] != TORCH:
+            routines[value] = right[names[value]]
+    return names, routines
+
+
+def _fastest(backend: Backend, flow: Dataflow, value: int, kernels: Mapping[str, Routine]) -> str:
+    operation, types = flow.operations[value], [*flow.input_types(value), flow.types[value]]
+    rivals = dict(kernels)
+    # Among narrow layers, torch would have to convert the maps both ways.
+    # In a tie torch may choose otherwise than the kernel that an export has.
+    if not (kernels and (operation.discrete or any(type_.channels_last for type_ in types))):
+        rivals[TORCH] = operation
+    if len(rivals) == 1:
+        return next(iter(rivals))
+    key = (replace(operation, inputs=()), types, flow.dtype, list(rivals))
+    if (name := recall_timing(backend, *key)) is None:
+        maps = [x.to(backend.device, flow.dtype) for x in sample_maps(types[:-1])]
+        calls = {name: backend.timer(routine, maps, {}).run for name, routine in rivals.items()}
+        spreads = time_interleaved(calls, budget=0, min_rounds=3, clock=operator.call)
+        seconds = {name: min(spread.samples) for name, spread in spreads.items()}
+        if TORCH in seconds:
+            seconds[TORCH] = backend.torch_in_place(seconds[TORCH])
+        remember_timing(name := min(seconds, key=seconds.__getitem__), backend, *key)
+    return name

@@ -9,12 +9,16 @@ from torch import nn
 
 import convswap
 from convswap.benchmarks import cells as memory
-from convswap.benchmarks.comparison import Reference
+from convswap.benchmarks.comparison import (
+    Reference,
+    enliven,
+    measure_model,
+    peers_named,
+    prune_uniformly,
+)
 from convswap.benchmarks.engines import import_peer, wait_until_idle
-from convswap.benchmarks.engines.exported import OnnxExport
+from convswap.benchmarks.engines.exported import OnnxExport, _Worker
 from convswap.benchmarks.engines.in_torch import Convswap, conv_sparsity
-from convswap.benchmarks.engines.jittor_peer import _Worker
-from convswap.benchmarks.models import enliven, measure_model, peers_named, prune_uniformly
 from convswap.support.errors import InputError
 from convswap.support.progress import silent
 from tests.cases.engines import IMAGE, Scripted, compared

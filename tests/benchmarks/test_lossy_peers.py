@@ -11,9 +11,8 @@ import torch
 from typer.testing import CliRunner
 
 from convswap.api import follow
-from convswap.benchmarks.comparison import Reference
+from convswap.benchmarks.comparison import Reference, peers_named
 from convswap.benchmarks.engines import import_peer, in_torch
-from convswap.benchmarks.models import peers_named
 from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.options import INT8_PEERS
 from convswap.cli.options import parse_input_size

@@ -10,8 +10,8 @@ from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels.generated import Native
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
+from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
 from tests.cases.implementations import build_routine
 
 RELU = Activation("relu")

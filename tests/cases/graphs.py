@@ -13,7 +13,7 @@ from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import implementations, noting_runs
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 
 CHANNELS = 8
 

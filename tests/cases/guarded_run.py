@@ -17,7 +17,7 @@ from convswap.backends.cpu.kernels.generated import Generated, distinct
 from convswap.backends.cpu.kernels.narrow import IMPLEMENTATIONS as INT8
 from convswap.ir.ops import operators
 from convswap.runtime.verification import sample_maps
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.convs import CASES, exact, random_layer, small_target
 from tests.cases.implementations import implementations
 from tests.cases.int8 import int8_layer

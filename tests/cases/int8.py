@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from convswap.ir.quantization import Quantization, QuantizedLayer, in_quads, longest_run
+from convswap.ir.precision import Quantization, QuantizedLayer, in_quads, longest_run
 from convswap.ir.spec import NarrowCall
 from convswap.ir.types import ValueType
 from tests.cases.operations import by_pixel

@@ -9,7 +9,7 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.loading import NativeRoutine
 from convswap.ir.ops.elementwise import Convert
-from convswap.ir.quantization import Quantization
+from convswap.ir.precision import Quantization
 from convswap.ir.types import ValueType
 from convswap.runtime.verification import operation_error, sample_maps
 

@@ -11,7 +11,7 @@ from convswap.ir.ops.moves import Concat
 from convswap.ir.ops.pool import Pool, Reduce
 from convswap.ir.plan import Choice, RegionPlan, Schedule
 from convswap.ir.region import Region
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 
 RELU = Activation("relu")
 

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from convswap.backends.cuda import device as gpu
-from convswap.backends.cuda import graphs as cuda_graph
+from convswap.backends import cuda as gpu
+from convswap.backends.cuda import backend
 from tests.cases.implementations import use_cuda_on_the_host
 
 
@@ -89,6 +89,6 @@ def install(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(SideStream, "workspace", None)
-    monkeypatch.setattr(cuda_graph, "_side_stream", lambda device: idle)
+    monkeypatch.setattr(backend, "_side_stream", lambda device: idle)
     monkeypatch.setattr(gpu, "can_capture", lambda device: True)
     use_cuda_on_the_host(monkeypatch)

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from convswap.backends.cuda import device as gpu
+from convswap.backends import cuda as gpu
 from convswap.backends.cuda import launch
 from convswap.backends.cuda.backend import CudaBackend
 from convswap.ir.activations import Activation

@@ -92,13 +92,13 @@ def test_the_public_names():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("optimize resnet50 --prune 1.5", "from 0 to below 1, got 1.5"),
+        ("optimize resnet50 --prune 1.5", "at least 0 and below 1, got 1.5"),
         ("optimize resnet50 --prune 50", "write 0.5"),
         ("optimize resnet50 --prune nan", "got nan"),
         ("optimize resnet50 --prune 0.5 --calibration absent", "'absent' does not exist"),
         ("optimize resnet50 --eval cli_net.py", "is a file, not a folder"),
-        ("optimize resnet50 --calibration .", "no effect without --prune"),
-        ("optimize resnet50 --prune-layers linear", "no effect without --prune"),
+        ("optimize resnet50 --calibration .", "needs --prune, --pattern"),
+        ("optimize resnet50 --prune-layers linear", "needs --prune, --pattern"),
         ("optimize resnet50 --max-drop 1", "needs --eval"),
         ("optimize resnet50 --max-drop 1 --prune 0.5 --eval .", "leave out --prune"),
         ("optimize resnet50 --prune 0.5 --mean 1,2", "--mean takes one number, or three"),

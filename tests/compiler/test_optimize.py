@@ -9,7 +9,7 @@ from torch import nn
 
 import convswap
 from convswap.compiler import acceptance
-from convswap.compiler.baseline import folded_baseline
+from convswap.compiler.timing import folded_baseline
 from convswap.frontend.capture.inputs import default_shape, example_for
 from convswap.frontend.fusion import chain
 from convswap.frontend.module.wrapper import graphs_of
@@ -274,7 +274,7 @@ def test_progress_reaches_the_end_of_each_stage(model):
         ({"shapes": [(10, 10)]}, "needs 4 sizes"),
         ({"shapes": (1, 8, 10, 10)}, "positive sizes"),
         ({"shapes": [(1, 3, 10, 10)]}, "refuses an input of 1x3x10x10"),
-        ({"calibration": "none"}, "apply to pruning"),
+        ({"calibration": "none"}, "calibration= needs prune="),
         ({"model": nn.LazyConv2d(4, 3)}, "call it once first"),
         ({"progress": "yes"}, "progress must be"),
         ({"model": {"weight": torch.ones(1)}}, "must be a torch.nn.Module"),

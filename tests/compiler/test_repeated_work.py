@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import convswap
-from convswap.backends.cpu import buffers as constants
 from convswap.backends.cpu.backend import CpuBackend
+from convswap.backends.cpu.codegen import memory
 from convswap.frontend.module.forward import RegionNode
 from convswap.runtime.verification import LayerCheck
-from convswap.support.checksum import Fingerprint
+from convswap.support.comparing import Fingerprint
 from convswap.support.errors import ParityError
 from tests.cases.graphs import assert_agrees, ran, randomised
 
@@ -30,7 +30,7 @@ def test_the_model_runs_on_the_constants_that_were_verified(model, monkeypatch):
     x = torch.randn(1, 16, 10, 10)
     convswap.optimize(model, x, force="shift")
     built = noting(monkeypatch, CpuBackend, "build")
-    copied = noting(monkeypatch, constants, "aligned_copies")
+    copied = noting(monkeypatch, memory, "aligned_copies")
     verified = noting(monkeypatch, LayerCheck, "error")
     fast = convswap.optimize(model, x, force="shift")
     assert ran(fast, x) == ["shift", "shift"]

@@ -12,7 +12,7 @@ from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.regression import Covariance, Regression, cosine_waves
 from convswap.compress.data.batches import Batch
 from convswap.compress.prune import pruner
-from convswap.compress.prune.masks import rough_survivors, survivors
+from convswap.compress.prune.solver import rough_survivors, survivors
 from tests.cases.pruning import Net, images, relative_error, summarised, zero_share
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from convswap.compress.calibration.regression import Moments, product
 from convswap.compress.calibration.sensitivity import LEVELS
 from convswap.compress.prune.budget import Tradeoff, divide
-from convswap.compress.prune.masks import survivors
+from convswap.compress.prune.solver import survivors
 from convswap.compress.weights import NamedConv
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from convswap.search.comparison import PairedCounts
+from convswap.search.evaluator import PairedCounts
 from convswap.support.errors import InputError
 from tests.cases.pruning import Net, Stopwatch, centred_net, images, summarised, write_image
 
@@ -67,12 +67,12 @@ def test_the_interval_is_paired():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_drop": 1}, "needs evaluation data"),
+        ({"max_drop": 1}, "max_drop= needs eval_data= or evaluate="),
         ({"max_drop": -1, "eval_data": images(8)}, "from 0 up"),
-        ({"max_drop": 1, "amount": 0.5, "eval_data": images(8)}, "no amount"),
+        ({"max_drop": 1, "amount": 0.5, "eval_data": images(8)}, "leave out prune="),
         ({"max_drop": 1, "eval_data": images(1)}, "more evaluation images"),
         ({"max_drop": 1, "evaluate": lambda _: None}, "one finite number"),
-        ({"amount": 0.5, "classes": ["a"]}, "eval_data, which is missing"),
+        ({"amount": 0.5, "classes": ["a"]}, "classes= needs eval_data="),
         ({"amount": 0.5, "eval_data": []}, "empty"),
         ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 6]))]}, "from 0 to 5"),
         ({"amount": 0.5, "eval_data": [(images(2), torch.tensor([0, 1, 2]))]}, "3 labels"),

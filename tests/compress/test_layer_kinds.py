@@ -90,5 +90,5 @@ def test_mistakes_are_named():
         pruned(Mixed(), "linaer")
     with pytest.raises(InputError, match="no Linear layer"):
         pruned(nn.Conv2d(3, 8, 3), "linear")
-    with pytest.raises(InputError, match="prune_layers applies to pruning"):
+    with pytest.raises(InputError, match="prune_layers= needs prune="):
         convswap.optimize(Mixed(), images(1), prune_layers="linear")

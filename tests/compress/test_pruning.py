@@ -265,7 +265,7 @@ def test_the_photographs_are_not_used_unasked_where_they_do_not_suit():
     ("options", "cause"),
     [
         ({"amount": 1.5}, "below 1"),
-        ({"amount": 50}, "for 50% give 0.5"),
+        ({"amount": 50}, "for 50%, write 0.5"),
         ({"amount": float("nan")}, "below 1"),
         ({"amount": "0.5"}, "below 1"),
         ({"amount": None}, "how much"),

@@ -14,7 +14,7 @@ from convswap.compress.quantize.quantizer import FLOAT32, SENSITIVE, Quantizer, 
 from convswap.compress.quantize.ranges import Reach
 from convswap.compress.quantize.rounding import WeightRounding
 from convswap.compress.weights import CONSTANT, KEPT
-from convswap.ir.quantization import RUNS, in_quads, longest_run
+from convswap.ir.precision import RUNS, in_quads, longest_run
 from convswap.support.errors import InputError
 from tests.cases.pruning import Net, images, job_for, relative_error
 

@@ -6,8 +6,8 @@ import torch
 import convswap
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.data.batches import Batch
-from convswap.compress.prune import distillation, pruner, refinement
-from convswap.compress.prune.distillation import find_tail
+from convswap.compress.prune import pruner, refinement
+from convswap.compress.prune.refinement import find_tail
 from tests.cases.pruning import Net, convs, images, summarised
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pruning")
@@ -44,7 +44,7 @@ def test_the_tail_alone_gives_the_models_scores():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
     monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
-    monkeypatch.setattr(distillation, "_PUSH", 0)  # random weights hold no detectors to protect
+    monkeypatch.setattr(refinement, "_PUSH", 0)  # random weights hold no detectors to protect
     reschedule(monkeypatch, steps=150)
     model, unseen = Net(blocks=4), images(256)
     refined, plain = with_and_without(monkeypatch, model)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import convswap
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import scaled_error
 from tests.cases.graphs import ran, randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,9 +8,9 @@ from torchvision.models.convnext import CNBlock, LayerNorm2d
 from torchvision.models.shufflenetv2 import InvertedResidual
 
 import convswap
+from convswap.frontend.capture.flow import overlapping_views
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
-from convswap.frontend.fusion.overlap import overlapping_views
 from convswap.frontend.module.wrapper import graphs_of, noting_runs
 from tests.cases.graphs import (
     CHANNELS,

@@ -7,8 +7,7 @@ from torch import nn
 
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, schedule
 from convswap.ir.ops.conv import Conv, Linear
 from convswap.ir.ops.elementwise import Combine
 from convswap.ir.ops.pool import Reduce

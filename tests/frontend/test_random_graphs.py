@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convswap.compiler.baseline import folded_baseline
 from convswap.compiler.inventory import RegionInventory
+from convswap.compiler.timing import folded_baseline
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from tests.cases.graphs import CHANNELS, Net, assert_agrees, assert_behaves, conv, image, randomised
@@ -87,5 +87,7 @@ def test_regions_and_the_baseline_compute_what_the_program_does(seeds):
         assert not captured.refusals
         inventory = RegionInventory(model, captured.traces, [example])
         assert inventory.visits[0]
-        assert_behaves(inventory.reference, model, image(3, 7, 5))
+        assert_behaves(
+            inventory.in_torch(model, example, range(len(inventory.traces))), model, image(3, 7, 5)
+        )
         assert_agrees(folded_baseline(model, example), model, image(3, 7, 5))

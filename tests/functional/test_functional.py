@@ -11,8 +11,8 @@ from convswap.backends.cpu.kernels.generated import Generated
 from convswap.backends.torch.fft import pipeline
 from convswap.functional import _steps, fft_conv2d, shift_conv2d, sp_conv2d
 from convswap.ir.ellr import ELLR
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import scaled_error
 from tests.cases.convs import TOLERANCES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from convswap.backends.cpu import buffers as outputs
 from convswap.backends.cpu import launch, loading, lowering
+from convswap.backends.cpu.codegen import memory
 from convswap.backends.cpu.codegen.compiler import assembly
 from convswap.backends.cpu.codegen.sequencer import sequencer_source
 from convswap.backends.cpu.codegen.target import host_target, named_target
@@ -97,7 +97,7 @@ def test_outputs_are_never_reused(block):
 
 
 def test_a_large_output_takes_only_memory_that_nothing_holds(block, monkeypatch):
-    monkeypatch.setattr(outputs, "_FRESHLY_MAPPED_BYTES", 1)
+    monkeypatch.setattr(memory, "_FRESHLY_MAPPED_BYTES", 1)
     x = torch.randn(SHAPE)
     (first,) = block(x)
     address, view, kept = first.data_ptr(), first[0, 1].numpy(), first[0, 1].clone()

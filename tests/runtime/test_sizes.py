@@ -16,15 +16,15 @@ from torch import nn
 
 import convswap
 from convswap.backends.cpu.backend import CpuBackend
-from convswap.backends.cpu.buffers import SharedArrays
 from convswap.backends.cpu.codegen import compiler
+from convswap.backends.cpu.codegen.memory import SharedArrays
 from convswap.frontend.module.wrapper import graphs_of, plain_copy
 from convswap.ir.plan import Choice
 from convswap.ir.region import Region
 from convswap.runtime import runner as runner_module
 from convswap.runtime.building import Blueprint
 from convswap.runtime.runner import RegionRunner, building_at_once
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.graphs import Net
 from tests.cases.regions import bottleneck, conv, plan_with, tangle
 

@@ -197,7 +197,7 @@ def test_parity_catches_a_wrong_int8_result(monkeypatch, fault):
         (lambda model: model.to("meta"), {}, "does not run on meta"),
         (nn.Module.float, {"precision": "int4"}, "unknown precision 'int4'"),
         (nn.Module.float, {"calibration": "none"}, "int8 needs images"),
-        (nn.Module.float, {"compress_rate": 0.5}, "not both"),
+        (nn.Module.float, {"compress_rate": 0.5}, "leave out compress_rate="),
         (nn.Module.float, {"keep": "tail"}, "matches no convolution or linear layer"),
     ],
 )

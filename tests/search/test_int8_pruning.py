@@ -10,14 +10,14 @@ from convswap.backends.cpu.backend import CpuBackend, cpu_backend
 from convswap.compress.calibration.observer import Observation
 from convswap.compress.calibration.regression import Regression, cosine_waves
 from convswap.compress.prune.budget import FLOAT_COSTS
-from convswap.compress.prune.masks import Quads, survivors
 from convswap.compress.prune.pruner import Pruner
+from convswap.compress.prune.solver import Quads, survivors
 from convswap.compress.quantize.quantizer import Quantizer
 from convswap.compress.quantize.rounding import WeightRounding
 from convswap.frontend.module.wrapper import implementations
 from convswap.search.candidates import Candidates, LayerSeconds
 from convswap.search.half import LOSES_TOO_MUCH
-from convswap.search.judges import Confirmation, MeasureJudge
+from convswap.search.loop import Confirmation, MeasureJudge
 from tests.cases.int8_models import in_int8, int8_names
 from tests.cases.pruning import Net, images, job_for, relative_error
 

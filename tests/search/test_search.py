@@ -18,11 +18,10 @@ from convswap.compress.weights import find_layers
 from convswap.frontend.capture.inputs import example_for
 from convswap.recipe import Recipe
 from convswap.report.steps import PruningSummary
-from convswap.search import judges
+from convswap.search import loop
 from convswap.search.candidates import Candidates, LayerSeconds
 from convswap.search.evaluator import Evaluator
-from convswap.search.judges import Confirmation, Verdict, judge_for
-from convswap.search.loop import Offer, Searcher
+from convswap.search.loop import Confirmation, Offer, Searcher, Verdict, judge_for
 from convswap.search.menus import Option, fastest_within, sparsity_menus
 from tests.cases.pruning import (
     Net,
@@ -139,7 +138,7 @@ def test_a_model_that_fails_on_the_held_back_images_is_rejected(monkeypatch, ref
         amounts.append(zero_share(model.model))
         return Confirmation(None, "" if amounts[refusals:] else "lost too much")
 
-    monkeypatch.setattr(judges.DataJudge, "confirm", refuse_the_first)
+    monkeypatch.setattr(loop.DataJudge, "confirm", refuse_the_first)
     model, x, labels = centred_net()
     _, summary = search(model, 15, eval_data=[(x, labels)])
     assert least_share * amounts[0] < summary.amount < amounts[0]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import convswap
-from convswap.cli.machine import use_machine
+from convswap.cli.workload import use_machine
 from convswap.support import threads
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"

@@ -22,7 +22,6 @@ from convswap.backends.cpu.codegen.workers import CompilerPool, CompilerThread
 from convswap.backends.cpu.kernels import any_size
 from convswap.backends.cpu.kernels.generated import ForTarget
 from convswap.backends.cpu.kernels.operators import OperatorKernel
-from convswap.backends.cpu.kernels.peak import peak_probe
 from convswap.backends.cpu.loading import (
     ConstantStore,
     LoadedProgram,
@@ -37,7 +36,7 @@ from convswap.ir.dataflow import Dataflow
 from convswap.ir.plan import Choice, Schedule
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
-from convswap.support.discovery import listed
+from convswap.support import listed
 from convswap.support.threads import quota_warning
 from convswap.support.torch_internals import cpu_has_bfloat16
 
@@ -240,3 +239,26 @@ def as_in_arena(types: Sequence[ValueType], maps: Sequence[Tensor]) -> list[Tens
     copies = aligned_copies([x.flatten().view(torch.uint8).numpy() for x in stored])
     pairs = zip(copies, stored, strict=True)
     return [torch.from_numpy(copy).view(x.dtype).view(x.shape) for copy, x in pairs]
+
+
+_CHAINS = 12  # independent sums, enough to hide the instruction's latency
+
+
+def peak_probe(
+    repeats: int = 1_000_000, target: Target | None = None
+) -> tuple[Callable[[], object], int]:
+    """A call to time, and the multiply-adds that it does on the target's threads."""
+    target = target or host_target()
+    shape = (_CHAINS, 1, target.lanes)
+    b = KernelBuilder(target, [ValueType(shape)], ValueType(shape))
+    for image in b.share(b.batch):
+        sums = [b.variable((b.input(0, image) + i * b.lanes).load()) for i in range(_CHAINS)]
+        factor = b.input(0, image).broadcast()
+        for _ in b.range(repeats):
+            for total in sums:
+                total.value = b.multiply_add(total.value, factor, factor)
+        for i, total in enumerate(sums):
+            (b.output(image) + i * b.lanes).store(total.value)
+    step = NativeRoutine(b.packed())
+    x = torch.full((target.threads, *shape), 0.5, dtype=torch.float32, device="cpu")
+    return lambda: step(x), x.numel() * repeats

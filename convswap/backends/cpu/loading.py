@@ -17,10 +17,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.backends.base import WeightStore
-from convswap.backends.cpu.buffers import SharedArrays, blocks_of, new_output, release_outputs
 from convswap.backends.cpu.codegen.compiler import compile_source
 from convswap.backends.cpu.codegen.kernel import PackedKernel
-from convswap.backends.cpu.codegen.memory import CACHE_LINE, allocate, round_up
+from convswap.backends.cpu.codegen.memory import (
+    CACHE_LINE,
+    SharedArrays,
+    allocate,
+    blocks_of,
+    new_output,
+    release_outputs,
+    round_up,
+)
 from convswap.backends.cpu.codegen.sequencer import Call, counter_words, sequencer_source
 from convswap.backends.cpu.launch import launch, seconds_per_tick, waiting_functions
 from convswap.backends.cpu.program import KernelCall, Place, Program

@@ -1,18 +1,21 @@
 """The CUDA back end: cuDNN and Triton kernels, with a whole region replayed as one CUDA graph."""
 
 import contextlib
+import gc
+import threading
+import warnings
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from convswap.backends import cuda as gpu
 from convswap.backends.base import Backend, Timer, WeightStore
-from convswap.backends.cuda import device as gpu
 from convswap.backends.cuda import operators
-from convswap.backends.cuda.graphs import Replay, without_launch_cost
 from convswap.backends.executable import Executable, Stage
 from convswap.backends.implementation import Routine
 from convswap.ir.dataflow import Dataflow
@@ -84,3 +87,126 @@ class _Replayed(Executable):
         if schedule.cuda_graph and seconds is None:
             return self._replay(lambda tensors: self(tensors, Schedule()), inputs)
         return super().__call__(inputs, schedule, counters, seconds)
+
+
+Result = TypeVar("Result")
+Computation = Callable[[Sequence[Tensor]], list[Tensor]]
+
+# CUDA allows a process one capture at a time.
+_CAPTURING = threading.Lock()
+
+
+class Recording(Generic[Result]):
+    """The kernels that `call` launches on the current device. Each replay overwrites `result`.
+
+    The owner must keep alive every tensor that `call` reads.
+    """
+
+    def __init__(self, call: Callable[[], Result]) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        caller, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+        with _CAPTURING, torch.cuda.stream(side):
+            side.wait_stream(caller)
+            # Libraries tune, compile and allocate on first use, none of which can be captured.
+            call()
+            side.synchronize()
+            torch.cuda.empty_cache()  # a capture cannot reclaim memory itself
+            # With no workspace to find, cuBLAS takes one from this graph's own memory.
+            _forget_workspace()
+            self.result = _capture(self._graph, call)
+            _forget_workspace()
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _capture(graph: torch.cuda.CUDAGraph, call: Callable[[], Result]) -> Result:
+    with _no_collection():
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return call()
+        finally:
+            graph.capture_end()
+
+
+def _forget_workspace() -> None:
+    """Make torch let go of the current stream's cuBLAS workspace.
+
+    It keeps one for each stream, and frees it whenever any graph of that stream is destroyed, even
+    if another graph has its address. Destroying one on purpose is the only way to free just that
+    workspace: torch's function for this frees every stream's, and so those of the user's graphs.
+    """
+    graph = torch.cuda.CUDAGraph()
+    _capture(graph, torch.empty(1, device=torch.cuda.current_stream().device).zero_)
+    graph.reset()
+
+
+def without_launch_cost(call: Callable[[], object], device: str) -> Callable[[], object]:
+    """For timing: `call` as it runs inside a replayed graph, or behind a queue of other kernels."""
+    if gpu.can_capture(device):
+        with contextlib.suppress(RuntimeError):
+            return Recording(call)
+    return call
+
+
+class Replay:
+    """Runs one computation from its recording where the inputs have `shapes`, and else directly."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
+        self._shapes = [tuple(shape) for shape in shapes]
+        self._lock = threading.Lock()
+        self._recording: Recording[list[Tensor]] | None = None
+        self._failed = False
+
+    def __call__(self, compute: Computation, inputs: Sequence[Tensor]) -> list[Tensor]:
+        first = inputs[0]
+        fits = [x.shape for x in inputs] == self._shapes
+        if self._failed or not fits or not gpu.can_capture(first.device):
+            return compute(inputs)
+        tf32 = gpu.uses_tf32(first.dtype, first.device)
+        with self._lock, gpu.on_device(first.device):
+            if self._recording is None and not self._failed:
+                self._record(compute, inputs, tf32)
+            if self._recording is not None and tf32 == self._tf32:
+                return self._replay(self._recording, inputs)
+        return compute(inputs)
+
+    def _record(self, compute: Computation, inputs: Sequence[Tensor], tf32: bool) -> None:
+        try:
+            # Tensors made in inference mode could not be written outside it.
+            with torch.inference_mode(False), torch.no_grad():
+                self._inputs = [x.clone() for x in inputs]
+                self._tf32, self._finished = tf32, torch.cuda.Event()
+                self._recording = Recording(lambda: compute(self._inputs))
+        except RuntimeError as error:
+            self._failed, self._inputs = True, []
+            cause = str(error).strip().partition("\n")[0]
+            warnings.warn(f"convswap runs without a CUDA graph: {cause}", stacklevel=2)
+
+    def _replay(self, recording: Recording[list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+        # The buffers are shared, so a call on another stream waits, on the device, for the last.
+        self._finished.wait()
+        for buffer, x in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(x)
+        recording()
+        outputs = [output.clone() for output in recording.result]
+        self._finished.record()
+        return outputs
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """The default stream cannot be captured. Memory is cached per stream, so there is only one."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph during a capture would invalidate the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.backends.cuda import device as gpu
+from convswap.backends import cuda as gpu
 from convswap.backends.cuda import launch
 from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
 from convswap.backends.torch.shifted import live_taps

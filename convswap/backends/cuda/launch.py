@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from convswap.backends.cuda.device import has_tensor_float, on_device
+from convswap.backends.cuda import has_tensor_float, on_device
 from convswap.backends.implementation import Routine
 from convswap.ir.activations import Activation
 from convswap.ir.plan import Tiling

@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from convswap.backends.cuda import launch
-from convswap.backends.cuda.device import on_device
+from convswap.backends.cuda import launch, on_device
 from convswap.backends.implementation import Routine
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.ops.base import Operation

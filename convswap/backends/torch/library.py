@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.backends.implementation import Implementation, Routine
-from convswap.backends.torch.common import MEMORY_FORMATS, finish_in_place, split_padding
+from convswap.backends.torch import MEMORY_FORMATS, finish_in_place, split_padding
 from convswap.ir.activations import IDENTITY, Activation
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
-from convswap.backends.torch.common import (
+from convswap.backends.torch import (
     Piece,
     decline_unless_float,
     piecewise_routine,

@@ -1,10 +1,16 @@
-"""ONNX Runtime and OpenVINO, which share one ONNX export of the model.
+"""ONNX Runtime, OpenVINO and Jittor, which share one ONNX export of the model.
 
 Both can be faster on a batch when each thread takes whole images, so that competes too.
 """
 
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
 import tempfile
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from convswap.benchmarks.engines import Engine, Run, TensorOutputs, import_peer, require_cpu_float32
+from convswap.support.errors import InputError
 
 INPUT, _BATCH = "images", "batch"
 WHOLE_BATCH, IMAGE_PER_THREAD = "whole batch", "an image per thread"
@@ -154,3 +161,56 @@ class OpenVinoDefault(OpenVino):
 
 def _rebatch(outputs_by_image: list[list[np.ndarray]]) -> list[np.ndarray]:
     return [np.concatenate(parts) for parts in zip(*outputs_by_image, strict=True)]
+
+
+class Jittor(Engine):
+    name, rereads_input = "jittor", False
+
+    def __init__(self, export: OnnxExport) -> None:
+        self._export = export
+
+    def variants(self, x: Tensor) -> dict[str, Run]:
+        require_cpu_float32(self.name, x)
+        if importlib.util.find_spec("jittor") is None:
+            raise InputError("jittor is not installed")
+        if not np.__version__.startswith("1."):
+            raise InputError(f"jittor needs NumPy 1, and {np.__version__} is installed")
+        worker = _Worker(self._export.path(x))
+        has_onednn = worker.receive()["onednn"]
+        worker.ask(x.numpy())
+        variant = "with oneDNN" if has_onednn else "without oneDNN, which it would download"
+        return {variant: lambda: worker.ask(None)}
+
+
+class _Worker:
+    def __init__(self, model_path: str) -> None:
+        script = Path(__file__).with_name("jittor_worker.py")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", str(script), model_path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        )
+        weakref.finalize(self, _stop, self._process)
+
+    def ask(self, message: np.ndarray | None) -> Any:
+        assert self._process.stdin is not None
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()
+        return self.receive()
+
+    def receive(self) -> Any:
+        assert self._process.stdout is not None
+        try:
+            answer = pickle.load(self._process.stdout)
+        except EOFError:
+            raise InputError(f"jittor exited with status {self._process.wait()}") from None
+        if isinstance(answer, str):
+            raise InputError(answer)
+        return answer
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with process:  # closes the pipes and waits
+        process.kill()

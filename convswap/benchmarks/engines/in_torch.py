@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from convswap.api import follow
 from convswap.benchmarks.engines import Engine, Run, timed_quantizing
-from convswap.compiler.baseline import folded_baseline
+from convswap.compiler.timing import folded_baseline
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.module.wrapper import OptimizedModel, implementations, plain_copy
 from convswap.recipe import Recipe

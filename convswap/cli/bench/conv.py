@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,7 +60,7 @@ class Case:
     dtypes: str = "float32"
 
     def spec(self, dtype: str, device: str) -> ConvSpec:
-        from convswap.cli.machine import torch_dtype
+        from convswap.cli.workload import torch_dtype
         from convswap.ir.spec import ConvSpec
 
         pad = self.kernel // 2 * self.dilation if self.padding is None else self.padding
@@ -105,8 +106,11 @@ SWEEPS: dict[Sweep, tuple[Callable[[str, str], list[Any]], str]] = {
 }
 
 
+_conv_option = partial(options.in_panel, "Convolution")
+
+
 def _shape_option(help: str, least: int = 1) -> Any:
-    return typer.Option(min=least, max=2**24, metavar="N", help=help, rich_help_panel="Convolution")
+    return _conv_option("N", help, min=least, max=2**24)
 
 
 def conv(
@@ -116,10 +120,7 @@ def conv(
     batch_size: Annotated[int | None, _shape_option("By default 1.")] = None,
     in_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
     out_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
-    input_size: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="56, HxW or CxHxW.", rich_help_panel="Convolution"),
-    ] = None,
+    input_size: Annotated[str | None, _conv_option("SIZE", "56, HxW or CxHxW.")] = None,
     kernel_size: Annotated[int | None, _shape_option("By default 3.")] = None,
     stride: Annotated[int | None, _shape_option("By default 1.")] = None,
     padding: Annotated[int | None, _shape_option("By default half the kernel.", 0)] = None,
@@ -127,16 +128,11 @@ def conv(
     groups: Annotated[int | None, _shape_option("By default 1.")] = None,
     sparsity: Annotated[
         float | None,
-        typer.Option(
-            metavar="FRACTION",
-            help="Share of weights that are zero; by default 0.",
-            callback=bench.check_share,
-            rich_help_panel="Convolution",
+        _conv_option(
+            "FRACTION", "Share of zero weights; by default 0.", callback=bench.check_share
         ),
     ] = None,
-    bias: Annotated[
-        bool | None, typer.Option(help="By default none.", rich_help_panel="Convolution")
-    ] = None,
+    bias: Annotated[bool | None, _conv_option("", "By default none.")] = None,
     sweep: Annotated[Sweep | None, typer.Option(help="Vary this to show crossovers.")] = None,
     values: Annotated[
         str | None, typer.Option(metavar="LIST", help="The points of the sweep.")
@@ -149,15 +145,10 @@ def conv(
     threads: options.Threads = None,
     device: options.Device = "cpu",
     dtype: Annotated[
-        str | None,
-        typer.Option(
-            metavar="LIST",
-            help=f"One or more of {', '.join(options.DTYPES)}.",
-            rich_help_panel=options.MACHINE_PANEL,
-        ),
+        str | None, options.machine_option("LIST", f"One or more of {', '.join(options.DTYPES)}.")
     ] = None,
     plot: Annotated[
-        Path | None, options.output_option("--plot", help="Draw the sweep: .png, .svg or .pdf.")
+        Path | None, options.output_option("--plot PATH", "Draw the sweep: .png, .svg or .pdf.")
     ] = None,
     json_path: options.JsonPath = None,
     csv_path: options.CsvPath = None,
@@ -187,10 +178,10 @@ def conv(
     dtypes = bench.names_among("--dtype", "dtype", case.dtypes, options.DTYPES)
     points = _points(case, sweep, values, plot)
     entries: list[tuple[str, Any]] = []
+    lossy = bench.lossy_options(compress_rate, preserve_energy)
     for name in names:
         exact = {"next_power2": True} if next_power2 and name == "fft" else {}
-        lossy = bench.lossy_options(compress_rate, preserve_energy) if name == "fft" else {}
-        entries += [(name, exact), (name, exact | lossy)] if lossy else [(name, exact)]
+        entries += [(name, exact), *[(name, exact | lossy)] * bool(lossy and name == "fft")]
 
     from convswap.benchmarks.convolution import measure_convolution
     from convswap.benchmarks.plot import draw_sweep, new_figure
@@ -303,7 +294,7 @@ def layers(
     )
 
     from convswap.benchmarks.layers import measure_layers
-    from convswap.cli.machine import torch_dtype
+    from convswap.cli.workload import torch_dtype
 
     results = Results.start("layers", device, threads, json_path, csv_path)
     image = (batch_size, size.channels or 3, size.height, size.width)

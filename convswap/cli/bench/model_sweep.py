@@ -83,12 +83,15 @@ class ModelSweep:
             raise InputError("--calibration needs --prune")
         if self.calibration == "none" and self.has_int8_peers:
             raise InputError("the int8 peers need images: give --calibration DIR or builtin")
-        if self.max_drop is not None and (self.prune is not None or self.uniform is not None):
-            raise InputError(
-                "--max-drop chooses how much to prune; leave out --prune and --uniform"
-            )
-        if self.max_drop is not None and self.eval_folder is None:
-            raise InputError("--max-drop needs --eval DIR, the images on which to measure the drop")
+        if self.max_drop is not None and self.uniform is not None:
+            raise InputError("--max-drop chooses how much to prune; leave out --uniform")
+        Recipe(  # which checks the rest
+            **self.exact,
+            **self.lossy,
+            prune=self.prune,
+            max_drop=self.max_drop,
+            eval_data=self.eval_folder,
+        )
 
     def run(self, names: Sequence[str], results: Results) -> list[str]:
         """Add every model's rows to `results`, and return what the reader should know of them."""
@@ -106,8 +109,7 @@ class ModelSweep:
         return notes
 
     def _measure(self, name: str, notes: list[str], progress: Progress) -> Iterator[list[Row]]:
-        from convswap.benchmarks.comparison import AccuracyCheck
-        from convswap.benchmarks.models import measure_model, peers_named
+        from convswap.benchmarks.comparison import AccuracyCheck, measure_model, peers_named
 
         progress(name, 0, len(self.batch_sizes))
         prepare = self._saved if os.path.isfile(name) and not name.endswith(".py") else self._named
@@ -149,9 +151,9 @@ class ModelSweep:
     def _named(self, name: str, notes: list[str], progress: Progress) -> _Subject:
         from convswap.api import optimize
         from convswap.benchmarks.cells import labelled
+        from convswap.benchmarks.comparison import enliven, prune_uniformly
         from convswap.benchmarks.engines.in_torch import CompressedConvswap, Convswap
-        from convswap.benchmarks.models import enliven, prune_uniformly
-        from convswap.cli.machine import example_input, torch_dtype
+        from convswap.cli.workload import example_input, torch_dtype
         from convswap.models import load_model
         from convswap.search.pruning import prune_with_summary
 
@@ -213,11 +215,11 @@ class ModelSweep:
         return {"calibration": torch.randn(_NOISE_INPUTS, *image.shape[1:], generator=generator)}
 
     def _saved(self, path: str, notes: list[str], progress: Progress) -> _Subject:
-        from convswap.benchmarks.cells import dtype_name
         from convswap.benchmarks.engines.in_torch import Convswap
-        from convswap.cli.machine import example_input, torch_dtype
+        from convswap.cli.workload import example_input, torch_dtype
         from convswap.formats.saving.reading import load
         from convswap.frontend.module.wrapper import example_of, plain_copy
+        from convswap.support.text import dtype_name
 
         changes = (self.weights, self.random_weights, *self.exact.values(), *self.lossy)
         if any(changes) or self.compresses or self.prune is not None or self.uniform is not None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from convswap.cli import options, pruning_options
+from convswap.cli import options
 from convswap.cli.bench import options as bench
 from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.output import (
@@ -50,7 +50,7 @@ def models(
     random_weights: options.RandomWeights = False,
     input_size: options.OneInputSize = None,
     prune: options.Prune = None,
-    calibration: pruning_options.Calibration = None,
+    calibration: options.Calibration = None,
     force: options.Force = None,
     rules: options.Rules = None,
     compress_rate: options.CompressRate = None,

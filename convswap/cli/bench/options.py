@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
 from convswap.benchmarks import DEFAULT_LIMIT
-from convswap.cli.options import CHOICE_PANEL, MODEL_PANEL
+from convswap.cli.options import choice_option, in_panel, model_option
+from convswap.recipe import Recipe
 from convswap.support.errors import InputError, unknown
 from convswap.tuning.rules import implementation_names
 
@@ -66,9 +68,9 @@ def check_share(param: typer.CallbackParam, share: float | None) -> float | None
     return None if share is None else fractions(param.opts[0], str(share))[0]
 
 
-def lossy_options(compress_rate: float | None, preserve_energy: float | None) -> dict[str, float]:
-    given = {"compress_rate": compress_rate, "preserve_energy": preserve_energy}
-    return {name: percent for name, percent in given.items() if percent is not None}
+def lossy_options(compress_rate: float | None, preserve_energy: float | None) -> dict[str, Any]:
+    recipe = Recipe(compress_rate=compress_rate, preserve_energy=preserve_energy)
+    return dict(recipe.options.get("fft", {}))
 
 
 def _check_budget(seconds: float | None) -> float | None:
@@ -77,34 +79,23 @@ def _check_budget(seconds: float | None) -> float | None:
     return seconds
 
 
-Budget = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", help="Time spent timing each table.", callback=_check_budget),
-]
+_budget = partial(in_panel, None, "--budget SECONDS", callback=_check_budget)
+Budget = Annotated[float, _budget("Time spent timing each table.")]
 WholeBudget = Annotated[
     float | None,
-    typer.Option(
-        metavar="SECONDS",
-        help="Time for each table or point of a sweep, tuning included. By default as long as "
-        f"five rounds and a second of timing need, up to {DEFAULT_LIMIT:.0f}.",
-        callback=_check_budget,
+    _budget(
+        "Time for each table or point of a sweep, tuning included. By default as long as "
+        f"five rounds and a second of timing need, up to {DEFAULT_LIMIT:.0f}."
     ),
 ]
 CellBudget = Annotated[
     float,
-    typer.Option(
-        metavar="SECONDS",
-        help="Time spent timing each model and batch size. A batch that would take longer than "
-        "this for one eager call is skipped.",
-        callback=_check_budget,
+    _budget(
+        "Time spent timing each model and batch size. A batch that would take longer than "
+        "this for one eager call is skipped."
     ),
 ]
 Implementations = Annotated[
-    str | None,
-    typer.Option(
-        metavar="LIST", help="Such as ellr,winograd; by default all.", rich_help_panel=CHOICE_PANEL
-    ),
+    str | None, choice_option("--implementations LIST", "Such as ellr,winograd; by default all.")
 ]
-BatchSizes = Annotated[
-    str, typer.Option(metavar="LIST", help="Images per call.", rich_help_panel=MODEL_PANEL)
-]
+BatchSizes = Annotated[str, model_option("--batch-sizes LIST", "Images per call.")]

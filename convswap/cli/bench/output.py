@@ -13,7 +13,6 @@ from typing import Any
 
 import typer
 
-from convswap.cli.machine import use_machine
 from convswap.cli.outputs import check_distinct
 from convswap.support.files import write_text
 from convswap.support.text import csv_text, json_text, milliseconds, printable
@@ -116,6 +115,7 @@ class Results:
 
         import torch
 
+        from convswap.cli.workload import use_machine
         from convswap.compiler.reporting import environment
 
         use_machine(device, threads)

@@ -1,6 +1,5 @@
 """A working copy of a model, which supplies a tape for each batch."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from convswap.compress.calibration.layer_calls import as_map
 from convswap.compress.calibration.outputs import OutputSpread, comparable, float_tensors
 from convswap.compress.calibration.tape import Handler, Playback, Slot, Tape, aten
 from convswap.compress.data.batches import Batch
+from convswap.frontend.capture.state import named_tensors
 from convswap.frontend.capture.structure import flatten
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError
@@ -46,8 +46,8 @@ class RecordedModel:
 
     def write(self, replaced: Mapping[int, Tensor], into: nn.Module) -> None:
         """Put a playback's replacements into another copy of the model, in its precision."""
-        targets = _named_tensors(into)
-        for name, tensor in _named_tensors(self.model).items():
+        targets = dict(named_tensors(into))
+        for name, tensor in named_tensors(self.model):
             if (key := id(self._filters.get(id(tensor), tensor))) in replaced:
                 targets[name].copy_(replaced[key].reshape(tensor.shape))
 
@@ -85,10 +85,6 @@ class RecordedModel:
             if tape.reusable:
                 self._tapes[key] = tape
         return tape, dict(zip(tape.inputs, batch.tensors, strict=True))
-
-
-def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
 _LEAST_WORK = 10**8  # multiply-adds in a batch; below this the casts cost what they save

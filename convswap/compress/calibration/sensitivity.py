@@ -29,7 +29,7 @@ from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.regression import product
 from convswap.compress.calibration.tape import AtenCall, Playback
 from convswap.compress.data.batches import Batch
-from convswap.ir.quantization import Quantization
+from convswap.ir.precision import Quantization
 
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
 _SAMPLES_PER_BATCH = 1024

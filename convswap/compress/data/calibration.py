@@ -16,8 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from convswap.compress.data.batches import Batch, Signature
-from convswap.compress.data.photographs import Photographs, collage
-from convswap.compress.data.pictures import ImageFolder, read_picture
+from convswap.compress.data.pictures import ImageFolder, Photographs, collage, read_picture
 from convswap.compress.data.preprocessing import Preprocessing
 from convswap.compress.data.sampling import Sample, sample
 from convswap.support.errors import InputError

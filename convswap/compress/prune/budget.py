@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from convswap.compress.calibration.sensitivity import LEVELS
-from convswap.compress.prune.masks import Quads, Quota
+from convswap.compress.prune.solver import Quads, Quota
 from convswap.compress.weights import NamedConv
 
 _WINOGRAD_MIN_CHANNELS = 16

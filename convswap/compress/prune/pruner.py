@@ -16,10 +16,9 @@ from convswap.compress.calibration.walk import LayerWalk
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
 from convswap.compress.prune.budget import KernelCosts, gains_from_zeros
-from convswap.compress.prune.masks import Pattern, Quota
 from convswap.compress.prune.refinement import refine
 from convswap.compress.prune.refit import LayerFit, Refit, by_magnitude, scarcity
-from convswap.compress.prune.solver import Effort
+from convswap.compress.prune.solver import Effort, Pattern, Quota
 from convswap.compress.weights import NamedConv, sparsity
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.support.errors import InputError

@@ -19,8 +19,7 @@ from convswap.compress.calibration.regression import Regression, cosine_waves
 from convswap.compress.calibration.sensitivity import Sensitivity
 from convswap.compress.calibration.tape import Slot, Tape, aten
 from convswap.compress.calibration.walk import LayerWalk, PausedBatch
-from convswap.compress.prune.masks import Quota, survivors
-from convswap.compress.prune.solver import Effort, reconstruct
+from convswap.compress.prune.solver import Effort, Quota, reconstruct, survivors
 
 _LARGEST_COVARIANCE = 6144**2
 _SAMPLES_BY_FREQUENCY = 1 / 3  # of those that the exact covariance would take

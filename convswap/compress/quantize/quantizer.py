@@ -20,7 +20,7 @@ from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.ranges import Reach, with_sensitivities
 from convswap.compress.quantize.rounding import UNBOUNDED, WeightRounding
 from convswap.ir.filters import to_filters
-from convswap.ir.quantization import Quantization, QuantizedLayer
+from convswap.ir.precision import Quantization, QuantizedLayer
 
 TOO_COARSE = "{} would change the outputs too much"
 SENSITIVE = TOO_COARSE.format("int8")

@@ -19,7 +19,7 @@ from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.sensitivity import RoundingSensitivity
 from convswap.compress.data.batches import Batch
 from convswap.compress.quantize.rounding import WeightRounding, coarse
-from convswap.ir.quantization import LARGEST_BYTE, Quantization
+from convswap.ir.precision import LARGEST_BYTE, Quantization
 from convswap.support.errors import InputError
 
 _SURPRISE, _MOST_MARGIN = 0.9, 3.0

@@ -14,7 +14,7 @@ from convswap.compress.calibration.layer_calls import as_rows, as_weight
 from convswap.compress.calibration.observer import Block
 from convswap.compress.calibration.regression import product
 from convswap.ir.filters import Phases, from_filters, to_filters
-from convswap.ir.quantization import (
+from convswap.ir.precision import (
     LARGEST_WEIGHT,
     QUAD,
     RUNS,

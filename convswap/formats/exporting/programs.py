@@ -8,8 +8,8 @@ from dataclasses import replace
 from convswap.backends.cpu.backend import CpuBackend, cpu_backend
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.export.bundle import Bundle, Launch, Size
+from convswap.backends.cpu.export.machine import checkable
 from convswap.backends.cpu.export.object_file import digest
-from convswap.backends.cpu.export.processor import checkable
 from convswap.backends.cpu.export.rearranging import rearranging
 from convswap.backends.cpu.loading import NativeRoutine
 from convswap.backends.cpu.lowering import ProgramStage, stages_of
@@ -23,10 +23,10 @@ from convswap.ir.plan import PLAIN_TORCH, TORCH, Choice, RegionPlan
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.building import operator_routine, still_quantized
 from convswap.runtime.verification import operation_error, sample_maps
+from convswap.support.comparing import LAYER_TOLERANCE
 from convswap.support.errors import InputError
-from convswap.support.tolerance import LAYER_TOLERANCE
-from convswap.tuning import timing_cache
 from convswap.tuning.rules import load_rules
+from convswap.tuning.timing import recall_timing, remember_timing
 from convswap.tuning.trials import run_trials
 
 REMEDY = (
@@ -171,9 +171,9 @@ def _fastest_here(conv: Conv, spec: ConvSpec) -> Iterator[Choice]:
     proposed = generated & set(load_rules().propose(conv.name, spec, 1 - density).implementations)
     for names in (sorted(proposed), sorted(generated - proposed)):
         key = ("without torch", spec, density_class(density), names)
-        if (trials := timing_cache.recall(here, *key)) is None:
+        if (trials := recall_timing(here, *key)) is None:
             trials = run_trials(spec, weight, bias, {name: {} for name in names})
             if not any(trial.failed_parity for trial in trials):
-                timing_cache.remember(trials, here, *key)
+                remember_timing(trials, here, *key)
         timed = [trial for trial in trials if trial.seconds is not None]
         yield from (trial.choice for trial in sorted(timed, key=lambda trial: trial.seconds))

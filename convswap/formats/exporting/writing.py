@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.export import sources
 from convswap.backends.cpu.export.bundle import fingerprint_symbol
+from convswap.backends.cpu.export.machine import chosen_target, requirements
 from convswap.backends.cpu.export.object_file import is_native, link, object_file
-from convswap.backends.cpu.export.processor import chosen_target, requirements
 from convswap.backends.cpu.export.sources import check_name
 from convswap.compiler.compiling import plain_torch
 from convswap.compiler.parity import with_choices_exposed
@@ -44,9 +44,9 @@ from convswap.frontend.sizes import trace_sizes
 from convswap.frontend.ultralytics import optimized_in
 from convswap.frontend.wiring import output_labels, wire
 from convswap.runtime.runner import clamping
+from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 from convswap.support.errors import ConvswapError, InputError, ParityError
 from convswap.support.files import atomic_path
-from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 
 
 @dataclass(frozen=True)

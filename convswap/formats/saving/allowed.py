@@ -14,7 +14,7 @@ from torch import Tensor
 
 from convswap.frontend.capture.operations import function_named
 from convswap.frontend.capture.structure import flatten
-from convswap.frontend.capture.trace import map_argument
+from convswap.frontend.capture.trace import leaves_in, map_argument
 from convswap.support.errors import InputError
 
 Bound = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], int]
@@ -24,19 +24,13 @@ _LARGEST_EXPONENT = 64
 _LARGEST_WINDOW = 1024
 
 
-def tensors_in(argument: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_argument(lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None, argument)
-    return found
-
-
 def _arguments_size(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     # An empty tensor's other sizes can be anything, and a reduction would bring them out.
-    return sum(math.prod(max(n, 1) for n in t.shape) for t in tensors_in((args, kwargs)))
+    return sum(math.prod(max(n, 1) for n in t.shape) for t in leaves_in((args, kwargs), Tensor))
 
 
 def _broadcast_size(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    shapes = (reversed(tensor.shape) for tensor in tensors_in((args, kwargs)))
+    shapes = (reversed(tensor.shape) for tensor in leaves_in((args, kwargs), Tensor))
     return math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1)))
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.formats.saving import schema, weights
-from convswap.formats.saving.allowed import allowed_function, most_elements, tensors_in
+from convswap.formats.saving import container, weights
+from convswap.formats.saving.allowed import allowed_function, most_elements
 from convswap.formats.saving.arguments import (
     Link,
     decode_argument,
@@ -24,7 +24,7 @@ from convswap.formats.saving.arguments import (
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.structure import LITERALS, flatten
-from convswap.frontend.capture.trace import Ref, Signature, Trace, map_argument
+from convswap.frontend.capture.trace import Ref, Signature, Trace, leaves_in, map_argument
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import child_table, write_count
 
@@ -35,12 +35,12 @@ _DEEPEST_MODULE = 64
 _REFUSED_KEYWORDS = ("out", "pin_memory", "generator")
 
 
-def describe(trace: Trace, example: Example) -> schema.Graph:
+def describe(trace: Trace, example: Example) -> container.Graph:
     """Raises `InputError` for a trace that a file cannot hold."""
     numbers = {id(tensor): number for number, tensor in enumerate(example.tensors)}
     inputs = iter(trace.signature.tensors(example.args, example.kwargs) or ())
     links: list[Link] = []
-    calls: list[schema.Call] = []
+    calls: list[container.Call] = []
 
     def link(leaf: Any) -> Any:
         if isinstance(leaf, torch.device) and leaf == example.image.device:
@@ -60,8 +60,8 @@ def describe(trace: Trace, example: Example) -> schema.Graph:
                 args, kwargs = [args[0], "".join(_WORD.findall(str([*args, ""][1])))[:200]], {}
             links.append(Link("value", len(numbers) + len(calls)))
             keywords = {key: encode_argument(value) for key, value in kwargs.items()}
-            calls.append(schema.Call(name, encode_argument(args), keywords, step.scope))
-    return schema.Graph(
+            calls.append(container.Call(name, encode_argument(args), keywords, step.scope))
+    return container.Graph(
         parameters=trace.signature.positional,
         defaults={
             name: encode_argument(value)
@@ -82,7 +82,7 @@ class SavedModule(nn.Module):
 
 
 def rebuild(
-    graphs: Sequence[schema.Graph],
+    graphs: Sequence[container.Graph],
     loaded: weights.WeightTensors,
     probe: Example,
     calls: Sequence[Example],
@@ -137,7 +137,7 @@ class _Interpreter:
     def __init__(
         self,
         model: nn.Module,
-        graphs: Sequence[schema.Graph],
+        graphs: Sequence[container.Graph],
         probe: Example,
         weight_names: set[str],
     ) -> None:
@@ -211,7 +211,7 @@ class _Interpreter:
         """Run once, bounding each call's result before the call allocates it."""
 
         def guard(name: str, args: Any, kwargs: Any, live: Sequence[Any]) -> None:
-            held = sum(tensor.numel() for tensor in tensors_in(live))
+            held = sum(tensor.numel() for tensor in leaves_in(live, Tensor))
             if (needed := most_elements(name, args, kwargs)) + held > element_limit:
                 raise InputError(f"it declares an absurd size, of {needed + held} elements")
 

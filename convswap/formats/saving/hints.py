@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from convswap.formats.saving.schema import LayerHint, RegionHint
+from convswap.formats.saving.container import LayerHint, RegionHint
 from convswap.frontend.capture.trace import Trace
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, placed_regions
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, placed_regions
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, graphs_of
 from convswap.ir.ops.conv import Conv

@@ -10,14 +10,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from convswap.formats.saving import schema
+from convswap.formats.saving import container
 from convswap.formats.saving.arguments import Link, decode_argument, dtype_named, encode_structure
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import Structure, flatten
 from convswap.frontend.capture.tracer import run_or_explain
+from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, ParityError
-from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
+from convswap.support.text import dtype_name
 
 # Real inputs are stored as 8-bit multiples of this, which every floating-point type holds exactly.
 _INPUT_UNIT = 1 / 32
@@ -28,7 +29,7 @@ _LOOSEST_TOLERANCE = 0.5
 
 def make(
     model: nn.Module, shapes: Example, device: torch.device, tolerance: float
-) -> tuple[schema.Probe, dict[str, Tensor]]:
+) -> tuple[container.Probe, dict[str, Tensor]]:
     """`shapes` is the optimised call, with no data in its tensors."""
     example, outputs = _first_accepted(model, shapes, device)
     tolerance = min(tolerance, _LOOSEST_TOLERANCE)
@@ -45,11 +46,11 @@ def make(
     args, kwargs = (encode_structure(part, links) for part in call.children)
     if _has_own_class(call):
         raise InputError("its example holds an object of its own class, which a file cannot hold")
-    probe = schema.Probe(
+    probe = container.Probe(
         args=args,
         kwargs=dict(kwargs["dict"]),
         inputs=tuple(map(_describe, tensors)),
-        outputs=tuple(schema.ProbeOutput(i, tuple(each.shape)) for i, each in steady.items()),
+        outputs=tuple(container.ProbeOutput(i, tuple(each.shape)) for i, each in steady.items()),
         tolerance=tolerance,
     )
     stored = {f"probe/input/{i}": _stored(tensor) for i, tensor in enumerate(tensors)}
@@ -106,9 +107,9 @@ def _candidates(shapes: Example, device: torch.device) -> Iterator[Example]:
         yield shapes.map(partial(noise, single=single, signed=signed))
 
 
-def _describe(tensor: Tensor) -> schema.ProbeInput:
+def _describe(tensor: Tensor) -> container.ProbeInput:
     channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
-    return schema.ProbeInput(str(tensor.dtype).removeprefix("torch."), channels_last)
+    return container.ProbeInput(dtype_name(tensor.dtype), channels_last)
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ def _stored(tensor: Tensor) -> Tensor:
     return levels.cpu().contiguous()
 
 
-def _restored(values: Tensor, kind: schema.ProbeInput, device: torch.device) -> Tensor:
+def _restored(values: Tensor, kind: container.ProbeInput, device: torch.device) -> Tensor:
     last = kind.channels_last and values.dim() == 4
     layout = torch.channels_last if last else torch.contiguous_format
     return values.to(device, dtype_named(kind.dtype), memory_format=layout, copy=True)
@@ -137,7 +138,7 @@ def _sample(output: Tensor) -> Tensor:
     return flat.to("cpu", torch.float32, copy=True)
 
 
-def example(probe: schema.Probe, stored: dict[str, Tensor], device: torch.device) -> Example:
+def example(probe: container.Probe, stored: dict[str, Tensor], device: torch.device) -> Example:
     arguments = (
         tuple(decode_argument(probe.args)),
         {key: decode_argument(v) for key, v in probe.kwargs.items()},
@@ -157,7 +158,9 @@ def example(probe: schema.Probe, stored: dict[str, Tensor], device: torch.device
     return found
 
 
-def check(model: nn.Module, call: Example, probe: schema.Probe, stored: dict[str, Tensor]) -> None:
+def check(
+    model: nn.Module, call: Example, probe: container.Probe, stored: dict[str, Tensor]
+) -> None:
     if not 0 <= probe.tolerance <= _LOOSEST_TOLERANCE:
         raise InputError("its probe's tolerance is malformed")
     outputs = _outputs(model, call)

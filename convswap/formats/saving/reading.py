@@ -1,36 +1,52 @@
 """`load`, and the report alone."""
 
+import contextlib
 import math
 import os
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from convswap.backends.base import Backend
+from convswap.backends.implementation import Routine
 from convswap.compiler.compiling import by_every_name, plain_torch, replanned
 from convswap.compiler.narrow_parity import compare_regions
 from convswap.compiler.reporting import environment
-from convswap.formats.saving import container, graph, hints, prepared, probe, schema, weights
+from convswap.formats.saving import container, graph, hints, probe, weights
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
+from convswap.frontend.capture.trace import Trace
 from convswap.frontend.capture.tracer import run_or_explain, with_lazy_setup
-from convswap.frontend.module.wrapper import OptimizedModel, assemble, implementations, plain_copy
+from convswap.frontend.module.forward import Plans
+from convswap.frontend.module.wrapper import (
+    OptimizedModel,
+    assemble,
+    graphs_of,
+    hand_over,
+    implementations,
+    plain_copy,
+    region_nodes,
+)
 from convswap.frontend.sizes import trace_sizes
 from convswap.ir.precision import HalfLayer, NarrowLayer
 from convswap.recipe import Recipe
 from convswap.report.data import Environment
 from convswap.report.public import Report
+from convswap.runtime.building import Prebuilt
+from convswap.support import cache
 from convswap.support.codec import decode
 from convswap.support.errors import ConvswapError, InputError, ParityError
 from convswap.support.text import dimensions, printable
 from convswap.support.threads import warn_once
+from convswap.tuning.timing import full_key
 
 ADAPTED = "The saved plan was adapted without timing"
 NEEDS_MODEL = "The file holds no graph ({}), so it loads with convswap.load(path, model)."
@@ -49,7 +65,7 @@ def load(
     path = as_path(path)
     with _refusing(path), plain_torch():
         found = container.read(path)
-        manifest: schema.Manifest = decode(schema.Manifest, found.manifest, "the manifest")
+        manifest: container.Manifest = decode(container.Manifest, found.manifest, "the manifest")
         report = Report.from_dict(manifest.report)
         hints.check(manifest.plan)
         if model is None and manifest.graph is None:
@@ -60,15 +76,13 @@ def load(
         call = probe.example(manifest.probe, tensors, _device_for(manifest, model))
         # A class may have changed since the last load, which the file's own graph cannot.
         cacheable = model is None and call.backend.runs_whole_models and not retune
-        known = prepared.recall(found.checksum, call.backend) if cacheable else None
+        known = _recall(found.checksum, call.backend) if cacheable else None
         if model is None:
-            graphs = [cast(schema.Graph, manifest.graph), *manifest.other_graphs]
+            graphs = [cast(container.Graph, manifest.graph), *manifest.other_graphs]
             calls = [] if known else [call, *sized_calls(manifest, report, call)]
             model = graph.rebuild(graphs, loaded, call, calls)
         else:
-            model = plain_copy(
-                model, share_parameters=True
-            )  # each parameter is about to be replaced
+            model = plain_copy(model, share_parameters=True)  # whose parameters are replaced next
             weights.install(model, weights.fitting(model, loaded), call.image.device)
             model = with_lazy_setup(model, call)
         here = environment(call.image.dtype, call.image.device)
@@ -81,7 +95,7 @@ def load(
         else:
             fast, replaced = _planned(model, call, manifest, report, tensors, quantized)
             if cacheable and not replaced:
-                prepared.remember(found.checksum, fast, call.backend)
+                _remember(found.checksum, fast, call.backend)
     warn_once(call.backend.setup_warning())
     notes = _adaptation(report.environment, here, replaced) if manifest.plan else []
     fast.report = replace(report, notes=(*report.notes, *notes))
@@ -110,7 +124,7 @@ def _refusing(path: Path) -> Iterator[None]:
         raise type(error)(f"cannot load {path}: {error}") from error.__cause__
 
 
-def _device_for(manifest: schema.Manifest, given: nn.Module | None) -> torch.device:
+def _device_for(manifest: container.Manifest, given: nn.Module | None) -> torch.device:
     if given is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         same = accelerator is not None and accelerator.type == manifest.device
@@ -139,7 +153,7 @@ def _runnable(
 def _planned(
     model: nn.Module,
     call: Example,
-    manifest: schema.Manifest,
+    manifest: container.Manifest,
     report: Report,
     tensors: dict[str, Tensor],
     quantized: Mapping[str, NarrowLayer],
@@ -168,17 +182,15 @@ def _planned(
 
 
 def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[str]:
-    def machine(where: Environment) -> str:
-        return printable(where.machine)
 
     causes = [f"{replaced} of its layers run another implementation here"] if replaced else []
-    if machine(saved) != machine(here):
-        causes.insert(0, f"it was tuned on {machine(saved)}, and this is {machine(here)}")
+    if saved.machine != here.machine:
+        causes.insert(0, printable(f"it was tuned on {saved.machine}, and this is {here.machine}"))
     advice = "The report's times are the original ones; load(path, retune=True) measures anew."
     return [f"{ADAPTED}: {'; '.join(causes)}. {advice}"] if causes else []
 
 
-def sized_calls(manifest: schema.Manifest, report: Report, call: Example) -> list[Example]:
+def sized_calls(manifest: container.Manifest, report: Report, call: Example) -> list[Example]:
     """The planned calls, if the plan has graphs for single sizes."""
     if not any(hint.sizes for hint in manifest.plan):
         return []
@@ -214,7 +226,7 @@ def _shapes_to_retune(saved: Report) -> list[tuple[int, ...]]:
 def _retuned(
     model: nn.Module,
     examples: list[Example],
-    manifest: schema.Manifest,
+    manifest: container.Manifest,
     saved: Report,
     quantized: Mapping[str, NarrowLayer],
 ) -> OptimizedModel:
@@ -227,3 +239,40 @@ def _retuned(
         with trial(model):
             run_or_explain(model, example)
     return replanned(model, examples, recipe, quantized, saved)
+
+
+# An entry is a pickle. It is trusted as far as the machine code that lies beside it.
+
+_SECTION = "models"
+_MOST_BYTES = cache.MOST_BYTES * 2 // 3
+
+
+class Prepared(NamedTuple):
+    traces: list[Trace]
+    plans: list[Plans]
+    routines: dict[tuple[int, int, int], dict[int, Routine]]  # by trace, region and plan
+
+    def assembled(self, model: nn.Module, call: Example) -> OptimizedModel:
+        fast, backend = assemble(model, self.traces, self.plans, call), call.backend
+        store = backend.weight_store()
+        hand_over(fast, {k: Prebuilt(backend, store.place(r)) for k, r in self.routines.items()})
+        return fast
+
+
+def _recall(checksum: str, backend: Backend) -> Prepared | None:
+    stored = cache.read(_SECTION, full_key(backend, checksum))
+    return None if stored is None else pickle.loads(stored)
+
+
+def _remember(checksum: str, fast: OptimizedModel, backend: Backend) -> None:
+    """`fast` has passed its checks, so the kernels that it has built are right."""
+    routines = {
+        (*place, number): built
+        for place, node in region_nodes(fast).items()
+        for number, built in node.runner.planned_kernels().items()
+    }
+    graphs = graphs_of(fast)
+    entry = Prepared([each.trace for each in graphs], [each.plans for each in graphs], routines)
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        if routines and len(payload := pickle.dumps(entry)) <= _MOST_BYTES:
+            cache.write(_SECTION, full_key(backend, checksum), payload)

@@ -9,19 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from convswap.formats.saving.arguments import DTYPES
-from convswap.formats.saving.schema import Transposed, Weight
+from convswap.formats.saving.container import Transposed, Weight
 from convswap.frontend.capture.state import derived_weights
 from convswap.ir.filters import Phases, from_filters, to_filters
-from convswap.ir.precision import HalfLayer, NarrowLayer
-from convswap.ir.quantization import LARGEST_WEIGHT, Quantization, QuantizedLayer
-from convswap.support.errors import InputError
+from convswap.ir.precision import (
+    LARGEST_WEIGHT,
+    HalfLayer,
+    NarrowLayer,
+    Quantization,
+    QuantizedLayer,
+)
+from convswap.support.errors import InputError, some_of
 from convswap.support.torch_internals import buffer_table, parameter_table, transient_buffers
 
 ROLES = ("parameter", "buffer", "transient", "attribute")
 _IN_STATE_DICT = ROLES[:2]
 _VALUES = {"dense": "", "bitmask": ".values", "complex": ".pairs"}  # by encoding, the name's end
 _MOST_DIMENSIONS = 8
-_NAMES_SHOWN = 5
 
 WeightTensors = list[tuple[Weight, Tensor]]
 
@@ -206,7 +210,7 @@ def fitting(model: nn.Module, loaded: WeightTensors) -> WeightTensors:
         ],
     }
     if any(problems.values()):
-        listed = (f"{what}: {_some(names)}" for what, names in problems.items() if names)
+        listed = (f"{what}: {some_of(names, 5)}" for what, names in problems.items() if names)
         raise InputError(f"the model given is not the one that was saved; {'; '.join(listed)}")
     return [
         (
@@ -217,11 +221,6 @@ def fitting(model: nn.Module, loaded: WeightTensors) -> WeightTensors:
         )
         for weight, tensor in loaded
     ]
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 _PARTS = {".step": torch.float32, ".gain": torch.float32, ".zero": torch.uint8}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from convswap.compiler.compiling import by_every_name, plain_torch
-from convswap.formats.saving import container, graph, hints, probe, schema, weights
+from convswap.formats.saving import container, graph, hints, probe, weights
 from convswap.formats.saving.reading import ADAPTED, NEEDS_MODEL, as_path, sized_calls
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Signature, Trace
@@ -27,9 +27,9 @@ from convswap.report.data import Environment
 from convswap.report.public import Report
 from convswap.report.verdict import WEIGHTS_CHANGED
 from convswap.support.codec import encode
+from convswap.support.comparing import MODEL_TOLERANCE
 from convswap.support.errors import ConvswapError, InputError
 from convswap.support.files import check_writable
-from convswap.support.tolerance import MODEL_TOLERANCE
 
 
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -64,7 +64,7 @@ def write(fast: nn.Module, path: Path) -> str:
     return " ".join(filter(None, [outdated, note]))
 
 
-def _version_for(weight: schema.Weight) -> int:
+def _version_for(weight: container.Weight) -> int:
     """The lowest that can hold it, so that as many releases as possible open the file."""
     if weight.wide_maps or weight.half:
         return container.VERSION
@@ -74,7 +74,7 @@ def _version_for(weight: schema.Weight) -> int:
     return container.INT8_VERSION if plain else container.ANY_CONV_VERSION
 
 
-def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, dict[str, Tensor]]:
+def _contents(fast: OptimizedModel, report: Report) -> tuple[container.Manifest, dict[str, Tensor]]:
     model = plain_copy(fast, share_parameters=True)
     quantized = by_every_name(model, narrow_layers(fast))
     caches = [name for each in graphs_of(fast) for name in each.trace.caches]
@@ -87,7 +87,7 @@ def _contents(fast: OptimizedModel, report: Report) -> tuple[schema.Manifest, di
     saved_probe, probe_tensors = probe.make(model, shapes, device, tolerance)
     tensors |= probe_tensors
     plan = tuple(hints.describe(fast))
-    manifest = schema.Manifest(saved_weights, saved_probe, {}, device.type, plan=plan)
+    manifest = container.Manifest(saved_weights, saved_probe, {}, device.type, plan=plan)
     try:
         first, *others = _proven_graphs(model, manifest, tensors, device, report)
         return replace(manifest, graph=first, other_graphs=tuple(others)), tensors
@@ -115,11 +115,11 @@ def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example
 
 def _proven_graphs(
     model: nn.Module,
-    manifest: schema.Manifest,
+    manifest: container.Manifest,
     tensors: dict[str, Tensor],
     device: torch.device,
     report: Report,
-) -> list[schema.Graph]:
+) -> list[container.Graph]:
     """Its graphs, once a model rebuilt from them has passed what `load` will ask of it."""
     call = probe.example(manifest.probe, tensors, device)
     trace, calls = _whole_trace(model, call), [call, *sized_calls(manifest, report, call)]

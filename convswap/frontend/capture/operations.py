@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary, resolve_name
 
 from convswap.ir.filters import to_filters
+from convswap.ir.ops.conv import same_padding
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import is_registered_operator
 
@@ -62,14 +63,10 @@ def pad_same(
     return F.pad(x, same_sides(x.shape, kernel_size, stride, dilation), value=value)
 
 
-def same_sides(
-    shape: Sequence[int], kernel_size: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[int, ...]:
-    height, width = (
-        max((kernel_size[i] - 1) * dilation[i] - (shape[i - 2] - 1) % stride[i], 0)
-        for i in range(2)
-    )
-    return width // 2, width - width // 2, height // 2, height - height // 2
+def same_sides(shape: Sequence[int], *window: Sequence[int]) -> tuple[int, ...]:
+    """In the order of `F.pad`."""
+    top, bottom, left, right = same_padding(shape, *window)
+    return left, right, top, bottom
 
 
 def call(function: Callable[..., Tensor], *args: Any) -> Tensor:

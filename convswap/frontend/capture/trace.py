@@ -186,9 +186,13 @@ def needed_nodes(nodes: Sequence[TracedNode]) -> tuple[TracedNode, ...]:
 
 
 def sources_of(node: TracedNode) -> list[Ref]:
-    found: list[Ref] = []
-    map_refs(found.append, (node.args, node.kwargs))
-    return found
+    return leaves_in((node.args, node.kwargs), Ref)
+
+
+def leaves_in(argument: Any, kind: type) -> list[Any]:
+    leaves: list[Any] = []
+    map_argument(leaves.append, argument)
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def map_refs(function: Callable[[Ref], Any], argument: Any) -> Any:

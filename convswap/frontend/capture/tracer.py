@@ -33,8 +33,8 @@ from convswap.frontend.capture.state import Randomness, Snapshot, has_hooks, nam
 from convswap.frontend.capture.structure import flatten, map_tensors, unlabelled
 from convswap.frontend.capture.symbols import Symbol
 from convswap.frontend.capture.trace import Signature, Trace, image_sizes, short_name
+from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, first_line
-from convswap.support.tolerance import MODEL_TOLERANCE, scaled_error
 from convswap.support.torch_internals import hook_tables
 
 # What takes the place of other libraries' functions while tracing, by module and name.

@@ -18,6 +18,8 @@ from torch import Tensor, fx, nn
 
 from convswap.frontend.capture.flow import (
     Flow,
+    given_to,
+    nodes_in,
     operation_of,
     reads_size,
     run_node,
@@ -36,7 +38,7 @@ from convswap.frontend.capture.trace import (
     sources_of,
 )
 from convswap.frontend.fixed import products
-from convswap.frontend.fixed.batches import Runs, doubling_axis, given
+from convswap.frontend.fixed.batches import Runs, doubling_axis
 from convswap.frontend.fixed.maps import Constant, Obstacles, Value, Writer
 from convswap.frontend.fixed.rules import RULES
 from convswap.frontend.fusion.canonical.maps import Unsupported
@@ -135,7 +137,7 @@ class _Walk:
             if example is not None:
                 run[node] = example.new_zeros((images, *example.shape[1:]))
             else:
-                args, kwargs = given(node, run.__getitem__)
+                args, kwargs = given_to(node, run.__getitem__)
                 if writes(node) and node in self._flow.data:  # its target may be a constant
                     args = (args[0].clone(), *args[1:])
                 run[node] = run_node(node, self._module, args, kwargs)
@@ -211,7 +213,7 @@ class _Walk:
             whole = self._values[first]  # type: ignore[index]
             return whole[node.args[1]] if name == "getitem" else whole
         indexed = (
-            any(each in self._flow.data for each in _nodes(node.args[1:])) and name == "getitem"
+            any(each in self._flow.data for each in nodes_in(node.args[1:])) and name == "getitem"
         )
         reinterprets = name == "view" and torch.dtype in map(type, node.args)
         windows = (node.op, name) == ("call_method", "unfold")
@@ -221,7 +223,7 @@ class _Walk:
             raise Unsupported("has no kernel")
         before_product = node in self._before_products
         self._writer.working_on(node.meta["traced"], name, self._runs.one[node], before_product)
-        args, kwargs = self._arguments(node)
+        args, kwargs = given_to(node, self._argument)
         try:
             return RULES[name](self._writer, *args, **kwargs)
         except (TypeError, AttributeError) as error:
@@ -229,9 +231,9 @@ class _Walk:
 
     def _move(self, node: fx.Node) -> Any:
         """Runs the node on numbers, for one image and for two."""
-        moved = _nodes(node.args[:1] or node.kwargs.get("tensors"))
+        moved = nodes_in(node.args[:1] or node.kwargs.get("tensors"))
         if name_of_node(node) == "assign":
-            moved += _nodes(node.args[2])
+            moved += nodes_in(node.args[2])
             dtypes = [getattr(self._runs.one[each], "dtype", None) for each in moved]
             if len(dtypes) < 2 or len(set(dtypes)) > 1:
                 raise Unsupported("has a kernel only for a tensor of the same dtype")
@@ -246,7 +248,7 @@ class _Walk:
             for each, index in zip(moved, numbered, strict=True):
                 axis = doubling_axis(*self._runs.of(each)) if images == 2 else None
                 own[each] = index if axis is None else torch.cat([index, _of_second(index)], axis)
-            args, kwargs = given(node, ChainMap(own, run).__getitem__)
+            args, kwargs = given_to(node, ChainMap(own, run).__getitem__)
             if name_of_node(node) in ("view", "view_as"):
                 args = (args[0].contiguous(), *args[1:])
             elif writes(node):
@@ -273,9 +275,6 @@ class _Walk:
                 values = self._writer.add("call_method", "tolist", indices)
                 self._writer.add("call_function", "convswap.expect", values, indices.value.tolist())
 
-    def _arguments(self, node: fx.Node) -> Any:
-        return given(node, self._argument)
-
     def _argument(self, node: fx.Node) -> Any:
         if node in self._values:
             return self._values[node]
@@ -291,7 +290,7 @@ class _Walk:
         if node in self._flow.unstable:
             raise Unsupported("reads a constant that is written through a view")
         if node not in self._constants:
-            args, kwargs = given(node, self._constant)
+            args, kwargs = given_to(node, self._constant)
             self._constants[node] = self._writer.constant(node.meta["traced"], value, args, kwargs)
         return self._constants[node]
 
@@ -313,9 +312,3 @@ def _placed(result: Any, one: Any, two: Any) -> Any:
 
 def _of_second(index: Tensor) -> Tensor:
     return index | _SECOND_IMAGE  # which leaves the negative numbers of constants as they are
-
-
-def _nodes(arguments: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.map_arg(arguments, found.append)
-    return found

@@ -6,13 +6,12 @@ in `x[:8]`, so whatever counts places along that axis is refused.
 """
 
 from collections import ChainMap
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from convswap.frontend.capture.flow import reads_size, run_node
+from convswap.frontend.capture.flow import given_to, reads_size, run_node
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.trace import CHECKS
 from convswap.frontend.fusion.canonical.maps import Unsupported
@@ -63,7 +62,7 @@ class Runs:
             for place in range(len(_BATCHES)):
                 own = ChainMap({n: each[place] for n, each in numbers.items()}, self.one)
                 try:
-                    result = run_node(node, self._module, *given(node, own.__getitem__))
+                    result = run_node(node, self._module, *given_to(node, own.__getitem__))
                 except (AssertionError, ArithmeticError) as error:
                     raise Mismatch from error
                 self._by_batch[node].append(result)
@@ -76,8 +75,8 @@ class Runs:
         name = name_of_node(node)
         if name not in ("getitem", "assign", "split", "roll") or not node.args:
             return False
-        (one, *args), kwargs = given(node, self.one.__getitem__)
-        (two, *later), _ = given(node, self.two.__getitem__)
+        (one, *args), kwargs = given_to(node, self.one.__getitem__)
+        (two, *later), _ = given_to(node, self.two.__getitem__)
         if not isinstance(one, Tensor) or (axis := doubling_axis(one, two)) is None:
             return False
         if name in ("getitem", "assign"):
@@ -135,8 +134,3 @@ def doubling_axis(one: Tensor, two: Tensor) -> int | None:
     if list(two.shape) != doubled:
         raise Unsupported("works across the images of a batch")
     return next(iter(changed), None)
-
-
-def given(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
-    """Its arguments and keywords, with each node's `value`."""
-    return fx.map_arg((node.args, node.kwargs), value)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from convswap.frontend.capture.flow import Flow, evaluate
+from convswap.frontend.capture.flow import Flow, evaluate, nodes_in
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.fusion import patterns
 from convswap.frontend.fusion.patterns import (
@@ -216,8 +216,7 @@ def formula_for(
 
     None if they also depend on the input's values, or on the batch size: one program takes any.
     """
-    pending: list[fx.Node] = []
-    fx.map_arg(arguments, pending.append)
+    pending = nodes_in(arguments)
     seen: set[fx.Node] = set()
     reads: dict[fx.Node, tuple[fx.Node, int]] = {}
     while pending:

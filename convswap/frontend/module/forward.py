@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +18,7 @@ from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import derived_weight, has_hooks
 from convswap.frontend.capture.structure import PLAIN_TENSORS, flatten, map_tensors
 from convswap.frontend.capture.trace import Trace, image_sizes
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, rewrite, schedule
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, rewrite, schedule
 from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
 from convswap.frontend.module.grids import remembering_grids
 from convswap.frontend.module.stand_in import (
@@ -30,6 +29,7 @@ from convswap.frontend.module.stand_in import (
 )
 from convswap.frontend.module.watch import Calibrated, Reach, Watch
 from convswap.ir.plan import RegionPlan
+from convswap.ir.region import Region
 from convswap.ir.spec import Shape, shape_of
 from convswap.runtime.notices import Notices
 from convswap.runtime.runner import RegionRunner
@@ -100,6 +100,25 @@ class RegionNode(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(conv.name for conv in self.region.convs.values())
+
+
+@dataclass
+class TorchRunner:
+    """Stands in for a region's runtime. `compute` takes every value's shape, and the inputs."""
+
+    region: Region
+    compute: Callable[[list[Shape], Sequence[Tensor]], Sequence[Tensor]] | None = None
+
+    def __call__(self, *inputs: Tensor, channels_last: bool) -> tuple[Tensor, ...] | None:
+        if any(x.dim() != 4 or not x.numel() for x in inputs):
+            return None
+        try:
+            shapes = self.region.shapes([*map(shape_of, inputs)])
+        except InputError:
+            return None
+        outputs = self.compute(shapes, inputs) if self.compute else self.region.reference(*inputs)
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return tuple(y.contiguous(memory_format=layout) for y in outputs)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import fx
 
 from convswap.frontend.capture.flow import Flow, reads_size, traced_tensor
 from convswap.frontend.capture.trace import Trace
-from convswap.frontend.fusion.grouping import graph_module
+from convswap.frontend.fusion.fuser import graph_module
 
 _SIZES_KEPT = 16
 _FEWEST_OPERATIONS = 2  # that are worth a look-up and the memory

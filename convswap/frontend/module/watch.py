@@ -23,7 +23,7 @@ from convswap.frontend.capture.state import (
 from convswap.frontend.capture.structure import LITERALS
 from convswap.frontend.capture.trace import Ref, Trace, short_name, sources_of
 from convswap.frontend.module.stand_in import own_forward
-from convswap.support.checksum import Fingerprint, checksum
+from convswap.support.comparing import Fingerprint, checksum
 from convswap.support.torch_internals import (
     GLOBAL_HOOKS,
     MODULE_TABLES,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -12,16 +12,16 @@ from torch import nn
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace, image_sizes, short_name
-from convswap.frontend.fusion.fuser import Fusion
-from convswap.frontend.fusion.grouping import PlacedRegion, schedule
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, schedule
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
 from convswap.frontend.module.watch import Calibrated, Reach, reach_of
 from convswap.ir.precision import NarrowLayer
 from convswap.runtime.building import Prebuilt
 from convswap.runtime.notices import Notices
-from convswap.support.checksum import weights_checksum
+from convswap.support.comparing import weights_checksum
 from convswap.support.errors import InputError
+from convswap.support.threads import switched
 from convswap.support.torch_internals import (
     COMPILED_CALL,
     MODULE_TABLES,
@@ -256,11 +256,11 @@ def graphs_of(fast: OptimizedModel) -> list[Graph]:
     return fast._convswap_graphs
 
 
-def runners_of(fast: OptimizedModel) -> dict[tuple[int, int], Any]:
-    """What runs each region, by the numbers of its graph and of itself."""
+def region_nodes(fast: OptimizedModel) -> dict[tuple[int, int], Any]:
+    """Each `RegionNode`, by the numbers of its graph and of itself."""
     programs = enumerate(graph.review().program for graph in graphs_of(fast))
     return {
-        (graph, index): node.runner
+        (graph, index): node
         for graph, program in programs
         for index, node in enumerate(program.children() if program else ())
     }
@@ -268,10 +268,10 @@ def runners_of(fast: OptimizedModel) -> dict[tuple[int, int], Any]:
 
 def hand_over(fast: OptimizedModel, prebuilt: Mapping[tuple[int, int, int], Prebuilt]) -> None:
     """Give verified layers, by graph, region and plan, to a model that has just been assembled."""
-    runners = runners_of(fast)
+    nodes = region_nodes(fast)
     for (graph, index, number), each in prebuilt.items():
-        if (graph, index) in runners:
-            runners[graph, index].adopt(number, each)
+        if (graph, index) in nodes:
+            nodes[graph, index].runner.adopt(number, each)
 
 
 def graph_for(fast: OptimizedModel, example: Example) -> Graph | None:
@@ -308,14 +308,9 @@ def plain_copy(model: nn.Module, *, share_parameters: bool = False) -> nn.Module
     return without_stand_ins(copied)
 
 
-@contextmanager
-def noting_runs() -> Iterator[list[RegionRun]]:
-    runs: list[RegionRun] = []
-    token = RUNS.set(runs)
-    try:
-        yield runs
-    finally:
-        RUNS.reset(token)
+def noting_runs() -> AbstractContextManager[Any]:
+    """Gives a list, in which each region that runs inside the block is noted."""
+    return switched(RUNS, list[RegionRun]())
 
 
 def implementations(fast: nn.Module, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from functools import cache
 
 from convswap.ir.ops.base import Operation
-from convswap.support.discovery import listed
+from convswap.support import listed
 
 
 @cache

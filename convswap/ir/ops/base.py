@@ -11,7 +11,7 @@ from torch import Tensor
 
 from convswap.ir.activations import Activation
 from convswap.ir.filters import Phases
-from convswap.ir.quantization import Quantization
+from convswap.ir.precision import Quantization
 from convswap.ir.spec import Pair, Shape
 from convswap.ir.types import ImageShape, ValueType
 

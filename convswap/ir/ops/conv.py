@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from convswap.ir.activations import IDENTITY, Activation
 from convswap.ir.filters import Phases
 from convswap.ir.ops.base import Chain, Example, Operation, Weights, pair
-from convswap.ir.ops.pad import padding_of
+from convswap.ir.ops.planes import padding_of
 from convswap.ir.spec import ConvSpec, Padding, Pair, Shape, shape_of
 from convswap.support.errors import InputError
 
@@ -121,6 +122,7 @@ class Conv(Operation):
             raise InputError(
                 f"{self.name} takes {group_channels * self.groups} channels, got {shape[1]}"
             )
+        window = (kernel, self.stride, self.dilation)
         return ConvSpec(
             batch=shape[0],
             in_channels=shape[1],
@@ -128,7 +130,7 @@ class Conv(Operation):
             in_size=shape[2:],
             kernel=(kernel[0], kernel[1]),
             stride=self.stride,
-            padding=self._same_padding(shape[2:]) if self.same_padding else self.padding,
+            padding=same_padding(shape, *window) if self.same_padding else self.padding,
             dilation=self.dilation,
             groups=self.groups,
             dtype=dtype,
@@ -136,15 +138,6 @@ class Conv(Operation):
             residual=len(self.inputs) == 2,
             activation=self.activation,
         )
-
-    def _same_padding(self, size: Pair) -> Padding:
-        height, width = (
-            max((kernel - 1) * dilation - (extent - 1) % stride, 0)
-            for extent, kernel, stride, dilation in zip(
-                size, self.weight_shape[2:], self.stride, self.dilation, strict=True
-            )
-        )
-        return height // 2, height - height // 2, width // 2, width - width // 2
 
     def out_shape(self, *shapes: Shape) -> Shape:
         out_shape = self.spec(shapes[0], torch.float32, "cpu").out_shape
@@ -199,6 +192,16 @@ class PixelLinear(Conv):
 
     names = ("map_pixel_linear",)
     founds_region = False
+
+
+def same_padding(
+    shape: Sequence[int], kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> Padding:
+    """TensorFlow's SAME, for a tensor of this shape."""
+    height, width = (
+        max((kernel[i] - 1) * dilation[i] - (shape[i - 2] - 1) % stride[i], 0) for i in range(2)
+    )
+    return height // 2, height - height // 2, width // 2, width - width // 2
 
 
 OPERATORS = [Conv, Linear, PixelLinear]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from convswap.ir.ops.base import Chain, Example, Operation, all_ints
-from convswap.ir.quantization import Quantization
+from convswap.ir.precision import Quantization
 from convswap.ir.spec import Shape
 from convswap.ir.types import CHANNEL_MULTIPLE, ImageShape
 from convswap.support.errors import InputError

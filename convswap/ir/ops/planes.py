@@ -1,18 +1,61 @@
-"""Operators that let a 2-D convolution do the work of a transposed or a 3-D one."""
+"""Operators that lay a map out for a 2-D convolution: padding, pixel shuffles and volumes."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.ir.ops.base import Chain, Example, Operation
-from convswap.ir.quantization import Quantization
+from convswap.ir.ops.base import Chain, Example, Operation, all_ints
+from convswap.ir.precision import Quantization
 from convswap.ir.spec import Padding, Pair, Shape
 from convswap.ir.types import CHANNEL_MULTIPLE, ImageShape
 from convswap.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class Pad(Operation):
+    padding: Padding
+    mode: str = "constant"
+    value: float = 0.0
+
+    names = ("pad",)
+
+    @classmethod
+    def match(cls, chain: Chain) -> Operation | None:
+        pad = padding_of(chain)
+        return pad and replace(pad, inputs=chain.read(chain.args[0]))
+
+    def out_shape(self, *shapes: Shape) -> Shape:
+        (batch, channels, height, width), (top, bottom, left, right) = shapes[0], self.padding
+        room = min(height - max(top, bottom), width - max(left, right))
+        if (self.mode == "reflect" and room < 1) or (self.mode == "circular" and room < 0):
+            raise InputError(f"a {height}x{width} map is too small for its {self.mode} padding")
+        return batch, channels, top + height + bottom, left + width + right
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        top, bottom, left, right = self.padding
+        return F.pad(inputs[0], (left, right, top, bottom), self.mode, self.value or None)
+
+    @classmethod
+    def examples(cls) -> list[Example]:
+        pads = [cls((0,), (1, 2, 3, 0), mode) for mode in ("reflect", "replicate", "circular")]
+        return [(pad, [(2, 3, 4, 19)]) for pad in (*pads, cls((0,), (2, 0, 1, 1), value=-1.5))]
+
+
+def padding_of(chain: Chain) -> Pad | None:
+    """The node as a `Pad` with no inputs yet, if it adds to height and width alone."""
+    given = chain.unary(pad=None, mode="constant", value=None) if chain.name == "pad" else None
+    if given is None or not all_ints(sides := given["pad"]):
+        return None
+    value = given["value"] or 0.0
+    if min(sides, default=0) < 0 or any(sides[4:]) or not isinstance(value, int | float):
+        return None
+    left, right, top, bottom = (*sides, 0, 0, 0, 0)[:4]
+    return Pad((), (top, bottom, left, right), given["mode"], float(value))
+
 
 WIDEST_BLOCK = 16  # the kernel has a shuffle for each pair of a block's columns
 
@@ -112,4 +155,4 @@ def windows(size: int, taps: int, stride: int, padding: int, dilation: int) -> i
     return (size + 2 * padding - (taps - 1) * dilation - 1) // stride + 1
 
 
-OPERATORS = [PixelShuffle, Restack]
+OPERATORS = [Pad, PixelShuffle, Restack]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.ir.ops.base import Chain, Example, Operation, pair
-from convswap.ir.quantization import Quantization
+from convswap.ir.precision import Quantization
 from convswap.ir.spec import Pair, Shape
 from convswap.ir.types import ImageShape
 from convswap.support.errors import InputError

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convswap.support.errors import ConvswapError
+from convswap.support.text import names_layer
 from convswap.tuning.rules.reading import Options, Pin, Rule, read_rule_file
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class RuleSet:
         if self.excludes(layer_name):
             return Proposal({"torch": {}}, excluded=True)
         for pin in self.pins:
-            if any(_matches(layer_name, pattern) for pattern in pin.layers):
+            if any(names_layer(pattern, layer_name) for pattern in pin.layers):
                 return Proposal({pin.implementation: dict(pin.options)}, pinned=pin.implementation)
         proposed: dict[str, Options] = {}
         ruled_out: dict[str, str] = {}
@@ -54,13 +54,13 @@ class RuleSet:
         return Proposal(proposed, ruled_out)
 
     def excludes(self, layer_name: str) -> bool:
-        return any(_matches(layer_name, pattern) for pattern in self.excluded)
+        return any(names_layer(pattern, layer_name) for pattern in self.excluded)
 
     def unmatched(self, layer_names: Iterable[str]) -> list[str]:
         """Patterns of pins and exclusions that name no layer: most likely typing mistakes."""
         names = list(layer_names)
         patterns = [*self.excluded, *(pattern for pin in self.pins for pattern in pin.layers)]
-        return [p for p in patterns if not any(_matches(name, p) for name in names)]
+        return [p for p in patterns if not any(names_layer(p, name) for name in names)]
 
 
 def load_rules(path: str | os.PathLike[str] | None = None) -> RuleSet:
@@ -92,10 +92,3 @@ def _builtin_files() -> list[Path]:
 def _builtin_rules() -> tuple[Rule, ...]:
     names = implementation_names()
     return tuple(rule for path in _builtin_files() for rule in read_rule_file(path, names).rules)
-
-
-def _matches(layer_name: str, pattern: str) -> bool:
-    """A pattern names a layer, or a module that contains it."""
-    if layer_name == pattern:
-        return True
-    return fnmatchcase(layer_name, pattern) or fnmatchcase(layer_name, f"{pattern}.*")

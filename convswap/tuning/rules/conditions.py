@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from convswap.support.errors import InputError, unknown
+from convswap.support.text import dtype_name
 
 if TYPE_CHECKING:
     from convswap.ir.spec import ConvSpec
@@ -29,7 +30,7 @@ _NUMBERS: dict[str, Callable[[ConvSpec, float], tuple[float, ...]]] = {
     "sparsity": lambda _, sparsity: (sparsity,),
 }
 _WORDS: dict[str, Callable[[ConvSpec], str]] = {
-    "dtype": lambda spec: str(spec.dtype).removeprefix("torch."),
+    "dtype": lambda spec: dtype_name(spec.dtype),
     "device": lambda spec: spec.device.partition(":")[0],
     "precision": lambda spec: spec.operands,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +19,17 @@ if TYPE_CHECKING:
 RULES_VERSION = 1
 Options = dict[str, int | float | str | bool]
 
+_NUMBER = (int, float)
 _FILE_KEYS = ("version", "exclude", "pin", "rule")
 _RULE_KEYS = ("implementation", "why", "enabled", "options", *CONDITION_KEYS)
 _PIN_KEYS = ("implementation", "layers", "options")
-_OPTIONS = {"fft": ("compress_rate", "preserve_energy", "next_power2")}
+_OPTIONS: dict[str, dict[str, tuple[tuple[type, ...], Callable[[Any], bool], str]]] = {
+    "fft": {
+        "compress_rate": (_NUMBER, lambda n: 0 <= n < 100, "is a percentage from 0 to below 100"),
+        "preserve_energy": (_NUMBER, lambda n: 0 < n <= 100, "is a percentage above 0, up to 100"),
+        "next_power2": ((bool,), lambda _: True, "must be true or false"),
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -76,20 +83,18 @@ def read_rule_file(path: Path, implementations: Collection[str]) -> RuleFile:
         return RuleFile(tuple(rules), tuple(pins), _patterns(document, "exclude"))
 
 
-def check_options(implementation: str, options: Mapping[str, Any]) -> None:
+def check_options(
+    implementation: str, options: Mapping[str, Any], spelt: Callable[[str], str] = str
+) -> None:
     """Raise unless `implementation` takes these options with these values."""
     if options and implementation not in _OPTIONS:
         raise InputError(f"{implementation} takes no options")
     for name, value in options.items():
         if name not in _OPTIONS[implementation]:
             raise InputError(unknown("option", name, _OPTIONS[implementation]))
-        is_number = type(value) in (int, float)
-        if name == "next_power2" and not isinstance(value, bool):
-            raise InputError(f"next_power2 must be true or false, got {value!r}")
-        if name == "compress_rate" and not (is_number and 0 <= value < 100):
-            raise InputError(f"compress_rate is a percentage from 0 to below 100, got {value!r}")
-        if name == "preserve_energy" and not (is_number and 0 < value <= 100):
-            raise InputError(f"preserve_energy is a percentage above 0, up to 100, got {value!r}")
+        types, holds, wanted = _OPTIONS[implementation][name]
+        if type(value) not in types or not holds(value):
+            raise InputError(f"{spelt(name)} {wanted}, got {value!r}")
 
 
 @contextmanager

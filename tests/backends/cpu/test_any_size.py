@@ -8,8 +8,8 @@ import torch
 from convswap.backends.cpu.backend import cpu_backend
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels import any_size
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import scaled_error
 from tests.cases.convs import ACTIVATIONS, CASES, exact, random_layer, random_specs
 
 DENSE = [spec for spec in CASES.values() if any_size.takes(spec)]

@@ -17,7 +17,7 @@ from convswap.ir.ops.elementwise import Convert
 from convswap.ir.ops.pool import Pool
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.convs import CASES, drawn_specs, exact, padded
 from tests.cases.implementations import build_routine
 from tests.cases.narrow import bfloat16_layer

@@ -19,7 +19,7 @@ from convswap.ir.ops.norms import GroupNorm
 from convswap.ir.ops.planes import PixelShuffle
 from convswap.ir.types import ValueType
 from convswap.runtime.verification import operation_error, sample_maps
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.graphs import Net
 from tests.cases.operations import ELEMENTS, by_pixel, kernel_of
 

@@ -12,8 +12,8 @@ from convswap.backends.cpu.kernels.ellr import Strips
 from convswap.backends.cpu.kernels.generated import Generated
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
 from convswap.ir.spec import ConvSpec
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import scaled_error
 from tests.cases.convs import (
     CASES,
     RELU,

@@ -19,11 +19,11 @@ from convswap.backends.cpu.kernels.narrow.ellr import Int8Ellr
 from convswap.backends.cpu.kernels.narrow.shift import Int8Shift
 from convswap.backends.cpu.kernels.narrow.winograd import Int8Winograd
 from convswap.ir.activations import ACTIVATION_KINDS, Activation
-from convswap.ir.quantization import CLIPPING_LIMIT, Quantization
+from convswap.ir.precision import CLIPPING_LIMIT, Quantization
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from convswap.support.tolerance import scaled_error
 from tests.cases.convs import CASES, drawn_specs, exact, padded
 from tests.cases.implementations import build_routine
 from tests.cases.int8 import int8_layer

@@ -11,7 +11,7 @@ from convswap.backends.cpu.backend import cpu_backend
 from convswap.backends.cpu.kernels import operators as kernels
 from convswap.ir import ops
 from convswap.ir.ops import operators
-from convswap.support.discovery import listed
+from convswap.support import listed
 from tests.cases.operations import check_kernels
 from tests.cases.repository import ROOT, blocks
 

@@ -16,10 +16,10 @@ from convswap.ir.ops.elementwise import Combine
 from convswap.ir.plan import RegionPlan
 from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
-from convswap.support.tolerance import scaled_error
-from convswap.tuning.operations import choose_kernels
+from convswap.support.comparing import scaled_error
 from convswap.tuning.planner import RegionCall, plan_regions
 from convswap.tuning.rules import load_rules
+from convswap.tuning.trials import choose_kernels
 from tests.cases.operations import check_kernels
 from tests.cases.regions import conv, plan_with
 

@@ -11,7 +11,7 @@ from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels.shift import PairedStrips
 from convswap.ir.activations import Activation
 from convswap.ir.spec import ConvSpec
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.convs import exact, padded
 from tests.cases.implementations import accepting, build_routine
 

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from typer.testing import CliRunner
 
 import convswap
-from convswap.backends.cuda import device as gpu
+from convswap.backends import cuda as gpu
 from convswap.cli.main import app
 from convswap.frontend.module.wrapper import implementations
 from convswap.functional import fft_conv2d, shift_conv2d, sp_conv2d
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.convs import CASES, check, exact, random_layer
 from tests.cases.gpu_models import SmallResidual
 from tests.cases.implementations import accepting, find

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convswap.backends.cuda import device as gpu
-from convswap.backends.cuda.graphs import Recording, Replay
+from convswap.backends import cuda as gpu
+from convswap.backends.cuda.backend import Recording, Replay
 from convswap.ir.ops.conv import Conv
 from convswap.ir.ops.pool import Pool
 from convswap.ir.plan import Choice, RegionPlan, Schedule
 from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
+from convswap.support.comparing import scaled_error
 from convswap.support.timer import Spread
-from convswap.support.tolerance import scaled_error
 from convswap.tuning import in_place as in_place
 from convswap.tuning import planner
 from convswap.tuning.rules import load_rules

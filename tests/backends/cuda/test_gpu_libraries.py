@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convswap.backends.cuda import cudnn, launch
-from convswap.backends.cuda import device as gpu
+from convswap.backends import cuda as gpu
+from convswap.backends.cuda import launch, libraries
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
-from convswap.support.tolerance import TF32_EPSILON, scaled_error
+from convswap.support.comparing import TF32_EPSILON, scaled_error
 from convswap.tuning.trials import try_implementations
 from tests.cases.convs import CASES, RELU, exact, random_layer
 from tests.cases.implementations import accepting, build_routine, find, use_cuda_on_the_host
@@ -70,7 +70,7 @@ def test_cudnn_benchmarks_a_problem_that_eager_has_run(monkeypatch, layout, dtyp
         benchmarked.append(plan_for(weight, benchmark=rest[-4]))
         return torch._convolution(x, weight, *rest)
 
-    monkeypatch.setattr(cudnn, "convolution_with_flags", convolution)
+    monkeypatch.setattr(libraries, "convolution_with_flags", convolution)
     spec, benchmarked = replace(CASES["groups"], dtype=dtype), []
     weight, bias, inputs = random_layer(spec)
     for memory_format in (torch.contiguous_format, torch.channels_last):

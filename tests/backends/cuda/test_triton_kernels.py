@@ -10,7 +10,7 @@ import torch
 
 import convswap
 from convswap import ELLR
-from convswap.backends.cuda import device as gpu
+from convswap.backends import cuda as gpu
 from convswap.backends.cuda import launch
 from convswap.backends.devices import backend_for
 from convswap.compiler import timing
@@ -22,9 +22,9 @@ from convswap.ir.ops.pool import Pool
 from convswap.ir.region import Region
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.runner import RegionRunner
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
 from convswap.support.timer import Spread
-from convswap.support.tolerance import scaled_error
 from convswap.tuning import timing as race
 from tests.cases.convs import ACTIVATIONS, CASES, RELU, check, exact, padded, random_layer
 from tests.cases.gpu_models import SmallResidual

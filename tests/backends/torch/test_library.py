@@ -6,9 +6,9 @@ import torch
 
 from convswap.backends.cpu.codegen.target import host_target
 from convswap.backends.cpu.kernels.onednn import OneDnnNarrow
-from convswap.backends.torch.common import MEMORY_FORMATS
+from convswap.backends.torch import MEMORY_FORMATS
 from convswap.ir.spec import ConvSpec
-from convswap.support.tolerance import scaled_error
+from convswap.support.comparing import scaled_error
 from tests.cases.convs import (
     ACTIVATIONS,
     CASES,

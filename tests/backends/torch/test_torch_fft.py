@@ -9,9 +9,9 @@ from convswap.backends.torch.fft import pipeline
 from convswap.backends.torch.fft.geometry import Geometry, Rings, transform_size
 from convswap.backends.torch.fft.pipeline import SmallMapPipeline, time_phases
 from convswap.ir.spec import ConvSpec
+from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
 from convswap.support.timer import host_seconds
-from convswap.support.tolerance import scaled_error
 from tests.cases.convs import (
     ACTIVATIONS,
     TOLERANCES,

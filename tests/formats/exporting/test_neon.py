@@ -18,7 +18,7 @@ from convswap.ir.ops import operators
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import Port
 from convswap.runtime.verification import sample_maps
-from convswap.support.tolerance import LAYER_TOLERANCE, scaled_error
+from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from tests.cases.convs import ACTIVATIONS, CASES, exact, padded, random_layer
 from tests.cases.exporting import emulated, run_in_c, with_arm_emulator
 from tests.cases.graphs import Net, assert_same, block, conv, forced, image, randomised

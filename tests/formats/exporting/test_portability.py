@@ -8,7 +8,7 @@ from torch import nn
 
 import convswap
 from convswap.backends.cpu.codegen.target import Target
-from convswap.backends.cpu.export.processor import checkable, requirements
+from convswap.backends.cpu.export.machine import checkable, requirements
 from tests.cases.exporting import needs, on_linux, succeeded
 
 pytestmark = [on_linux, needs("cc", "readelf")]

@@ -24,8 +24,8 @@ import convswap
 from convswap.backends.base import Backend
 from convswap.cli.main import app
 from convswap.formats.saving import hints, probe, weights
+from convswap.formats.saving.container import LayerHint, RegionHint
 from convswap.formats.saving.reading import read_report
-from convswap.formats.saving.schema import LayerHint, RegionHint
 from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import implementations

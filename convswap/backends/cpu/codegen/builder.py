@@ -178,6 +178,10 @@ class Builder:
             mask = side if mask is None else mask & side
         return mask
 
+    def tail_mask(self, count: int, first: Index) -> Flag | None:
+        """The lanes that exist in the vector from `first` on, of a row of `count` elements."""
+        return self.mask(0, count - first) if count % self.lanes else None
+
     # Control flow
 
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Int]:

@@ -13,9 +13,11 @@ waits. Any thread may run any chunk, in any order.
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -116,6 +118,15 @@ class KernelBuilder(Builder):
     def share(self, count: Index) -> Iterator[Int]:
         """Loop over this chunk of an even share of `count` items."""
         yield from self.range(*self.part(count))
+
+    def share_images(self, *sizes: int) -> Iterator[tuple[Any, ...]]:
+        """The same for a grid of these sizes in each image, as (image, a place along each axis)."""
+        for rest in self.share(self.batch * math.prod(sizes)):
+            places: list[Index] = []
+            for size in reversed(sizes):
+                rest, place = rest.split(size)
+                places.insert(0, place)
+            yield rest, *places
 
     def part(self, count: Index) -> tuple[Int, Int]:
         """The first item of that chunk, and its end."""

@@ -1,11 +1,16 @@
-"""Aligned memory for packed weights, arenas and scratch."""
+"""Aligned memory, and what programs share of it: packed weights and large results."""
 
 import contextlib
+import math
 import mmap
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 CACHE_LINE = 64
 HUGE_PAGE = 2 * 2**20
@@ -50,3 +55,84 @@ def aligned_copies(arrays: list[NDArray]) -> list[NDArray]:
 def _aligned(block: NDArray[np.uint8], boundary: int, size: int) -> NDArray[np.uint8]:
     start = -block.ctypes.data % boundary
     return block[start : start + size]
+
+
+# Smaller constants stay beside their program's others, and keep no other program's block alive.
+_LEAST_SHARED_BYTES = 4096
+_SAMPLES = 64
+
+
+class SharedArrays:
+    """Knows a constant for as long as some program holds it."""
+
+    def __init__(self) -> None:
+        self._held: weakref.WeakValueDictionary[Hashable, NDArray] = weakref.WeakValueDictionary()
+
+    def place(self, arrays: Sequence[NDArray]) -> list[NDArray]:
+        """Aligned arrays with the same bits. Those that are new go into one new block."""
+        keys = [_key(array) for array in arrays]
+        placed = {}
+        for number, (array, key) in enumerate(zip(arrays, keys, strict=True)):
+            held = self._held.get(key)
+            if held is array or (held is not None and np.array_equal(_bits(held), _bits(array))):
+                placed[number] = held
+        new = [number for number in range(len(arrays)) if number not in placed]
+        for number, copy in zip(
+            new, aligned_copies([arrays[number] for number in new]), strict=True
+        ):
+            placed[number] = copy
+            if keys[number] is not None:
+                self._held.setdefault(keys[number], copy)
+        return [placed[number] for number in range(len(arrays))]
+
+    def adopt(self, placed: Iterable[NDArray]) -> None:
+        """Take arrays that another store has placed, without copying them."""
+        for array in placed:
+            if (key := _key(array)) is not None:
+                self._held.setdefault(key, array)
+
+
+def blocks_of(placed: Sequence[NDArray]) -> dict[int, int]:
+    """The bytes of each block that these arrays keep alive, by its identity."""
+    return {id(each.base): each.base.nbytes for each in placed if each.base is not None}
+
+
+def _key(array: NDArray) -> Hashable | None:
+    if array.nbytes < _LEAST_SHARED_BYTES:
+        return None
+    return array.dtype, array.shape, array.flat[:: array.size // _SAMPLES | 1].tobytes()
+
+
+def _bits(array: NDArray) -> NDArray:
+    return array.view(f"u{array.itemsize}")
+
+
+_CPU = torch.device("cpu")
+# Allocators reuse smaller blocks. A larger one is mapped afresh, and its page faults can take as
+# long as a segmenter's whole call.
+_FRESHLY_MAPPED_BYTES = 32 * 2**20
+_dropped: deque[NDArray[np.uint8]] = deque(maxlen=2)
+
+
+def new_output(shape: tuple[int, ...], element: torch.dtype) -> Tensor:
+    size = math.prod(shape) * element.itemsize
+    if size < _FRESHLY_MAPPED_BYTES:
+        return torch.empty(shape, dtype=element, device=_CPU)
+    block = _take(size)
+    held = block.view()  # by the storage alone, which outlives every view of the tensor
+    weakref.finalize(held, _dropped.append, block).atexit = False
+    storage = torch.from_numpy(held).untyped_storage()
+    return torch.empty(0, dtype=element, device=_CPU).set_(storage).resize_(shape)
+
+
+def release_outputs() -> None:
+    _dropped.clear()
+
+
+def _take(size: int) -> NDArray[np.uint8]:
+    with contextlib.suppress(IndexError):
+        for _ in range(len(_dropped)):
+            if len(block := _dropped.popleft()) == size:
+                return block
+            _dropped.append(block)
+    return allocate(size)

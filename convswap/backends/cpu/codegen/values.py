@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
@@ -223,9 +223,12 @@ class Vector(Value):
 
     def sum_lanes(self) -> Vector:
         """The sum of the lanes, in every lane."""
+        return self.across_lanes(Vector.__add__)
+
+    def across_lanes(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         total, lanes = self, range(self.builder.lanes)
         for level in range(self.builder.lanes.bit_length() - 1):
-            total += total.shuffle([lane ^ 1 << level for lane in lanes])
+            total = combine(total, total.shuffle([lane ^ 1 << level for lane in lanes]))
         return total
 
     def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:

@@ -76,7 +76,7 @@ class CompilerPool:
     def _start_worker(self) -> None:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(_search_path())},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -136,10 +136,6 @@ def _has_interpreter() -> bool:
     """In a frozen or embedding application, `sys.executable` would start that application."""
     named_python = Path(sys.executable or "").name.lower().startswith("python")
     return named_python and not getattr(sys, "frozen", False)
-
-
-def _search_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path]
 
 
 def _work() -> None:

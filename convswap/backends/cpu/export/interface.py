@@ -7,19 +7,21 @@ from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, HUGE_PAGE
 from convswap.backends.cpu.codegen.sequencer import Call, counter_words
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer
-from convswap.backends.cpu.export import pool
 from convswap.backends.cpu.export.bundle import (
     Bundle,
     Handle,
     Launch,
     calls_of,
     calls_symbol,
+    live_threads,
+    run_round,
+    start_workers,
+    stop_workers,
     worker_start,
 )
 from convswap.backends.cpu.export.function import Callee, Function
-from convswap.backends.cpu.export.processor import CHECK_PROCESSOR
-from convswap.backends.cpu.export.quota import USABLE_THREADS
-from convswap.ir.quantization import CLIPPING_LIMIT
+from convswap.backends.cpu.export.machine import CHECK_PROCESSOR, USABLE_THREADS
+from convswap.ir.precision import CLIPPING_LIMIT
 
 MOST_THREADS = 1024
 OUT_OF_RANGE = (
@@ -49,7 +51,7 @@ def _create(bundle: Bundle) -> Function:
     with f.when(wanted.equals(0)):
         threads.value = f.integer(f.min(f.run(USABLE_THREADS), MOST_THREADS))
     handle = _new_handle(f, bundle, threads.value)
-    pool.start_workers(f, bundle, handle, threads.value)
+    start_workers(f, bundle, handle, threads.value)
     with f.when(handle.pointer("i64")[Handle.THREADS] < threads.value):
         f.run(_destructor(bundle), handle)
         f.leave_if(True, "a thread could not be started")
@@ -130,7 +132,7 @@ def _run_size(bundle: Bundle) -> Function:
     process = f.run("getpid")
     in_use = f.atomic("xchg", handle + Handle.BUSY, process).equals(process)
     f.leave_if(in_use, "another call is using the handle")
-    team, counters = pool.live_threads(f, handle), handle[Handle.CLIPPING].pointer("i64")
+    team, counters = live_threads(f, handle), handle[Handle.CLIPPING].pointer("i64")
     handle[Handle.SIZE], most_clipping = size, f.variable(f.integer(0))
     for first in f.range(0, batch, handle[Handle.ROUND]):
         images = f.integer(f.min(handle[Handle.ROUND], batch - first))
@@ -141,7 +143,7 @@ def _run_size(bundle: Bundle) -> Function:
                     call[Call.TENSORS + position] = starts[buffer] + first * image_bytes[buffer]
         for image in f.range(images):
             counters[image] = 0
-        pool.run_round(f, bundle, handle, team)
+        run_round(f, bundle, handle, team)
         for image in f.range(images):
             most_clipping.value = f.integer(f.max(most_clipping.value, counters[image]))
     f.atomic("xchg", handle + Handle.BUSY, 0)
@@ -188,7 +190,7 @@ def _destroy(bundle: Bundle) -> Function:
     (address,) = f.arguments
     f.leave_if(address.equals(0))
     handle = address.pointer("i64")
-    pool.stop_workers(f, bundle, handle)
+    stop_workers(f, bundle, handle)
     f.run("munmap", address, handle[Handle.BYTES])
     return f
 

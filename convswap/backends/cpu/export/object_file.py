@@ -14,11 +14,15 @@ from convswap.backends.cpu.codegen.compiler import linked_object
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, round_up
 from convswap.backends.cpu.codegen.sequencer import sequencer_source
 from convswap.backends.cpu.codegen.target import Target, host_target
-from convswap.backends.cpu.export.bundle import Bundle, calls_symbol, fingerprint_symbol
+from convswap.backends.cpu.export.bundle import (
+    SEQUENCER,
+    Bundle,
+    calls_symbol,
+    fingerprint_symbol,
+    worker_source,
+)
 from convswap.backends.cpu.export.interface import public_functions
-from convswap.backends.cpu.export.pool import SEQUENCER, worker_source
-from convswap.backends.cpu.export.processor import check_sources
-from convswap.backends.cpu.export.quota import usable_threads_source
+from convswap.backends.cpu.export.machine import check_sources, usable_threads_source
 from convswap.support.errors import InputError
 
 # Code reaches its data through signed 32-bit distances.

@@ -38,8 +38,7 @@ def _kernel(move: Copy, source: ValueType, result: ValueType, target: Target) ->
 
     b = KernelBuilder(target, [source], result)
     runs = b.carry(np.stack([move.picks[firsts], move.to[firsts], lengths], 1).astype(np.int32))
-    for item in b.share(b.batch * len(firsts)):
-        image, number = item.split(len(firsts))
+    for image, number in b.share_images(len(firsts)):
         run = runs + number * 3
         read, written, length = b.input(0, image) + run[0], b.output(image) + run[1], run[2]
         whole = length // b.lanes * b.lanes if step == 1 else 0

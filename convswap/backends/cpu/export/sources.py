@@ -12,7 +12,7 @@ import jinja2
 
 from convswap.backends.cpu.export.bundle import Bundle, fingerprint_symbol
 from convswap.backends.cpu.export.interface import MOST_THREADS, OUT_OF_RANGE
-from convswap.backends.cpu.export.processor import requirements
+from convswap.backends.cpu.export.machine import requirements
 from convswap.ir.types import PORT_ELEMENTS, Port
 from convswap.support.errors import InputError
 

@@ -24,7 +24,7 @@ from convswap.backends.cpu.codegen.values import (
     Vector,
 )
 from convswap.backends.cpu.kernels.generated import Floats, pad_axis
-from convswap.ir.quantization import CLIPPING_LIMIT, LARGEST_BYTE, Quantization
+from convswap.ir.precision import CLIPPING_LIMIT, LARGEST_BYTE, Quantization
 from convswap.ir.types import CHANNEL_MULTIPLE, ValueType
 
 _ROUNDER_BITS = 0x4B400000

@@ -14,9 +14,13 @@ from numpy.typing import NDArray
 
 from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
 from convswap.backends.cpu.codegen.values import Pointer, Vector
-from convswap.backends.cpu.kernels.channel_lanes import sliding
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.channel_lanes.sliding import Run, SlidingLayout
+from convswap.backends.cpu.kernels.channel_lanes.sections import (
+    Run,
+    SlidingLayout,
+    balanced,
+    section_rows,
+    sliding_kernel,
+)
 from convswap.backends.cpu.kernels.generated import (
     Floats,
     Generated,
@@ -53,7 +57,7 @@ class Depthwise(Generated[SlidingLayout]):
         target = self.target
         # Registers hold the run's sums and the inputs that the next taps use again.
         runs = [(target.registers - 4) // (1 + min(spec.stride[1], 2)), 8]
-        rows = sliding.section_rows(spec, target)
+        rows = section_rows(spec, target)
         return distinct([{"run": balanced(spec.out_size[1], run), "rows": rows} for run in runs])
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> SlidingLayout:
@@ -69,7 +73,7 @@ class Depthwise(Generated[SlidingLayout]):
         return vectors.transpose(0, 3, 2, 4, 1), pad_axis(bias, 0, lanes)
 
     def generate(self, layout: SlidingLayout) -> Kernel:
-        return sliding.generate(layout, _convolve_run)
+        return sliding_kernel(layout, _convolve_run)
 
 
 def _convolve_run(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
@@ -149,9 +153,7 @@ def generate(layout: StripLayout) -> Kernel:
     spec, b = layout.spec, conv_builder(layout.spec, layout.target)
     all_weights, bias, zeros = map(b.constant, range(3))
     input_rows, first_slots = layout.panel_rows
-    for item in b.share(b.batch * (layout.stack_strips * spec.in_channels)):
-        image_and_level, channel = item.split(spec.in_channels)
-        image, level = image_and_level.split(layout.stack_strips)
+    for image, level, channel in b.share_images(layout.stack_strips, spec.in_channels):
         plane = b.input(0, image) + channel * math.prod(spec.in_size)
         weights = all_weights + channel * math.prod(spec.kernel)
         for stack in b.range(layout.stacks):

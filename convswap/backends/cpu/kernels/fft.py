@@ -1,15 +1,20 @@
-"""Overlap-save convolution with generated real FFTs. `fft_ops` has the cases that these decline."""
+"""Overlap-save convolution with generated real FFTs. `backends/torch/fft` takes other cases."""
 
+from __future__ import annotations
+
+import cmath
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import Kernel
+from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
-from convswap.backends.cpu.kernels.channel_lanes.fourier import RealFourier, whole_size
+from convswap.backends.cpu.codegen.values import Index, Vector
 from convswap.backends.cpu.kernels.channel_lanes.sections import Section, Sections
 from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transformed
 from convswap.backends.cpu.kernels.generated import (
@@ -21,12 +26,190 @@ from convswap.backends.cpu.kernels.generated import (
 )
 from convswap.backends.implementation import MEMORY_BOUND
 from convswap.ir.plan import Tiling
-from convswap.ir.spec import ConvSpec
+from convswap.ir.spec import ConvSpec, Pair
 from convswap.support.errors import InputError
 
 # Even, with small prime factors. Longer transforms compile slowly and spill their registers.
 _SIZES = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 32, 36, 40, 48, 60, 64, 72)
 _NO_TILE = f"no generated tile both holds the kernel and fits in {MEMORY_BOUND >> 20} MiB"
+
+
+@dataclass(frozen=True)
+class Complex:
+    real: Vector
+    imag: Vector
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.real - other.real, self.imag - other.imag)
+
+    def scaled(self, factor: float) -> Complex:
+        return Complex(self.real * factor, self.imag * factor)
+
+    def conjugate(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+    def times_i(self) -> Complex:
+        return Complex(-self.imag, self.real)
+
+    def rotated(self, turns: int, of: int) -> Complex:
+        """Times exp(2 pi i * turns / of)."""
+        if 4 * turns % of == 0:
+            return self.times_i().rotated(4 * turns // of % 4 - 1, 4) if turns % of else self
+        unit = cmath.exp(2j * math.pi * turns / of)
+        return Complex(
+            self.real * unit.real - self.imag * unit.imag,
+            self.real * unit.imag + self.imag * unit.real,
+        )
+
+
+def dft(values: list[Complex], sign: int) -> list[Complex]:
+    """X[k] = sum of values[n] * exp(sign * 2 pi i * n * k / N), by mixed-radix Cooley-Tukey."""
+    size = len(values)
+    if size == 1:
+        return values
+    if size == 2:
+        return [values[0] + values[1], values[0] - values[1]]
+    radix = (
+        4 if size % 4 == 0 and size > 4 else next(p for p in range(2, size + 1) if size % p == 0)
+    )
+    if radix == size:
+        return _odd_dft(values, sign)
+    parts = [dft(values[first::radix], sign) for first in range(radix)]
+    columns = [
+        dft([part[k].rotated(sign * j * k, size) for j, part in enumerate(parts)], sign)
+        for k in range(size // radix)
+    ]
+    return [column[j] for j in range(radix) for column in columns]
+
+
+def _odd_dft(values: list[Complex], sign: int) -> list[Complex]:
+    """By the definition, pairing n with -n so that every factor is real."""
+    size, half = len(values), range(1, len(values) // 2 + 1)
+    sums = {n: values[n] + values[-n] for n in half}
+    differences = {n: values[n] - values[-n] for n in half}
+    results = [sum(sums.values(), values[0])] * size
+    for k in half:
+        angles = {n: 2 * math.pi * n * k / size for n in half}
+        even = sum((sums[n].scaled(math.cos(angles[n])) for n in half), values[0])
+        sines = [differences[n].scaled(sign * math.sin(angles[n])) for n in half]
+        odd = sum(sines[1:], sines[0]).times_i()
+        results[k], results[-k] = even + odd, even - odd
+    return results
+
+
+def whole_size(spec: ConvSpec, axis: int) -> int:
+    """The shortest transform of a whole axis. It wraps round, so both ends share their padding."""
+    size, before = spec.in_size[axis], spec.padding[2 * axis]
+    reach = (spec.out_size[axis] - 1) * spec.stride[axis] + spec.span[axis]
+    return max(min(before + size, reach), reach - before, reach - spec.span[axis] + 1)
+
+
+@dataclass(frozen=True)
+class RealFourier:
+    """Point `k * rows + j` is frequency k along a row and j down a column.
+
+    Two real rows go through one complex transform, as its real and imaginary parts.
+    """
+
+    spec: ConvSpec
+    in_size: Pair
+    parts: int = 2
+    phases: int = 1
+
+    @property
+    def out_size(self) -> Pair:
+        spec = self.spec
+        rows, columns = (
+            spec.out_size[axis]
+            if size >= whole_size(spec, axis)
+            else (size - spec.span[axis]) // spec.stride[axis] + 1
+            for axis, size in enumerate(self.in_size)
+        )
+        return rows, columns
+
+    @property
+    def frequencies(self) -> int:
+        """Along a row. The others are their conjugates."""
+        return self.in_size[1] // 2 + 1
+
+    @property
+    def points(self) -> int:
+        return self.in_size[0] * self.frequencies
+
+    def weight_matrix(self) -> NDArray:
+        """Conjugated, which makes the product a correlation, and with both transforms' scales."""
+        down, along = (
+            np.exp(2j * np.pi * np.outer(range(count), range(0, span, step)) / size)
+            for count, size, span, step in zip(
+                (self.in_size[0], self.frequencies),
+                self.in_size,
+                self.spec.span,
+                self.spec.dilation,
+                strict=True,
+            )
+        )
+        matrix = np.einsum("jr,ks->kjrs", down, along).reshape(self.points, -1)
+        matrix /= 2 * math.prod(self.in_size)
+        return np.stack([matrix.real, matrix.imag], 1).reshape(2 * self.points, -1)
+
+    def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
+        rows, columns = self.in_size
+        between = self._between(b, rows)
+        for row in b.range(0, rows, 2):
+            line = [
+                Complex(pixels.at(row, x).load(), pixels.at(row + 1, x).load())
+                for x in range(columns)
+            ]
+            both = dft(line, -1)
+            for k in range(self.frequencies):
+                mirror = both[-k].conjugate()
+                _store(between, k, row, both[k] + mirror)
+                _store(between, k, row + 1, (mirror - both[k]).times_i())
+        for column in b.range(self.frequencies):
+            for j, value in enumerate(dft([_load(between, column, y) for y in range(rows)], -1)):
+                planes.at(2 * (column * rows + j)).store(value.real)
+                planes.at(2 * (column * rows + j) + 1).store(value.imag)
+
+    def inverse(self, b: KernelBuilder, planes: Grid, pixels: Grid) -> None:
+        (rows, columns), (out_rows, out_columns) = self.in_size, self.out_size
+        paired_rows = round_up(out_rows, 2)
+        between = self._between(b, paired_rows)
+        for column in b.range(self.frequencies):
+            first = 2 * column * rows
+            line = [
+                Complex(planes.at(first + 2 * j).load(), planes.at(first + 2 * j + 1).load())
+                for j in range(rows)
+            ]
+            kept = dft(line, 1)[:: self.spec.stride[0]]
+            for y in range(paired_rows):
+                _store(between, column, y, kept[min(y, out_rows - 1)])
+        for row in b.range(0, out_rows, 2):
+            halves = [[_load(between, k, row + i) for k in range(self.frequencies)] for i in (0, 1)]
+            upper, lower = (half + [z.conjugate() for z in half[-2:0:-1]] for half in halves)
+            both = dft([upper[k] + lower[k].times_i() for k in range(columns)], 1)
+            kept = both[:: self.spec.stride[1]][:out_columns]
+            # The second row goes first: in an odd tile's last pair it is a repeat of the first.
+            second = b.min(row + 1, out_rows - 1)
+            for x, value in enumerate(kept):
+                pixels.at(second, x).store(value.imag)
+                pixels.at(row, x).store(value.real)
+
+    def _between(self, b: KernelBuilder, rows: int) -> Grid:
+        """Scratch for a half-transformed tile, as [frequency][row][part]."""
+        step = (2 * rows + 1) * b.lanes
+        return Grid(b.scratch(self.frequencies * step), step)
+
+
+def _load(grid: Grid, frequency: Index, row: Index) -> Complex:
+    return Complex(grid.at(frequency, 2 * row).load(), grid.at(frequency, 2 * row + 1).load())
+
+
+def _store(grid: Grid, frequency: Index, row: Index, value: Complex) -> None:
+    grid.at(frequency, 2 * row).store(value.real)
+    grid.at(frequency, 2 * row + 1).store(value.imag)
 
 
 class TiledFourier(Transformed):
@@ -88,9 +271,8 @@ class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
         window = b.scratch(max(sections.input_floats(b.lanes), sections.output_floats(b.lanes)))
         spectrum = Grid(b.scratch(2 * transform.points * b.lanes), b.lanes)
         vectors = ceil_div(spec.in_channels, b.lanes)
-        for item in b.share(b.batch * (sections.per_image * vectors)):
-            number, vector = item.split(vectors)
-            section = Section(b, sections, number)
+        for image, number, vector in b.share_images(sections.per_image, vectors):
+            section = Section(b, sections, image * sections.per_image + number)
             weights = Grid(b.constant(0) + vector * (2 * transform.points * b.lanes), b.lanes)
             section.read(window, vector * b.lanes)
             transform.forward(b, Grid(window, sections.window[1] * b.lanes), spectrum)

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -112,6 +113,10 @@ def pad_axis(array: NDArray, axis: int, multiple: int) -> NDArray:
     if not missing:
         return array
     return np.pad(array, [(0, missing if each == axis else 0) for each in range(array.ndim)])
+
+
+def offset_of(places: Sequence[Index], steps: Iterable[int]) -> Index:
+    return sum(place * step for place, step in zip(places, steps, strict=False))
 
 
 def distinct(tilings: list[Tiling]) -> list[Tiling]:

@@ -23,7 +23,7 @@ from convswap.backends.implementation import Routine, TypedRoutine
 from convswap.backends.torch.library import Eager, OneDnn, breaks_channels_last
 from convswap.ir.activations import IDENTITY
 from convswap.ir.plan import Tiling
-from convswap.ir.quantization import Quantization, in_quads, longest_run
+from convswap.ir.precision import Quantization, in_quads, longest_run
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import ValueType
 from convswap.support.torch_internals import onednn_integer_sums, onednn_pack_integers

@@ -137,7 +137,7 @@ class DenseFeatures(Generated[ConvSpec]):
             weights = b.constant(0) + row_set * (_ROWS * round_up(features, b.lanes))
             sums = [[b.variable(b.splat(0.0)) for _ in range(_ROWS)] for _ in range(images)]
             for k in b.range(0, features, b.lanes):
-                mask = b.mask(0, features - k) if features % b.lanes else None
+                mask = b.tail_mask(features, k)
                 rows = [weights + (k * _ROWS + row * b.lanes) for row in range(_ROWS)]
                 for start in rows:
                     (start + _PREFETCH_FLOATS).prefetch()

@@ -4,13 +4,25 @@ A stride of 2, as in a stem, becomes a stride of 1 on four times the channels wi
 A kernel of one row, such as a Conv1d's, takes m + 2 products instead of 3 * m for every three taps.
 """
 
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import polynomial
+from numpy.typing import NDArray
+
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div
-from convswap.backends.cpu.kernels.channel_lanes.cook_toom import CookToom, RowCookToom, tiles_for
-from convswap.backends.cpu.kernels.channel_lanes.transformed import Transform, Transformed
+from convswap.backends.cpu.codegen.values import Vector
+from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transform, Transformed
 from convswap.backends.cpu.kernels.generated import distinct
 from convswap.backends.implementation import MEMORY_BOUND
 from convswap.ir.plan import Tiling
-from convswap.ir.spec import ConvSpec
+from convswap.ir.spec import ConvSpec, Pair
 from convswap.support.errors import InputError
 
 _LONGEST_ROW = 64  # taps are unrolled
@@ -87,3 +99,171 @@ def _taps(spec: ConvSpec) -> int:
 
 
 IMPLEMENTATIONS = [Winograd]
+
+
+# Polynomials are evaluated at 0, at plus and minus each of these, and at infinity.
+_POINT_PAIRS = {4: (1.0,), 6: (1.0, 2.0), 8: (1.0, 2.0, 0.5)}
+
+
+def tiles_for(taps: int) -> list[int]:
+    return [size - taps + 1 for size in _POINT_PAIRS if size > taps]
+
+
+@dataclass(frozen=True)
+class CookToom:
+    tile: int
+    taps: int = 3
+    parts: int = 1
+    phases: int = 1
+
+    @property
+    def _size(self) -> int:
+        return self.tile + self.taps - 1
+
+    @property
+    def in_size(self) -> Pair:
+        return self._size, self._size
+
+    @property
+    def out_size(self) -> Pair:
+        return self.tile, self.tile
+
+    @property
+    def points(self) -> int:
+        return self._size**2
+
+    @property
+    def _nodes(self) -> list[float]:
+        return [0.0, *(sign * point for point in _POINT_PAIRS[self._size] for sign in (1, -1))]
+
+    def weight_matrix(self) -> NDArray:
+        return np.kron(self.line_matrix(), self.line_matrix())
+
+    def line_matrix(self) -> NDArray:
+        """From the taps to their points along one axis."""
+        rows = [
+            node ** np.arange(self.taps) / math.prod(node - other for other in self._others(node))
+            for node in self._nodes
+        ]
+        return np.array([*rows, np.eye(self.taps)[-1]])
+
+    def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
+        size = self._size
+        between = Grid(b.scratch(size * size * b.lanes), size * b.lanes)
+        for column in b.range(size):
+            line = self.forward_line([pixels.at(row, column).load() for row in range(size)])
+            for row, value in enumerate(line):
+                between.at(row, column).store(value)
+        for index in b.range(size):
+            line = self.forward_line([between.at(index, i).load() for i in range(size)])
+            for i, value in enumerate(line):
+                planes.at(index * size + i).store(value)
+
+    def inverse(self, b: KernelBuilder, planes: Grid, pixels: Grid) -> None:
+        size = self._size
+        between = Grid(b.scratch(size * self.tile * b.lanes), self.tile * b.lanes)
+        for index in b.range(size):
+            line = self.inverse_line([planes.at(index * size + i).load() for i in range(size)])
+            for i, value in enumerate(line):
+                between.at(index, i).store(value)
+        for column in b.range(self.tile):
+            line = self.inverse_line([between.at(row, column).load() for row in range(size)])
+            for row, value in enumerate(line):
+                pixels.at(row, column).store(value)
+
+    def forward_line(self, line: list[Vector]) -> list[Vector]:
+        """A result's coefficients are those of the polynomial that is zero at the other nodes."""
+
+        def weighted(roots: list[float], keep: Callable[[int], bool] = lambda _: True) -> Vector:
+            terms = enumerate(polynomial.polyfromroots(roots))
+            return _sum((float(factor), line[i]) for i, factor in terms if keep(i))
+
+        results = [weighted(self._others(0.0))]
+        for point in _POINT_PAIRS[self._size]:
+            even = weighted(self._others(point), lambda i: i % 2 == 0)
+            odd = weighted(self._others(point), lambda i: i % 2 == 1)
+            results += [even + odd, even - odd]
+        return [*results, weighted(self._nodes)]
+
+    def inverse_line(self, line: list[Vector]) -> list[Vector]:
+        pairs = [
+            (plus + minus, plus - minus)
+            for plus, minus in zip(line[1:-1:2], line[2::2], strict=True)
+        ]
+        points = _POINT_PAIRS[self._size]
+        results = [
+            _sum((point**i, pair[i % 2]) for point, pair in zip(points, pairs, strict=True))
+            for i in range(self.tile)
+        ]
+        return [results[0] + line[0], *results[1:-1], results[-1] + line[-1]]
+
+    def _others(self, node: float) -> list[float]:
+        return [other for other in self._nodes if other != node]
+
+
+@dataclass(frozen=True)
+class RowCookToom:
+    """For a kernel of one row, cut into groups of three taps that lie as far apart as outputs do.
+
+    With a dilation, a tile's outputs are that far apart, and as many tiles interleave.
+    """
+
+    tile: int
+    taps: int
+    stride: int
+    phases: int  # the dilation; it or the stride is 1
+    parts: int = 1
+
+    @property
+    def _groups(self) -> list[range]:
+        every = range(self.taps)
+        firsts = (tap for tap in every if tap // self.stride % 3 == 0)
+        return [every[first :: self.stride][:3] for first in firsts]
+
+    def _points_of(self, group: range) -> int:
+        """The point at infinity belongs to the third tap alone."""
+        return self.tile + 1 + (len(group) == 3)
+
+    def _columns_of(self, group: range) -> list[int]:
+        return [(group[0] + i * self.stride) * self.phases for i in range(self._points_of(group))]
+
+    @property
+    def in_size(self) -> Pair:
+        return 1, max(self._columns_of(group)[-1] for group in self._groups) + self.phases
+
+    @property
+    def out_size(self) -> Pair:
+        return 1, self.tile * self.phases
+
+    @property
+    def points(self) -> int:
+        return sum(map(self._points_of, self._groups))
+
+    def weight_matrix(self) -> NDArray:
+        line, taps = CookToom(self.tile).line_matrix(), np.eye(self.taps)
+        return np.concatenate(
+            [line[: self._points_of(group), : len(group)] @ taps[group] for group in self._groups]
+        )
+
+    def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
+        plane = itertools.count()
+        for group in self._groups:
+            line = [pixels.at(0, column).load() for column in self._columns_of(group)]
+            for value in CookToom(self.tile).forward_line([*line, b.splat(0.0)])[: len(line)]:
+                planes.at(next(plane)).store(value)
+
+    def inverse(self, b: KernelBuilder, planes: Grid, pixels: Grid) -> None:
+        plane, sums = itertools.count(), dict[int, Vector]()
+        for group in self._groups:
+            for point in range(self._points_of(group)):
+                value = planes.at(next(plane)).load()
+                sums[point] = sums[point] + value if point in sums else value
+        line = [sums.get(point, b.splat(0.0)) for point in range(self.tile + 2)]
+        for i, value in enumerate(CookToom(self.tile).inverse_line(line)):
+            pixels.at(0, i * self.phases).store(value)
+
+
+def _sum(terms: Iterable[tuple[float, Vector]]) -> Vector:
+    # A term with factor 1 goes first, so that every other costs one multiply-add.
+    ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
+    return functools.reduce(operator.add, (vector * factor for factor, vector in ordered))

@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from convswap.backends.implementation import Implementation, Routine
-from convswap.backends.torch.common import decline_unless_float, piecewise_routine
+from convswap.backends.torch import decline_unless_float, piecewise_routine
 from convswap.backends.torch.fft.geometry import WHOLE_IMAGE, Geometry
 from convswap.backends.torch.fft.pipeline import pipeline_for
 from convswap.ir.plan import Tiling

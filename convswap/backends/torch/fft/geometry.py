@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from convswap.backends.implementation import MEMORY_BOUND
-from convswap.backends.torch.common import working_dtype
+from convswap.backends.torch import working_dtype
 from convswap.backends.torch.shifted import reaching_taps
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec

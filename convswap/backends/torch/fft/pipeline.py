@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.backends.implementation import MEMORY_BOUND
-from convswap.backends.torch.common import Piece, split_into_pieces, working_dtype
+from convswap.backends.torch import Piece, split_into_pieces, working_dtype
 from convswap.backends.torch.fft.geometry import (
     Axis,
     Geometry,

@@ -21,8 +21,7 @@ from convswap.backends.cpu.kernels.access import Bytes, load_stored, per_channel
 from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
 from convswap.backends.cpu.kernels.generated import tiling_number
 from convswap.ir.plan import Tiling
-from convswap.ir.precision import NarrowLayer
-from convswap.ir.quantization import QUAD
+from convswap.ir.precision import QUAD, NarrowLayer
 from convswap.ir.spec import ConvSpec, Pair
 from convswap.ir.types import ValueType
 

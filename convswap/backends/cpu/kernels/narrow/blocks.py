@@ -22,6 +22,7 @@ from convswap.backends.cpu.kernels.generated import distinct, pad_axis, tiling_n
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
+    Epilogue,
     NarrowNative,
     Operands,
     Sums,
@@ -29,9 +30,8 @@ from convswap.backends.cpu.kernels.narrow.base import (
 )
 from convswap.backends.cpu.kernels.narrow.direct import Source
 from convswap.backends.cpu.kernels.narrow.ellr import sum_loads
-from convswap.backends.cpu.kernels.narrow.epilogue import Epilogue
 from convswap.ir.plan import Tiling
-from convswap.ir.quantization import QUAD, SUM_BOUND
+from convswap.ir.precision import QUAD, SUM_BOUND
 from convswap.ir.spec import ConvSpec
 
 _RUN_LENGTHS = (8, 4, 2, 1)
@@ -90,7 +90,7 @@ class Int8Blocks(NarrowNative):
                 for tap in b.range(len(taps)):
                     for quad in b.range(0, quads, lanes):
                         at = tap_table[tap] + quad * QUAD
-                        mask = b.mask(0, quads - quad) if quads % lanes else None
+                        mask = b.tail_mask(quads, quad)
                         square = transpose([(each + at).of("float").load(mask) for each in corners])
                         for i, vector in enumerate(square):
                             (panel + ((tap * pitch + quad + i) * strip + x)).store(vector)

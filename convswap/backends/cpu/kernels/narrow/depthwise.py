@@ -16,8 +16,7 @@ from convswap.backends.cpu.codegen.values import Index, Integers, Pointer
 from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
 from convswap.backends.cpu.kernels.generated import distinct, tiling_number
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
-from convswap.backends.cpu.kernels.narrow.base import Chunks, NarrowNative, Operands
-from convswap.backends.cpu.kernels.narrow.epilogue import Epilogue
+from convswap.backends.cpu.kernels.narrow.base import Chunks, Epilogue, NarrowNative, Operands
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 

@@ -23,14 +23,14 @@ from convswap.backends.cpu.kernels.narrow.bands import (
 )
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
+    Epilogue,
     Lookahead,
     NarrowNative,
     Operands,
     Sums,
 )
-from convswap.backends.cpu.kernels.narrow.epilogue import Epilogue
 from convswap.ir.plan import Tiling
-from convswap.ir.quantization import QUAD
+from convswap.ir.precision import QUAD
 from convswap.ir.spec import ConvSpec
 
 

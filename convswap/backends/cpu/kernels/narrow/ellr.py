@@ -28,7 +28,7 @@ from convswap.backends.cpu.kernels.narrow.base import (
 )
 from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source, Steps
 from convswap.ir.plan import Tiling
-from convswap.ir.quantization import QUAD, SUM_BOUND
+from convswap.ir.precision import QUAD, SUM_BOUND
 from convswap.ir.spec import ConvSpec
 
 

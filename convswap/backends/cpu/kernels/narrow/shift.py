@@ -28,7 +28,7 @@ from convswap.backends.cpu.kernels.narrow.base import (
     unrolling,
 )
 from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source, Steps
-from convswap.ir.quantization import QUAD, in_quads, longest_run
+from convswap.ir.precision import QUAD, in_quads, longest_run
 from convswap.ir.spec import ConvSpec
 
 # Each column of taps that leaves out the padding is code of its own.

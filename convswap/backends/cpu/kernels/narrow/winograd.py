@@ -22,6 +22,7 @@ from convswap.backends.cpu.kernels.generated import distinct, pad_axis, tiling_n
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
+    Epilogue,
     Lookahead,
     NarrowNative,
     Operands,
@@ -29,7 +30,6 @@ from convswap.backends.cpu.kernels.narrow.base import (
     block_length,
     unrolling,
 )
-from convswap.backends.cpu.kernels.narrow.epilogue import Epilogue
 from convswap.backends.implementation import MEMORY_BOUND
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec

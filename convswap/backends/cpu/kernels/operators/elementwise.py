@@ -1,7 +1,6 @@
 """Kernels in which each result depends on one position of each input, and changes of layout."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -21,10 +20,11 @@ from convswap.backends.cpu.kernels.access import (
     per_channel,
     plain_nan,
 )
+from convswap.backends.cpu.kernels.generated import offset_of
 from convswap.backends.cpu.kernels.operators import OperatorKernel
 from convswap.ir.ops.elementwise import ARITHMETIC, COMPARISONS, Combine, Convert, Pointwise
 from convswap.ir.ops.moves import dense_steps
-from convswap.ir.quantization import QUAD
+from convswap.ir.precision import QUAD
 
 _FLAT_RUN = 1024
 _PREDICATES = dict(zip(COMPARISONS, ("ogt", "oge", "olt", "ole", "oeq", "une"), strict=True))
@@ -74,17 +74,13 @@ def _planar(b: KernelBuilder, compute: Callable[..., Vector], constants: Sequenc
     shapes += [(*constant.shape, 1, 1)[:3] for constant in constants]
     *outer, (length, along_row) = _axes(shapes)
     pieces = ceil_div(length, _FLAT_RUN)
-    for item in b.share(b.batch * (math.prod(size for size, _ in outer) * pieces)):
-        image, piece = item.split(pieces)
-        offsets: list[Index] = [0] * len(shapes)
-        for size, steps in reversed(outer):
-            image, index = image.split(size)
-            offsets = [offset + index * step for offset, step in zip(offsets, steps, strict=True)]
+    for image, *places, piece in b.share_images(*(size for size, _ in outer), pieces):
+        offsets = [offset_of(places, [steps[i] for _, steps in outer]) for i in range(len(shapes))]
         starts = [b.output(image), *(b.input(i, image) for i in range(len(b.input_types))), *tables]
         result, *sources = map(Pointer.__add__, starts, offsets)
         fixed = {i: each.broadcast() for i, each in enumerate(sources) if not along_row[i + 1]}
         for x in b.range(piece * _FLAT_RUN, b.min((piece + 1) * _FLAT_RUN, length), b.lanes):
-            mask = b.mask(0, length - x) if length % b.lanes else None
+            mask = b.tail_mask(length, x)
             values = [fixed[i] if i in fixed else (s + x).load(mask) for i, s in enumerate(sources)]
             (result + x).store(compute(*values), mask)
 
@@ -107,8 +103,7 @@ def _channels_last(
     sources = [Access.carried(b, type_) for type_ in b.input_types]
     result, pixels = Access.carried(b, b.output_type), b.output_type.pixels
     tables = [b.carry(per_channel(constant)) for constant in constants]
-    for item in b.share(b.batch * pixels):
-        image, pixel = item.split(pixels)
+    for image, pixel in b.share_images(pixels):
         starts = [
             b.input(i, image) + (pixel * type_.pitch if type_.pixels > 1 else 0)
             for i, type_ in enumerate(b.input_types)
@@ -144,7 +139,7 @@ def _to_quads(b: KernelBuilder, access: Access) -> None:
         ((access.gains + c).broadcast(), (access.zeros + c).broadcast()) for c in range(channels)
     ]
     for image, x, planes in _vectors_of_pixels(b):
-        mask = b.mask(0, pixels - x) if pixels % b.lanes else None
+        mask = b.tail_mask(pixels, x)
         scaled = [plane * gain + zero for plane, (gain, zero) in zip(planes, tables, strict=True)]
         whole = list(map(nearest_integers, scaled))
         parts = [clamped_to_bytes(each) << 8 * c for c, each in enumerate(whole)]
@@ -170,10 +165,9 @@ def _vectors_of_pixels(b: KernelBuilder) -> Iterator[tuple[Index, Int, list[Vect
     """Loop over this thread's share: an image, a first pixel, and a vector from each plane."""
     channels, pixels = b.output_type.shape[0], b.output_type.pixels
     runs = ceil_div(pixels, b.lanes)
-    for item in b.share(b.batch * runs):
-        image, run = item.split(runs)
+    for image, run in b.share_images(runs):
         x = b.integer(run * b.lanes)
-        mask = b.mask(0, pixels - x) if pixels % b.lanes else None
+        mask = b.tail_mask(pixels, x)
         yield image, x, [(b.input(0, image) + (c * pixels + x)).load(mask) for c in range(channels)]
 
 
@@ -182,7 +176,7 @@ def _one_pixel(b: KernelBuilder, access: Access) -> None:
     for image in b.share(b.batch):
         source, result = b.input(0, image), b.output(image)
         for channel in b.range(0, channels, b.lanes):
-            mask = b.mask(0, channels - channel) if channels % b.lanes else None
+            mask = b.tail_mask(channels, channel)
             if b.output_type.channels_last:
                 access.store(result, channel, plain_nan((source + channel).load(mask)))
             else:
@@ -194,10 +188,9 @@ def _in_squares(b: KernelBuilder, access: Access) -> None:
     channels, pixels = b.output_type.shape[0], b.output_type.pixels
     pitch = b.output_type.pitch or b.input_types[0].pitch
     runs = ceil_div(pixels, b.lanes)
-    for item in b.share(b.batch * runs):
-        image, run = item.split(runs)
+    for image, run in b.share_images(runs):
         source, result, x = b.input(0, image), b.output(image), run * b.lanes
-        mask = b.mask(0, pixels - x) if pixels % b.lanes else None
+        mask = b.tail_mask(pixels, x)
         starts = [b.min(x + i, pixels - 1) * pitch for i in range(b.lanes)]
         for channel in b.range(0, channels, b.lanes):
             planes = [b.min(channel + i, channels - 1) * pixels + x for i in range(b.lanes)]

@@ -55,9 +55,7 @@ class Line:
             result = combine(
                 result, value if mask is None else b.select(mask, value, b.splat(neutral))
             )
-        for level in range(step.bit_length() - 1):
-            result = combine(result, result.shuffle([lane ^ 1 << level for lane in range(step)]))
-        return result
+        return result.across_lanes(combine) if self.side_by_side else result
 
     def sum(self, term: Term = lambda x: x) -> Vector:
         return self.fold(Vector.__add__, 0.0, term)
@@ -98,20 +96,17 @@ def lines(b: KernelBuilder, first: int, last: int) -> Iterator[Line]:
     if source.channels_last:
         yield from _pixels(b)
     elif inner == 1:
-        for item in b.share(b.batch * outer):
-            image, number = item.split(outer)
+        for image, number in b.share_images(outer):
             yield run(b.input(0, image) + number * length, b.output(image) + number * kept, length)
     else:
-        vectors = ceil_div(inner, b.lanes)
-        for item in b.share(b.batch * (outer * vectors)):
-            rest, vector = item.split(vectors)
-            (image, number), x = rest.split(outer), vector * b.lanes
+        for image, number, vector in b.share_images(outer, ceil_div(inner, b.lanes)):
+            x = vector * b.lanes
             yield _across(
                 b.input(0, image) + (number * (length * inner) + x),
                 b.output(image) + (number * (kept * inner) + x),
                 length,
                 inner,
-                b.mask(0, inner - x) if inner % b.lanes else None,
+                b.tail_mask(inner, x),
             )
 
 
@@ -150,6 +145,5 @@ def _pixels(b: KernelBuilder) -> Iterator[Line]:
             lambda at, value, _: writer.store(pixel_out, at, value),
         )
 
-    for item in b.share(b.batch * source.pixels):
-        image, pixel = item.split(source.pixels)
+    for image, pixel in b.share_images(source.pixels):
         yield line(b.input(0, image) + pixel * source.pitch, b.output(image) + pixel * result.pitch)

@@ -14,11 +14,11 @@ from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.shuffles import gather, pick, steps, transpose
 from convswap.backends.cpu.codegen.values import Index, Int, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import Access
+from convswap.backends.cpu.kernels.generated import offset_of
 from convswap.backends.cpu.kernels.operators import OperatorKernel
 from convswap.ir.ops.base import Operation
 from convswap.ir.ops.moves import Axis, Gather, Join, Rearrange, Slice, dense_steps, merged
-from convswap.ir.ops.pad import Pad
-from convswap.ir.ops.planes import WIDEST_BLOCK, PixelShuffle, Restack
+from convswap.ir.ops.planes import WIDEST_BLOCK, Pad, PixelShuffle, Restack
 from convswap.ir.types import ImageShape
 
 _PIECE = 4096  # of a long row, so that threads can share it
@@ -36,15 +36,10 @@ def copy(
         outer, row = [*outer, row], Axis(1, 1, 1)
 
     def places(others: Sequence[Axis], pieces: int) -> Iterator[tuple[Pointer, Pointer, Index]]:
-        for item in b.share(b.batch * (math.prod(axis.size for axis in others) * pieces)):
-            rest, piece = item.split(pieces)
-            source_at: Index = skip
-            result_at: Index = at
-            for axis in reversed(others):
-                rest, index = rest.split(axis.size)
-                source_at += index * axis.source_step
-                result_at += index * axis.result_step
-            yield b.input(position, rest) + source_at, b.output(rest) + result_at, piece
+        for image, *indices, piece in b.share_images(*(axis.size for axis in others), pieces):
+            source_at = skip + offset_of(indices, (axis.source_step for axis in others))
+            result_at = at + offset_of(indices, (axis.result_step for axis in others))
+            yield b.input(position, image) + source_at, b.output(image) + result_at, piece
 
     column = next((axis for axis in outer if axis.source_step == 1), None)
     if column is not None and row.source_step > _WIDEST_SHUFFLED_STEP:
@@ -74,12 +69,12 @@ def _transpose_band(
     b: KernelBuilder, source: Pointer, result: Pointer, row: Axis, column: Axis, first: Int
 ) -> None:
     """Rows of the result from `first` on, in squares. Those that overhang repeat their edge."""
-    exist = b.mask(0, column.size - first) if column.size % b.lanes else None
+    exist = b.tail_mask(column.size, first)
     rows = [b.min(first + i, column.size - 1) for i in range(min(b.lanes, column.size))]
     for x in b.range(0, row.size, b.lanes):
         columns = [b.min(x + i, row.size - 1) * row.source_step for i in range(b.lanes)]
         square = transpose([(source + (start + first)).load(exist) for start in columns])
-        mask = b.mask(0, row.size - x) if row.size % b.lanes else None
+        mask = b.tail_mask(row.size, x)
         # Backwards, so that the true last row is stored after those that stand in for it.
         for y, vector in reversed(list(zip(rows, square, strict=False))):
             (result + (y * column.result_step + x)).store(vector, mask)
@@ -114,8 +109,7 @@ def _gather(op: Gather, b: KernelBuilder) -> PackedKernel:
     *readers, writer = _accesses(op, b)
     result, lanes = b.output_type, b.lanes
     padded = [*sources, *[sources[-1]] * (-len(sources) % lanes)]
-    for item in b.share(b.batch * result.pixels):
-        image, pixel = item.split(result.pixels)
+    for image, pixel in b.share_images(result.pixels):
         starts = [b.input(i, image) + pixel * type_.pitch for i, type_ in enumerate(b.input_types)]
         for first in range(0, len(padded), lanes):
             wanted = [((i, c - c % lanes), c % lanes) for i, c in padded[first : first + lanes]]
@@ -133,8 +127,7 @@ def _spread(op: PixelShuffle, b: KernelBuilder) -> None:
     (source,), result, places = b.input_types, b.output_type, math.prod(block)
     (_, height, width), (channels, rows, columns) = source.shape, result.shape
     cropped = (rows, columns) != (height * block[0], width * block[1])
-    for item in b.share(b.batch * source.pixels):
-        image, pixel = item.split(source.pixels)
+    for image, pixel in b.share_images(source.pixels):
         y, x = b.integer(pixel).split(width)
         start = b.input(0, image) + pixel * source.pitch
         for channel in b.range(0, channels, b.lanes):
@@ -174,14 +167,12 @@ def _pad(op: Pad, b: KernelBuilder) -> PackedKernel:
     source_rows = b.carry(_pad_sources(op, height, op.padding[:2]))
     source_columns = b.carry(_pad_sources(op, width, op.padding[2:]))
     fill, one_lane = b.splat(op.value), b.mask(0, 1)
-    for item in b.share(b.batch * (channels * rows)):
-        image, line = item.split(channels * rows)
-        channel, y = b.integer(line).split(rows)
+    for image, channel, y in b.share_images(channels, rows):
         row = b.input(0, image) + (channel * height + source_rows[y]) * width
-        copy = b.output(image) + line * columns
+        copy = b.output(image) + (channel * rows + y) * columns
         for copied in b.either(source_rows[y] > _CONSTANT):
             for x in b.range(0, width, b.lanes):
-                mask = b.mask(0, width - x) if width % b.lanes else None
+                mask = b.tail_mask(width, x)
                 (copy + (left + x)).store((row + x).load(mask) if copied else fill, mask)
             for margin in ((0, left), (left + width, columns)):
                 for x in b.range(*margin):
@@ -204,14 +195,12 @@ def _pixel_shuffle(op: PixelShuffle, b: KernelBuilder) -> PackedKernel:
     if b.output_type.channels_last:
         _spread(op, b)
         return b.packed()
-    for item in b.share(b.batch * (channels * rows)):
-        image, line = item.split(channels * rows)
-        channel, out_y = b.integer(line).split(rows)
+    for image, channel, out_y in b.share_images(channels, rows):
         y, phase = b.integer(out_y + top).split(down)
         first = b.input(0, image) + ((channel * down + phase) * (across * height) + y) * width
-        result = b.output(image) + line * columns
+        result = b.output(image) + (channel * rows + out_y) * columns
         for x in b.range(0, width, b.lanes):
-            exist = b.mask(0, width - x) if width % b.lanes else None
+            exist = b.tail_mask(width, x)
             planes = [(first + (i * height * width + x)).load(exist) for i in range(across)]
             for start in range(0, across * b.lanes, b.lanes):
                 places = [divmod(start + lane, across)[::-1] for lane in range(b.lanes)]
@@ -229,8 +218,7 @@ def _too_wide(op: PixelShuffle, shapes: Sequence[ImageShape]) -> str | None:
 def _restack(op: Restack, b: KernelBuilder) -> PackedKernel:
     (_, rows, width), planes = b.input_types[0].shape, b.output_type.shape[0] * op.new_depth
     floats, room = op.height * width, op.new_pitch * width
-    for item in b.share(b.batch * planes):
-        image, plane = item.split(planes)
+    for image, plane in b.share_images(planes):
         new_channel, new_z = b.integer(plane).split(op.new_depth)
         channel, tap = new_channel.split(op.taps)
         z = b.integer(new_z * op.stride + tap * op.dilation - op.padding)

@@ -120,8 +120,7 @@ def _group_norm(op: GroupNorm, b: KernelBuilder) -> PackedKernel:
     if b.output_type.channels_last:
         _group_norm_by_pixel(b, groups, op.eps, (weights, biases), op.activation)
         return b.packed()
-    for item in b.share(b.batch * groups):
-        image, group = item.split(groups)
+    for image, group in b.share_images(groups):
         source, result = b.input(0, image), b.output(image)
         start = group * (members * pixels)
         whole = run(source + start, result + start, members * pixels)

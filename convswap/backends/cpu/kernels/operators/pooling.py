@@ -11,8 +11,12 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.values import Index, Int, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import Access
-from convswap.backends.cpu.kernels.channel_lanes import sliding
-from convswap.backends.cpu.kernels.channel_lanes.sliding import Run, SlidingLayout
+from convswap.backends.cpu.kernels.channel_lanes.sections import (
+    Run,
+    SlidingLayout,
+    section_rows,
+    sliding_kernel,
+)
 from convswap.backends.cpu.kernels.generated import Floats
 from convswap.backends.cpu.kernels.operators import OperatorKernel
 from convswap.backends.cpu.kernels.operators.lines import Line, lines
@@ -45,12 +49,12 @@ def _pool(op: Pool, b: KernelBuilder) -> PackedKernel:
         return (
             _largest_by_pixel(spec, b) if op.kind == "max" else _average_by_pixel(spec, shares, b)
         )
-    layout = SlidingLayout.fitting(spec, b.target, _RUN, sliding.section_rows(spec, b.target))
+    layout = SlidingLayout.fitting(spec, b.target, _RUN, section_rows(spec, b.target))
     if op.kind == "max":
-        return PackedKernel(sliding.generate(layout, _largest, fill=-math.inf))
+        return PackedKernel(sliding_kernel(layout, _largest, fill=-math.inf))
     # The last section computes pixels beyond the map, and drops them.
     padded = (np.pad(shares[axis], (0, layout.sections.size[axis])) for axis in (0, 1))
-    return PackedKernel(sliding.generate(layout, _average), tuple(padded))
+    return PackedKernel(sliding_kernel(layout, _average), tuple(padded))
 
 
 def _largest(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
@@ -94,9 +98,6 @@ def _largest_by_pixel(spec: ConvSpec, b: KernelBuilder) -> PackedKernel:
     (source,), result = b.input_types, b.output_type
     reader, writer = Access.carried(b, source), Access.carried(b, result)
 
-    def larger(a: Vector, other: Vector) -> Vector:
-        return b.select(other.compare("uno", other), other, a.at_least(other))
-
     for _, _, taps, output in _windows(b, spec):
         same = (source.element, source.quantization) == (result.element, result.quantization)
         if same and (size := source.element.itemsize) < 4:
@@ -107,7 +108,7 @@ def _largest_by_pixel(spec: ConvSpec, b: KernelBuilder) -> PackedKernel:
         else:
             for channel in b.range(0, spec.in_channels, b.lanes):
                 floats = [reader.load(pixel, channel) for pixel, _ in taps]
-                writer.store(output, channel, functools.reduce(larger, floats))
+                writer.store(output, channel, functools.reduce(Vector.maximum, floats))
     return b.packed()
 
 
@@ -147,8 +148,7 @@ def _mean_by_pixel(b: KernelBuilder) -> PackedKernel:
     reader, writer = Access.carried(b, source), Access.carried(b, result)
     vectors, (_, height, width) = ceil_div(source.shape[0], b.lanes), source.shape
     together = math.gcd(vectors, _MEAN_VECTORS)
-    for item in b.share(b.batch * (vectors // together)):
-        image, number = item.split(vectors // together)
+    for image, number in b.share_images(vectors // together):
         channels = [(number * together + i) * b.lanes for i in range(together)]
         # Summing row by row keeps the rounding error small on large maps.
         totals = [b.variable(b.splat(0.0)) for _ in channels]
@@ -180,8 +180,7 @@ def _windows(
         nearest = [b.integer(b.min(b.max(at, 0), spec.in_size[axis] - 1)) for at in wanted]
         return [(near, (near - at) * (near - at)) for near, at in zip(nearest, wanted, strict=True)]
 
-    for line in b.share(b.batch * rows):
-        image, y = line.split(rows)
+    for image, y in b.share_images(rows):
         ys = along(0, y)
         for x in b.range(columns):
             taps = [

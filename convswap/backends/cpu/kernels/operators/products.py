@@ -1,7 +1,6 @@
 """Kernels for products of two activations. Columns are in the lanes, and rows are broadcast."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -12,7 +11,7 @@ from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.values import Flag, Index, Pointer, Vector
-from convswap.backends.cpu.kernels.generated import pad_axis
+from convswap.backends.cpu.kernels.generated import offset_of, pad_axis
 from convswap.backends.cpu.kernels.operators import OperatorKernel
 from convswap.ir.ops.moves import dense_steps
 from convswap.ir.ops.products import Attention, MatMul, Strided
@@ -36,13 +35,9 @@ class _Tiling:
 
     def share(self) -> Iterator[tuple[Index, Callable[[Sequence[int]], Index], Index]]:
         """Loop over this chunk: an image, a matrix's offset for given steps, and a first column."""
-        b, tiles = self._b, ceil_div(self.columns, self.width)
-        for item in b.share(b.batch * (math.prod(self._stack) * tiles)):
-            (rest, tile), places = item.split(tiles), list[Index]()
-            for size in reversed(self._stack):
-                rest, place = rest.split(size)
-                places.insert(0, place)
-            yield rest, partial(_offset, places), tile * self.width
+        tiles = ceil_div(self.columns, self.width)
+        for image, *places, tile in self._b.share_images(*self._stack, tiles):
+            yield image, partial(offset_of, places), tile * self.width
 
     def masks(self, first: Index) -> list[Flag | None]:
         b, exact = self._b, self.columns % self.width == 0
@@ -90,10 +85,6 @@ class _Tiling:
                 slot.store(
                     (source + (row * of.steps[-2] + first + v * self._b.lanes)).load(mask) * scale
                 )
-
-
-def _offset(places: Sequence[Index], steps: Sequence[int]) -> Index:
-    return sum(place * step for place, step in zip(places, steps, strict=False))
 
 
 def _matmul(op: MatMul, b: KernelBuilder) -> PackedKernel:

@@ -72,9 +72,8 @@ def planar(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
     stretch = _stretcher(b, columns, width, pitch)
     top_table, end_table, sources, weights = map(b.carry, (tops, ends, rows.sources, rows.weights))
     bands = ceil_div(out_height, band)
-    for item in b.share(b.batch * (channels * bands)):
-        plane, number = item.split(bands)
-        (image, channel), top = plane.split(channels), top_table[number]
+    for image, channel, number in b.share_images(channels, bands):
+        top = top_table[number]
         stretch(
             b.input(0, image) + (channel * height + top) * width, stretched, end_table[number] - top
         )
@@ -126,8 +125,7 @@ def channels_last(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
     ys, xs, row_weights, column_weights = map(
         b.carry, (rows.sources, columns.sources, rows.weights, columns.weights)
     )
-    for item in b.share(b.batch * result.pixels):
-        image, pixel = item.split(result.pixels)
+    for image, pixel in b.share_images(result.pixels):
         y, x = b.integer(pixel).split(out_width)
         taps = [
             (down * out_height + y, across * out_width + x)

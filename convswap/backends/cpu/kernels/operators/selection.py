@@ -46,9 +46,7 @@ def _move(op: Move, b: KernelBuilder) -> PackedKernel:
     )
     constant = b.carry(per_channel(op.constant())) if op.constant and index.min() < 0 else None
     pieces = ceil_div(len(firsts), _PIECE)
-    for item in b.share(b.batch * (count * pieces)):
-        line, piece = item.split(pieces)
-        image, row = line.split(count)
+    for image, row, piece in b.share_images(count, pieces):
         source, result = b.input(0, image), b.output(image) + row * length
         rows_down = b.spread(Integers, b.emit(Value, "i32", f"trunc {b.integer(row)} to i32"))
         for vector in b.range(piece * _PIECE, b.min((piece + 1) * _PIECE, len(firsts))):
@@ -61,7 +59,7 @@ def _move(op: Move, b: KernelBuilder) -> PackedKernel:
                     (t + x).load_integers(b.lanes, 32) for t in (first_table, step_table)
                 )
                 values = _gather_either(source, constant, first + apart * rows_down)
-                (result + x).store(values, b.mask(0, length - x) if length % b.lanes else None)
+                (result + x).store(values, b.tail_mask(length, x))
     return b.packed()
 
 
@@ -125,11 +123,10 @@ def _rank(op: TopK, line: Line) -> None:
 
 def _take(op: Take, b: KernelBuilder) -> PackedKernel:
     (_, height, width), (channels, count, _) = b.input_types[0].shape, b.output_type.shape
-    for item in b.share(b.batch * (channels * count)):
-        image, line = item.split(channels * count)
+    for image, line in b.share_images(channels * count):
         plane = b.input(0, image) + b.integer(line) // count * (height * width)
         for x in b.range(0, width, b.lanes):
-            at, mask = line * width + x, b.mask(0, width - x) if width % b.lanes else None
+            at, mask = line * width + x, b.tail_mask(width, x)
             rows = (b.input(1, image) + at).load(mask).at_least_number(0.0).at_most(height - 1.0)
             whole = b.emit(Integers, b.zeros().type, f"fptosi {rows} to {b.zeros().type}")
             (b.output(image) + at).store(gather(plane + x, whole * width + steps(b, 1), mask), mask)
