@@ -4,16 +4,47 @@ import os
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
+import gc
 import math
 
 import pytest
 import torch
 
+from convswap.backends.cpu.codegen.target import host_target
+from tests.cases.clock import simulate_clock
+from tests.cases.compiling import optimise_only, try_best_guesses_only
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the tests out of the user's cache folder."""
-    os.environ["CONVSWAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Keep the tests out of the user's cache folder. Workers share theirs, to compile once."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
+    os.environ["CONVSWAP_CACHE_DIR"] = str(shared / "cache")
+
+
+def pytest_collection_finish():
+    """What importing the libraries has made is never garbage, and takes long to look through."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_machine(request, monkeypatch):
+    """Most tests need neither true timings nor fast code. Those that do are marked."""
+    if request.node.get_closest_marker("real_clock"):
+        return
+    simulate_clock(monkeypatch)
+    if request.path.parent.name != "tuning":
+        try_best_guesses_only(monkeypatch)
+    host, marked = host_target(), bool(request.node.get_closest_marker("optimised"))
+    optimise_only(monkeypatch, lambda t: marked and (t.lanes, t.dot) == (host.lanes, host.dot))
+
+
+@pytest.fixture(autouse=True)
+def one_thread_for_torch(request, set_threads):
+    """These tests spend their time in torch, whose threads would wait for other workers' cores."""
+    if request.path.parent.name in ("compress", "search", "torch"):
+        set_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -160,6 +160,9 @@ def _margin(timing: Timing) -> float:
     return 1.58 * (timing.speedup.high - timing.speedup.low) / math.sqrt(timing.rounds)
 
 
+# The folded baseline is PyTorch as a careful user runs it: BatchNorm folded, in channels_last.
+
+
 class _FoldedGraph(Graph):
     """The traced graph with folded constants. It does not watch for changes to the model."""
 

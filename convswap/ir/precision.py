@@ -74,10 +74,14 @@ class HalfLayer(NarrowLayer):
         return self.round_input(weight)
 
 
+# What an int8 layer computes, whichever kernel runs it:
+#
 #     u[c] = clamp(round(x[c] * gain[c]) + zero[c], 0, 255)
 #     y[o] = bias[o] + step[o] * sum over c, taps of q[o, c, tap] * (u[c] - zero[c])
+#
 # The model holds ordinary float32 weights `q * step[o] * gain[c]`, so it also runs without kernels.
 # The integers `q` are read back from those, even after a norm has been folded into them.
+#
 # What the clamp cuts off is counted for each image, as its *clipping*: the squared error that it is
 # expected to cause in the model's outputs, as a share of what is allowed. At 1 the result is unfit.
 

@@ -16,6 +16,8 @@ from convswap.report.steps import Accuracy, Score
 from convswap.search.evaluator import Comparison, Evaluator
 from convswap.support.errors import InputError
 
+# A judge decides whether a changed model stays within a given loss.
+
 # ImageNet classifiers lose about this many points of top-1 for each nat of divergence.
 _POINTS_PER_NAT = 20.0
 _DOUBT = 0.35  # the standard deviation of a drop foretold from the scores, as a share of it

@@ -102,6 +102,7 @@ def peers(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.real_clock
 def test_accuracy_is_what_pruning_reports(peers):
     table, rows = peers("--peers eager --prune 0.8 --calibration none --eval val --force ellr")
     expected = summarised(net(), 0.8, calibration="none", eval_data="val")[1].accuracy
@@ -114,6 +115,7 @@ def test_accuracy_is_what_pruning_reports(peers):
         )
 
 
+@pytest.mark.real_clock
 def test_one_lossy_call_serves_every_batch_size(peers, monkeypatch):
     calls = []
 

@@ -125,9 +125,10 @@ def check(implementation, spec, tiling, zeros=0.5, tolerance=None):
     return step
 
 
-def small_target(lanes, registers):
+def small_target(lanes, registers, dot=None):
     """Small caches make even these layers span several blocks and bands."""
-    return replace(host_target(), lanes=lanes, registers=registers, l1_bytes=4096, l2_bytes=32768)
+    host = replace(host_target(), l1_bytes=4096, l2_bytes=32768)
+    return replace(host, lanes=lanes, registers=registers, dot=dot or host.dot)
 
 
 def check_every_tiling(implementation, spec, zeros=0.5, tilings=None):

@@ -128,4 +128,5 @@ def no_warnings():
 def in_regions(model, x):
     """Runs regions through their references, which compiles nothing."""
     example = example_for(model, x)
-    return RegionInventory(model, capture(model, example).traces, [example]).reference
+    traces = capture(model, example).traces
+    return RegionInventory(model, traces, [example]).in_torch(model, example, range(len(traces)))

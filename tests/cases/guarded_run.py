@@ -8,6 +8,7 @@ import itertools
 import mmap
 
 import numpy as np
+import pytest
 import torch
 
 from convswap.backends.cpu.codegen.kernel import CHUNK_WORD, CLIPPING_WORD, TABLE_WORDS
@@ -18,6 +19,7 @@ from convswap.backends.cpu.kernels.narrow import IMPLEMENTATIONS as INT8
 from convswap.ir.ops import operators
 from convswap.runtime.verification import sample_maps
 from convswap.support.comparing import scaled_error
+from tests.cases.compiling import optimise_only
 from tests.cases.convs import CASES, exact, random_layer, small_target
 from tests.cases.implementations import implementations
 from tests.cases.int8 import int8_layer
@@ -98,7 +100,8 @@ def steps(target):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    # The conformance tests have compiled most of the kernels for these two.
+    # The conformance tests have compiled most of the kernels for these two, in the same way.
+    optimise_only(pytest.MonkeyPatch(), lambda target: target == host_target())
     for target in (host_target(), small_target(lanes=8, registers=16)):
         for case, step, inputs, exactly in steps(target):
             print(case, flush=True)

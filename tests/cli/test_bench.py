@@ -158,6 +158,7 @@ def test_models_compares_exact_and_lossy_fft_and_survives_a_bad_name(bench):
     assert "ran 2 fft" in result.stdout and "under 1e-3" in result.stdout
 
 
+@pytest.mark.real_clock
 def test_peers_script_prunes_once_and_gives_the_geometric_mean(bench, monkeypatch):
     from convswap.search import pruning
 

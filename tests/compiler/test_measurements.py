@@ -16,6 +16,7 @@ from convswap.search import costs as gains
 from convswap.support import threads, timer
 from convswap.support.timer import Spread
 
+pytestmark = pytest.mark.real_clock
 X = torch.ones(1, 4, 8, 8)
 
 

@@ -67,9 +67,9 @@ def settle(runner, x):
 
 
 def test_a_new_size_goes_from_the_original_through_general_layers_to_its_own(launches, monkeypatch):
-    threads, optimised = set(), compiler._optimised
+    threads, compiled = set(), compiler.cached_object
     monkeypatch.setattr(
-        compiler, "_optimised", lambda *a: threads.add(threading.get_ident()) or optimised(*a)
+        compiler, "cached_object", lambda *a: threads.add(threading.get_ident()) or compiled(*a)
     )
     runner, x = runner_for(bottleneck()), image(23)
     assert pack(runner, x) == 9  # each layer is folded, packed and verified

@@ -37,7 +37,7 @@ def test_the_drop_from_the_parent_is_reported(as_file, tmp_path):
 
 def test_a_baseline_needs_data_and_must_fit(tmp_path):
     model, x = classifier(0), torch.randn(4, 3, 8, 8)
-    with pytest.raises(InputError, match=r"baseline= .* needs eval_data="):
+    with pytest.raises(InputError, match=r"baseline= needs eval_data="):
         convswap.optimize(model, x, baseline=model)
     torch.save(nn.Conv2d(1, 1, 1).state_dict(), tmp_path / "other.pth")
     with pytest.raises(InputError, match="does not fit the model"):

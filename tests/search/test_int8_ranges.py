@@ -1,6 +1,7 @@
 """int8 outside its calibration, and a reported cost that is the returned model's."""
 
 import copy
+import functools
 import itertools
 import math
 import warnings
@@ -44,11 +45,16 @@ def parts(count, side=32):
     return 0.45 + 0.1 * torch.rand(count, 1, side, side)
 
 
-@pytest.mark.parametrize("side", [32, 160])
-@pytest.mark.parametrize("flaw", [1.0, -0.5, math.nan, math.inf])
-def test_a_flaw_gets_the_float_answer_and_other_images_keep_theirs(side, flaw):
+@functools.cache
+def inspector(side):
     good = parts(24, side)
-    fast = in_int8(two_layers(1), good[:1], good)
+    return in_int8(two_layers(1), good[:1], good)
+
+
+@pytest.mark.parametrize("flaw", [1.0, -0.5, math.nan, math.inf])
+@pytest.mark.parametrize("side", [32, 160])
+def test_a_flaw_gets_the_float_answer_and_other_images_keep_theirs(side, flaw):
+    fast = copy.deepcopy(inspector(side))  # each model warns once
     batch = parts(5, side)
     with warnings.catch_warnings(action="error"):
         before = fast(batch)

@@ -49,6 +49,7 @@ def break_ellr(monkeypatch):
     monkeypatch.setattr(ellr, "pack", lambda at, w, b: type(ellr).pack(ellr, at, w * 1.01, b))
 
 
+@pytest.mark.real_clock
 def test_torch_always_competes_and_the_plan_runs():
     region = bottleneck()
     region_plan, decisions = plan(region)
@@ -223,6 +224,7 @@ def distinct_sources(count):
 
 
 @pytest.mark.parametrize("name", [None, "avx512-vnni"])
+@pytest.mark.real_clock
 def test_a_worker_process_fills_the_cache(name):
     target = named_target(name) if name else host_target()
     sources = list(distinct_sources(6))
@@ -237,6 +239,7 @@ def test_a_worker_process_fills_the_cache(name):
 
 
 @pytest.mark.parametrize("python", ["/missing/python", "/the/application", None])
+@pytest.mark.real_clock
 def test_workers_that_cannot_work_cost_only_time(python, monkeypatch):
     if python:
         monkeypatch.setattr(sys, "executable", python)

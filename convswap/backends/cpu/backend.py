@@ -241,6 +241,8 @@ def as_in_arena(types: Sequence[ValueType], maps: Sequence[Tensor]) -> list[Tens
     return [torch.from_numpy(copy).view(x.dtype).view(x.shape) for copy, x in pairs]
 
 
+# A kernel that does nothing but multiply-add, to show what the processor can reach.
+
 _CHAINS = 12  # independent sums, enough to hide the instruction's latency
 
 

@@ -89,6 +89,8 @@ class _Replayed(Executable):
         return super().__call__(inputs, schedule, counters, seconds)
 
 
+# A CUDA graph replays a fixed-shape computation in one launch, instead of one for each kernel.
+
 Result = TypeVar("Result")
 Computation = Callable[[Sequence[Tensor]], list[Tensor]]
 

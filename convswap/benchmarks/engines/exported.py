@@ -1,6 +1,7 @@
 """ONNX Runtime, OpenVINO and Jittor, which share one ONNX export of the model.
 
-Both can be faster on a batch when each thread takes whole images, so that competes too.
+The first two can be faster on a batch when each thread takes whole images, so that competes too.
+Jittor runs in a process of its own, which may not download anything.
 """
 
 import importlib.util

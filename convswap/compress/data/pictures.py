@@ -144,6 +144,8 @@ def _require_full_range(brightest: int) -> None:
         )
 
 
+# The built-in photographs are the few in the scikit-image wheel, and many collages of them.
+
 # Read as files, since the functions in skimage.data might download.
 _SCENES = (
     "astronaut.png",

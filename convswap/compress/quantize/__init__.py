@@ -1,1 +1,1 @@
-"""Quantising to int8, with no labels and no training. `ir.quantization` defines the result."""
+"""Quantising to int8, with no labels and no training. `ir.precision` defines the result."""

@@ -51,8 +51,10 @@ def _size_on_meta(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def _size_by_empty_batch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     try:
-        x = args[0]
-        if x.dim() == 4 or (function is torch.nn.functional.linear and x.dim() > 1):
+        x, functional = args[0], torch.nn.functional
+        if function is functional.pad and len(args[1] if args[1:] else kwargs["pad"]) > 6:
+            return _size_on_meta(function, args, kwargs)  # padding would fill the empty batch
+        if x.dim() == 4 or (function is functional.linear and x.dim() > 1):
             return len(x) * _arguments_size(None, [function(x[:0], *args[1:], **kwargs)], {})
     except (RuntimeError, LookupError):
         pass

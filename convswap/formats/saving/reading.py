@@ -241,6 +241,7 @@ def _retuned(
     return replanned(model, examples, recipe, quantized, saved)
 
 
+# What a checked `load` worked out is kept in the cache, for the next load of that very file.
 # An entry is a pickle. It is trusted as far as the machine code that lies beside it.
 
 _SECTION = "models"

@@ -48,6 +48,7 @@ def check(implementation, layer, tilings=slice(None)):
 
 
 @pytest.mark.parametrize(("kind", "target"), list(itertools.product(KINDS, TARGETS)))
+@pytest.mark.optimised
 def test_cases(kind, target):
     implementation = kind(TARGETS[target])
     elements = itertools.cycle(itertools.product(ELEMENTS[:2], ELEMENTS))

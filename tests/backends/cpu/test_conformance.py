@@ -58,6 +58,7 @@ def test_every_name_runs_on_the_cpu():
 
 
 @every_implementation
+@pytest.mark.optimised
 def test_cases(implementation):
     for spec in accepted(implementation, CASES.values()):
         check_every_tiling(implementation, spec)

@@ -24,22 +24,17 @@ from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.comparing import scaled_error
 from convswap.support.errors import InputError
-from tests.cases.convs import CASES, drawn_specs, exact, padded
+from tests.cases.convs import CASES, drawn_specs, exact, padded, small_target
 from tests.cases.implementations import build_routine
 from tests.cases.int8 import int8_layer
 from tests.cases.operations import ELEMENTS
 
 TARGETS = {
-    name: replace(
-        host_target(), lanes=lanes, registers=registers, dot=dot, l1_bytes=4096, l2_bytes=32768
-    )
-    for name, (lanes, registers, dot) in {
-        "avx512-vnni": (16, 32, "vnni"),
-        "avx512": (16, 32, "pairs"),
-        "avx-vnni": (8, 16, "vnni"),
-        "avx2": (8, 16, "pairs"),
-        "neon": (4, 32, "signed"),
-    }.items()
+    "avx512-vnni": small_target(16, 32, "vnni"),
+    "avx512": small_target(16, 32, "pairs"),
+    "avx-vnni": small_target(8, 16, "vnni"),
+    "avx2": small_target(8, 16, "pairs"),
+    "neon": small_target(4, 32, "signed"),
 }
 IMPLEMENTATIONS = [kind for kind in NARROW if kind.operands == ("int8",)]
 SQUARE = ConvSpec(2, 80, 80, (9, 10), (3, 3), padding=padded(1))
@@ -64,6 +59,7 @@ def square_for(implementation, **changes):
 
 
 @every_kernel_and_target
+@pytest.mark.optimised
 def test_cases(kind, target):
     implementation = kind(TARGETS[target])
     variants = itertools.cycle(itertools.product(ELEMENTS, ELEMENTS, (16, 0, 2)))
@@ -76,6 +72,7 @@ def test_cases(kind, target):
 
 @every_kernel_and_target
 @pytest.mark.parametrize("run", [0, 1, 16])
+@pytest.mark.optimised
 def test_the_largest_sums_do_not_saturate(kind, target, run):
     implementation = kind(TARGETS[target])
     check(implementation, int8_layer(square_for(implementation), run=run), slice(1))

@@ -29,6 +29,7 @@ every_operator = pytest.mark.parametrize("operator", WITH_EXAMPLES, ids=lambda e
 
 @every_operator
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (8, 16), (4, 32)])
+@pytest.mark.optimised
 def test_kernels(operator, lanes, registers):
     check_kernels(operator, lanes, registers)
 

@@ -36,7 +36,15 @@ def test_listing_the_implementations_does_not_import_triton():
 
 def test_the_kernels_in_the_interpreter():
     pytest.importorskip("triton")
-    arguments = ("-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "test_triton_kernels.py")
+    arguments = (
+        "-m",
+        "pytest",
+        "-q",
+        "-n0",
+        "-p",
+        "no:cacheprovider",
+        TESTS / "test_triton_kernels.py",
+    )
     summary = run_python(*arguments, TRITON_INTERPRET="1", PYTEST_ADDOPTS="").splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 

@@ -101,6 +101,7 @@ CRAFTED = [
     (step("torch.Tensor.expand", INPUT, HUGE, -1, -1, -1), "absurd size"),
     (step("torch.Tensor.repeat", INPUT, 1, 1, HUGE, 1), "absurd size"),
     (step("torch.nn.functional.pad", INPUT, [1000] * 6), "absurd size"),
+    (step("torch.nn.functional.pad", INPUT, [1000] * 8), "absurd size"),  # 64 TB, if it were made
     (step("torch.nn.functional.pad", INPUT, [0] * 4 + [1000] * 4), "absurd size"),
     (step("torch.nn.functional.conv2d", INPUT, KERNEL, None, 1, HUGE), "absurd size"),
     (step("torch.nn.functional.conv2d", INPUT, KERNEL, None, 2**31), "absurd size of window"),

@@ -300,7 +300,7 @@ def test_zeros_take_almost_no_room(zeros, share):
 def test_the_commands_take_a_saved_file(saved):
     path = str(saved[1])
     assert "sparse" in CliRunner().invoke(app, ["inspect", path, "--layers"]).stdout
-    arguments = ["bench", "models", path, "--batch-sizes", "1,3", "--budget", "0.5"]
+    arguments = ["bench", "models", path, "--batch-sizes", "1,3", "--budget", "5"]
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0 and "(batch 1, batch 3): ran 3 ellr" in result.stdout
     result = CliRunner().invoke(app, [*arguments, "--prune", "0.5"])

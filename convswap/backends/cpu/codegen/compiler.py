@@ -24,7 +24,7 @@ ENTRY_POINT = "entry_point"
 
 # The loader may put code and its constants more than 2 GiB apart, and aborts the process if a
 # relative address then does not fit. The large code model has none.
-_CODE_OPTIONS = {"opt": 2, "reloc": "static", "codemodel": "large", "jit": True}
+_CODE_OPTIONS = {"reloc": "static", "codemodel": "large", "jit": True}
 _LINKED_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 
 # llvmlite shares one LLVM context, and a fork must not copy it half changed.
@@ -45,6 +45,7 @@ class Processor(NamedTuple):
     triple: str
     cpu: str
     features: str
+    optimised: bool = True  # without, code that is only checked compiles in a fifth of the time
 
     @classmethod
     def of(cls, target: Target) -> Processor:
@@ -97,7 +98,8 @@ def cached_object(source: str, processor: Processor) -> bytes:
         object_file = disk.read("kernels", key)
         if object_file is None:
             machine = _machine(processor)
-            object_file = machine.emit_object(_optimised(source, machine))
+            module = (_optimised if processor.optimised else _parsed)(source, machine)
+            object_file = machine.emit_object(module)
             disk.write("kernels", key, object_file)
         return object_file
 
@@ -152,17 +154,24 @@ def _initialise() -> None:
 def _machine(processor: Processor) -> llvm.TargetMachine:
     _initialise()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.cpu, features=processor.features, **_CODE_OPTIONS
+        processor.cpu, processor.features, opt=2 * processor.optimised, **_CODE_OPTIONS
     )
+
+
+def _parsed(
+    source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None
+) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source, context or llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return module
 
 
 def _optimised(
     source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None
 ) -> llvm.ModuleRef:
     """Generators do their own unrolling and vectorising, so a few clean-up passes are enough."""
-    module = llvm.parse_assembly(source, context or llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
+    module = _parsed(source, machine, context)
     _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
     return module
 

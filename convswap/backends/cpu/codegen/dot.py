@@ -67,7 +67,8 @@ def pick(span: Integers, positions: Integers) -> Integers:
 def _vnni_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
     if _has_vnni(sums.builder.target):
         return _vnni("vpdpbusd", sums, inputs, weights)
-    return sums + _plain(inputs, weights, 8, 4, False)
+    x, w = inputs.regrouped(16), weights.regrouped(16)
+    return sums + _word_pairs(x & 0xFF, w << 8 >> 8) + _word_pairs(x >> 8 & 0xFF, w >> 8)
 
 
 def _vnni_words(sums: Integers, inputs: Integers, weights: Integers) -> Integers:

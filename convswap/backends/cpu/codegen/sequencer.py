@@ -48,7 +48,7 @@ class Call(enum.IntEnum):
     TICKS = 10
     OPENING_CALLS = 11
     OPENING_BYTES = 12  # at the start of a one-image arena, for values that only those calls use
-    CLIPPING = 13  # 0, or where kernels add up each image's clipping: see `ir/quantization.py`
+    CLIPPING = 13  # 0, or where kernels add up each image's clipping: see `ir/precision.py`
     COUNTERS = 14  # the address of `counter_words` zeros
     YIELD = 15  # a function that offers the processor to other threads
     TENSORS = 16  # the addresses of the caller's tensors

@@ -121,6 +121,8 @@ def calls_symbol(launch: int) -> str:
     return f"convswap.calls.{launch}"
 
 
+# The code of a handle's threads, which run every program once for each round of images.
+
 SEQUENCER = Callee("convswap.sequencer", "void", ("ptr", "i64", "i64"))
 _SERVE = Callee("convswap.serve", "ptr", ("ptr",))
 # Waking a thread takes tens of microseconds, which calls in quick succession need not pay.

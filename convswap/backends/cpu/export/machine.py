@@ -134,6 +134,8 @@ def _lacks(f: Function, word: Int, bits: int) -> Flag:
     return f.emit(Int, "i64", f"and {word}, {bits}") < bits
 
 
+# Code that counts the processors which a process may use: `support/threads.py`, for exports.
+
 USABLE_THREADS = Callee("convswap.usable_threads", "i64")
 _MASK_WORDS = 128  # a bit for each of the most processors that Linux supports
 _PATH = 4096

@@ -34,6 +34,9 @@ _SIZES = (2, 4, 6, 8, 10, 12, 16, 20, 24, 30, 32, 36, 40, 48, 60, 64, 72)
 _NO_TILE = f"no generated tile both holds the kernel and fits in {MEMORY_BOUND >> 20} MiB"
 
 
+# Straight-line Fourier transforms of a tile, with one channel in each lane.
+
+
 @dataclass(frozen=True)
 class Complex:
     real: Vector

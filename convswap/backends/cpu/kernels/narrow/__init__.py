@@ -1,7 +1,7 @@
 """Kernels for int8 and bfloat16 layers.
 
 One family serves both: a step multiplies a 32-bit word of inputs, four bytes or two bfloat16
-numbers, by the row of `codegen/dot.py` for that element. `ir/quantization.py` defines int8.
+numbers, by the row of `codegen/dot.py` for that element. `ir/precision.py` defines int8.
 """
 
 from convswap.backends.cpu.kernels.narrow.blocks import Int8Blocks
