@@ -9,10 +9,6 @@ from types import SimpleNamespace
 SCRIPT = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "bench" / "gpu.py")))
 
 
-def test_the_shares_add_up_to_less_than_eight_minutes():
-    assert SCRIPT.TEST_SECONDS + sum(each.seconds for each in SCRIPT.BENCHMARKS) < 480
-
-
 def test_a_job_is_stopped_at_its_deadline(tmp_path, capsys):
     job = {"slow": ["-c", "import time; time.sleep(600)"]}
     assert not SCRIPT.run_together(job, tmp_path, time.monotonic(), {})

@@ -10,6 +10,8 @@ from convswap.frontend.module.wrapper import OptimizedModel, narrow_layers
 from convswap.ir.ops.base import Operation
 
 MULTIPLY_ADDS_A_SECOND = {"float32": 1e10, "bfloat16": 2e10, "int8": 8e10}
+# Long enough for a model to be timed in single calls.
+MODEL_SECONDS = {"eager": 0.4, "exact": 0.2, "narrow": 0.1}
 
 
 def simulate_clock(monkeypatch):
@@ -34,7 +36,7 @@ def simulate_clock(monkeypatch):
     def seconds(backend, call):
         if call not in costs:
             call()  # once, for whatever calling does to a model
-            costs[call] = _model_seconds(getattr(call, "func", None))
+            costs[call] = MODEL_SECONDS[_kind_of(getattr(call, "func", None))]
         return costs[call]
 
     def in_this_process(backend, in_background=False):
@@ -49,8 +51,12 @@ def simulate_clock(monkeypatch):
     monkeypatch.setattr(CpuBackend, "fingerprint", lambda self: ("simulated", fingerprint(self)))
 
 
-def _model_seconds(model):
-    """Long enough for a model to be timed in single calls."""
+def time_narrow_models_at(monkeypatch, seconds):
+    """From 0.2 up, they gain nothing over an exact one."""
+    monkeypatch.setitem(MODEL_SECONDS, "narrow", seconds)
+
+
+def _kind_of(model):
     if not isinstance(model, OptimizedModel):
-        return 0.4
-    return 0.1 if narrow_layers(model) else 0.2
+        return "eager"
+    return "narrow" if narrow_layers(model) else "exact"

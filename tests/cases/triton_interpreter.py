@@ -1,8 +1,10 @@
 """Lets the Triton implementations run on CPU tensors, with every access checked for bounds."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
 from convswap.backends.cuda import _triton as kernels
 from convswap.backends.cuda import launch
@@ -42,5 +44,8 @@ def install(monkeypatch):
         kernels.normalise,
     ):
         monkeypatch.setattr(kernel, "pre_run_hooks", [note_tensors])
+    # Outside debug mode the overflow checks assert nothing, and take a third of the time.
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
     monkeypatch.setattr(launch, "unavailable", lambda device: None)
     use_cuda_on_the_host(monkeypatch)

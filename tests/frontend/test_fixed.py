@@ -339,9 +339,9 @@ def test_outputs_are_chosen_by_place_or_name_and_the_rest_need_no_kernel(tmp_pat
 
 def test_further_sizes_add_no_weights_to_an_export(tmp_path):
     net, sizes = nn.Sequential(nn.Conv2d(256, 256, 3, padding=1)).eval(), []
-    for shapes in ([], [(1, 256, 8, 8), (1, 256, 24, 24)]):
+    for shapes in ([], [(1, 256, 8, 8), (1, 256, 14, 14)]):
         convswap.export(
-            convswap.optimize(net, torch.randn(1, 256, 14, 14), shapes=shapes), tmp_path
+            convswap.optimize(net, torch.randn(1, 256, 24, 24), shapes=shapes), tmp_path
         )
         sizes.append((tmp_path / "model.o").stat().st_size)
     assert sizes[1] - sizes[0] < net[0].weight.nbytes / 2

@@ -19,6 +19,7 @@ from convswap.report.public import Report
 from convswap.search import precision as narrow
 from convswap.support.timer import Spread
 from tests.cases import graphs
+from tests.cases.clock import time_narrow_models_at
 from tests.cases.exporting import binding, needs, on_linux
 from tests.cases.implementations import find, use_cuda_on_the_host
 from tests.cases.pruning import Net, images, relative_error
@@ -102,7 +103,7 @@ def test_it_saves_loads_and_exports(tmp_path):
 
 
 def test_it_is_left_out_where_it_is_no_faster(monkeypatch):
-    monkeypatch.setattr(narrow, "_faster", lambda *_: False)
+    time_narrow_models_at(monkeypatch, 0.25)
     model = Net(blocks=1)
     fast = optimised(model, force=None)
     assert not fast.report.steps and "No layer runs in bfloat16" in str(fast.report)

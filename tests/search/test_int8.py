@@ -19,6 +19,7 @@ from convswap.runtime.runner import RegionRunner, clamping
 from convswap.search import precision as narrow
 from convswap.search.half import IN_PYTORCH
 from convswap.support.errors import InputError, ParityError
+from tests.cases.clock import time_narrow_models_at
 from tests.cases.int8_models import in_int8, int8_names
 from tests.cases.pruning import Net, convs, images, relative_error, zero_share
 
@@ -104,7 +105,7 @@ def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
 
     monkeypatch.setattr(narrow, "no_faster_when_narrow", slow)
     monkeypatch.setattr(Recipe, "insists_on", lambda *_: False)
-    monkeypatch.setattr(narrow, "_faster", lambda *_: refuted)
+    monkeypatch.setattr(narrow, "measurably_faster", lambda _: refuted)
     model = Net(blocks=1)
     fast = in_int8(model)
     expected = {} if refuted else {"int8 is no faster there": ["stem.0"]}
@@ -113,7 +114,7 @@ def test_a_layer_that_gains_nothing_keeps_its_own_weights(refuted, monkeypatch):
 
 
 def test_the_exact_model_is_returned_if_int8_is_no_faster(monkeypatch):
-    monkeypatch.setattr(narrow, "_faster", lambda *_: False)
+    time_narrow_models_at(monkeypatch, 0.25)
     model, x = Net(blocks=0), images(2)
     fast = in_int8(model, force=None)
     assert not fast.report.steps and not int8_names(fast)

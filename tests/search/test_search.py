@@ -99,8 +99,8 @@ def test_a_layer_takes_enough_zeros_to_gain_from_them_or_none():
 
 def test_candidates_share_a_walk_and_reconstructions(monkeypatch):
     walks, solved = [], []
-    walk, solve = pruner.Pruner._walk, pruner.LayerFit.prune
-    monkeypatch.setattr(pruner.Pruner, "_walk", lambda *a, **k: walks.append(1) or walk(*a, **k))
+    walk, solve = pruner.LayerWalk, pruner.LayerFit.prune
+    monkeypatch.setattr(pruner, "LayerWalk", lambda *a, **k: walks.append(1) or walk(*a, **k))
     monkeypatch.setattr(pruner.LayerFit, "prune", lambda *a: solved.append(1) or solve(*a))
     model, unseen = Net(), images(32)
     with job_for(model, calibration=images(64)) as job:

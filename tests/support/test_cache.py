@@ -1,6 +1,7 @@
-"""The cache stays within its limit."""
+"""The cache stays within its limit, and never gives half an entry or a wrong one."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -43,3 +44,35 @@ def test_a_killed_runs_file_goes_and_other_files_stay(tmp_path):
     cache.write("timings", "key", ENTRY)
     assert {path.name for path in folder.iterdir()} == {"tmpwriting.partial", "notes.txt"}
     assert cache.read("timings", "key") == ENTRY
+
+
+def test_a_full_disk_leaves_no_partial_entry(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    cache.write("kernels", "key", b"payload")
+    assert cache.read("kernels", "key") is None
+    assert not list((tmp_path / "kernels").iterdir())
+
+
+def test_concurrent_and_killed_writers_never_show_half_an_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 2**30)
+    payloads = [bytes([number]) * 200_000 for number in range(4)]
+    cache.write("kernels", "key", payloads[0])
+    (tmp_path / "kernels" / "killed.partial").write_bytes(b"half")
+
+    def write_and_read(payload):
+        cache.write("kernels", "key", payload)
+        return cache.read("kernels", "key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, payloads * 20)) <= set(payloads)
+
+
+def test_an_entry_under_another_key_is_refused(tmp_path):
+    cache.write("kernels", "a", b"first")
+    cache.write("kernels", "b", b"other")
+    first, second = (tmp_path / "kernels").iterdir()
+    second.write_bytes(first.read_bytes())
+    assert [cache.read("kernels", key) for key in "ab"].count(None) == 1

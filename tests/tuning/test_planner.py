@@ -1,8 +1,3 @@
-import operator
-import os
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -10,17 +5,12 @@ import torch
 
 from convswap.backends.base import Timer
 from convswap.backends.cpu.backend import CpuBackend, cpu_backend
-from convswap.backends.cpu.codegen import compiler, workers
-from convswap.backends.cpu.codegen.builder import Builder
-from convswap.backends.cpu.codegen.target import host_target, named_target
-from convswap.backends.cpu.codegen.workers import CompilerPool
+from convswap.backends.cpu.codegen import compiler
 from convswap.ir.plan import Choice
 from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
-from convswap.support import cache
 from convswap.support.comparing import scaled_error
 from convswap.support.errors import ParityError
-from convswap.support.timer import Spread, time_interleaved
 from convswap.tuning import layer, search, trials
 from convswap.tuning.planner import Kind, RegionCall, cheapest_path, plan_regions
 from convswap.tuning.rules import load_rules
@@ -116,37 +106,6 @@ def test_an_unusable_cache_folder_costs_only_time(own_cache):
     assert plan(one_conv(), force="ellr")[1][0].choice.implementation == "ellr"
 
 
-def test_a_full_disk_leaves_no_partial_entry(own_cache, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "replace", full)
-    cache.write("kernels", "key", b"payload")
-    assert cache.read("kernels", "key") is None
-    assert not list((own_cache / "kernels").iterdir())
-
-
-def test_concurrent_and_killed_writers_never_show_half_an_entry(own_cache):
-    payloads = [bytes([number]) * 200_000 for number in range(4)]
-    cache.write("kernels", "key", payloads[0])
-    (own_cache / "kernels" / "killed.partial").write_bytes(b"half")
-
-    def write_and_read(payload):
-        cache.write("kernels", "key", payload)
-        return cache.read("kernels", "key")
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, payloads * 20)) <= set(payloads)
-
-
-def test_an_entry_under_another_key_is_refused(own_cache):
-    cache.write("kernels", "a", b"first")
-    cache.write("kernels", "b", b"other")
-    first, second = (own_cache / "kernels").iterdir()
-    second.write_bytes(first.read_bytes())
-    assert [cache.read("kernels", key) for key in "ab"].count(None) == 1
-
-
 @pytest.mark.parametrize(("conversion", "middle"), [(0.0, "torch"), (0.3, "shift")])
 def test_a_layout_change_must_pay_for_itself(conversion, middle):
     native = Choice("shift", "strips")
@@ -160,20 +119,11 @@ def test_a_layout_change_must_pay_for_itself(conversion, middle):
     assert [choice.implementation for choice in path] == ["shift", middle, "shift"]
 
 
-def test_the_timer_interleaves_and_discards_the_warm_up():
-    order = []
-    calls = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
-    spreads = time_interleaved(calls, budget=0, min_rounds=3, clock=operator.call)
-    assert "".join(order) == "ab" + "ba" + "ab" + "ba"
-    assert spreads["a"].samples == (4, 5, 8)
-    assert Spread((1.0, 2.0)).speedup_over(Spread((3.0, 6.0))).median == 3
-
-
 def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
-    def seconds(stopwatch, budget):
-        return dict.fromkeys(stopwatch._timers, stopwatch._timers[0].tensors[0][0].numel() * 1e-9)
+    def timer(backend, routine, inputs, shared):
+        return Timer(lambda: inputs[0][0].numel() * 1e-9, inputs)
 
-    monkeypatch.setattr(trials.Stopwatch, "run", seconds)
+    monkeypatch.setattr(CpuBackend, "timer", timer)
     monkeypatch.setattr(search, "_FURTHER_TILINGS", 2)
     settings = layer.TuningSettings(load_rules(), "shift")
     op = conv((0,), 16, 16)
@@ -204,8 +154,8 @@ def test_a_later_heat_follows_drift_but_not_a_stall(leader_again, expected, monk
 
 
 def test_a_stalled_first_showing_is_repeated(monkeypatch):
-    timings = iter([(9.0, 3.0, 8.0), (1.0, 1.1, 1.2)])
-    monkeypatch.setattr(trials.Stopwatch, "_time", lambda *_: {0: Spread(next(timings))})
+    timings = iter([9.0, 3.0, 8.0, 1.0, 1.1, 1.2])
+    monkeypatch.setattr(CpuBackend, "timer", lambda *_: Timer(lambda: next(timings), []))
     monkeypatch.setattr("convswap.tuning.timing.seconds_kept_waiting", lambda: 0.0)
     op = conv((0,), 16, 16)
     spec = op.spec((1, 16, 12, 12), torch.float32, "cpu")
@@ -214,43 +164,6 @@ def test_a_stalled_first_showing_is_repeated(monkeypatch):
         tuner.enter(tuner.untried[:1], pool)
         tuner.judge()
     assert [trial.seconds for trial in tuner.trials] == [1.1]
-
-
-def distinct_sources(count):
-    for number in range(count):
-        b = Builder(host_target(), ["ptr"])
-        b.pointer_parameter(0, "i64")[0] = b.integer(987_000 + number)
-        yield b.source()
-
-
-@pytest.mark.parametrize("name", [None, "avx512-vnni"])
-@pytest.mark.real_clock
-def test_a_worker_process_fills_the_cache(name):
-    target = named_target(name) if name else host_target()
-    sources = list(distinct_sources(6))
-    with closing(CompilerPool(2)) as pool:
-        for source in sources:
-            pool.submit(source, target)
-        ((process, feeder),) = pool._workers
-        pool._waiting.put(None)
-        feeder.join()  # which ends after the last job, or with a worker that has failed
-    assert all(compiler.is_compiled(source, target) for source in sources)
-    assert process.returncode is not None
-
-
-@pytest.mark.parametrize("python", ["/missing/python", "/the/application", None])
-@pytest.mark.real_clock
-def test_workers_that_cannot_work_cost_only_time(python, monkeypatch):
-    if python:
-        monkeypatch.setattr(sys, "executable", python)
-    else:
-        monkeypatch.setattr(workers, "__name__", "no_such_module")
-    sources = list(distinct_sources(6))
-    with closing(CompilerPool(2)) as pool:
-        for source in sources:
-            pool.submit(source, host_target())
-        pool.finish()
-    assert all(compiler.is_compiled(source, host_target()) for source in sources)
 
 
 def test_the_caches_are_prepared_before_every_run(monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 
 import convswap
 from convswap.backends.cpu.codegen.target import host_target
+from tests.cases.containers import QUOTAS, imitate_container
 from tests.cases.exporting import (
     HERE,
     binding,
@@ -22,7 +23,6 @@ from tests.cases.exporting import (
     succeeded,
 )
 from tests.cases.graphs import assert_same, block, forced, image, randomised
-from tests.support.test_threads import QUOTAS, imitate_container
 
 pytestmark = [on_linux, needs("cc")]
 CLASSES = 5
