@@ -15,14 +15,10 @@ from convswap.backends.base import Backend
 from convswap.frontend.capture.flow import operation_of, viewed_source
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace, image_sizes
-from convswap.frontend.capture.tracer import Capture, capture
+from convswap.frontend.capture.tracer import capture
 from convswap.frontend.fixed import at_fixed_size
 from convswap.frontend.fixed.maps import Obstacles
-from convswap.frontend.fusion.fuser import (
-    Fusion,
-    nodes_in_regions,
-    placed_regions,
-)
+from convswap.frontend.fusion.fuser import Fusion, nodes_in_regions, placed_regions
 from convswap.frontend.fusion.patterns import shape
 from convswap.frontend.wiring import CASTS, runs_in_torch, wire
 from convswap.ir.dataflow import Dataflow
@@ -32,14 +28,9 @@ from convswap.support.text import after
 
 @dataclass(frozen=True)
 class Traces:
-    sized: list[Trace]
-    general: Capture
+    all: list[Trace]  # those for one size, then the general ones
     refusals: dict[str, str]  # that hold at the planned sizes
     export_blockers: list[str]
-
-    @property
-    def all(self) -> list[Trace]:
-        return [*self.sized, *self.general.traces]
 
 
 def trace_sizes(model: nn.Module, examples: Sequence[Example], first: Example) -> Traces:
@@ -61,7 +52,7 @@ def trace_sizes(model: nn.Module, examples: Sequence[Example], first: Example) -
             refusals = {} if example is examples[0] else refusals
         if not (obstacles and trace.sizes):  # whose guards may hold it to its batch
             done.add(size)
-    return Traces(sized, general, refusals, list(dict.fromkeys(blockers)))
+    return Traces([*sized, *general.traces], refusals, list(dict.fromkeys(blockers)))
 
 
 def _as_one_region(trace: Trace, model: nn.Module, example: Example) -> tuple[Trace, list[str]]:

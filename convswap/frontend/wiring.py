@@ -107,7 +107,7 @@ class _Walk:
 
     def follow(self, example: Example, wanted: Sequence[int] | None) -> Wiring:
         labels = output_labels(self._trace)
-        results: Any = self._fusion.graph.find_nodes(op="output")[0].args[0]
+        results: Any = self._fusion.graph.output_node().args[0]
         leaves = {labels[n]: results[n] for n in (range(len(labels)) if wanted is None else wanted)}
         if not leaves or not all(leaf in self._fusion.flow.data for leaf in leaves.values()):
             raise InputError("not all that it returns is computed from its input")
@@ -139,7 +139,7 @@ class _Walk:
             elif (
                 item in needed
                 or item in self._fusion.flow.barriers
-                or (item.meta["traced"].target in CHECKS)
+                or item.meta["traced"].target in CHECKS
             ):
                 needed.update([item, *item.all_input_nodes])
         return needed
@@ -149,13 +149,8 @@ class _Walk:
         signature = self._trace.signature
         nodes = self._fusion.graph.find_nodes(op="placeholder")
         tensors = signature.tensors(example.args, example.kwargs) or []
-        labels = (
-            f"{name}{path}"
-            for name, argument in zip(
-                signature.arguments.keys, signature.arguments.children, strict=True
-            )
-            for path in _paths(argument)
-        )
+        arguments = zip(signature.arguments.keys, signature.arguments.children, strict=True)
+        labels = (f"{name}{path}" for name, argument in arguments for path in _paths(argument))
         places = dict(zip(map(id, tensors), zip(nodes, labels, strict=True), strict=True))
         ports = {}
         for tensor in example.tensors:
@@ -194,7 +189,8 @@ class _Walk:
         # A constant among the moved tensors would pass for a buffer's numbers.
         if may_move and data >= set(moved) and not writes(node):
             result = self._call(node)
-            memory = {t.untyped_storage().data_ptr() for t in flatten([*self._given(moved)])[0]}
+            given = flatten([self._values[each] for each in moved])[0]
+            memory = {t.untyped_storage().data_ptr() for t in given}
             tensors = flatten(result)[0]
             views = all(t.untyped_storage().data_ptr() in memory for t in tensors)
             if (
@@ -206,13 +202,8 @@ class _Walk:
         raise InputError(runs_in_torch(self._fusion, node))
 
     def _call(self, node: fx.Node) -> Any:
-        return run_node(node, self._module, *self._given((node.args, node.kwargs)))
-
-    def _given(self, arguments: Any) -> Any:
-        values = self._values
-        return fx.map_arg(
-            arguments, lambda n: values[n] if n in values else evaluate(n, self._module)
-        )
+        args, kwargs = evaluate((node.args, node.kwargs), self._module, self._values)
+        return run_node(node, self._module, args, kwargs)
 
     def _fill(self, node: fx.Node, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int:
         """Make a new buffer the node's value, in the layout on which a later `view` may rely."""
@@ -258,7 +249,7 @@ class _Walk:
         )
         output = self._new_buffer(len(picks), dtype)
         self._parts.append(Rearrangement(moves, tuple(sources), output, dtype))
-        return len(self._sizes) - 1
+        return output
 
 
 def _casts(node: fx.Node) -> bool:

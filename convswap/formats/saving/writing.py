@@ -13,7 +13,7 @@ from convswap.formats.saving import container, graph, hints, probe, weights
 from convswap.formats.saving.reading import ADAPTED, NEEDS_MODEL, as_path, sized_calls
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Signature, Trace
-from convswap.frontend.capture.tracer import whole_capture
+from convswap.frontend.capture.tracer import capture
 from convswap.frontend.module.wrapper import (
     OptimizedModel,
     check_weights,
@@ -30,6 +30,7 @@ from convswap.support.codec import encode
 from convswap.support.comparing import MODEL_TOLERANCE
 from convswap.support.errors import ConvswapError, InputError
 from convswap.support.files import check_writable
+from convswap.support.text import dtype_name
 
 
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -104,13 +105,12 @@ def _current_call(fast: OptimizedModel, optimised: Environment) -> tuple[Example
     weight = next((each for each in fast.parameters() if each.is_floating_point()), None)
     if weight is None:
         return shapes, torch.device(optimised.device)
-    optimised_in = f"torch.{optimised.dtype}"
-    converted = shapes.map(
-        lambda t: (
-            t.to(weight.dtype) if t.is_floating_point() and str(t.dtype) == optimised_in else t
-        )
-    )
-    return converted, weight.device
+
+    def converted(tensor: Tensor) -> Tensor:
+        follows = tensor.is_floating_point() and dtype_name(tensor.dtype) == optimised.dtype
+        return tensor.to(weight.dtype) if follows else tensor
+
+    return shapes.map(converted), weight.device
 
 
 def _proven_graphs(
@@ -126,7 +126,8 @@ def _proven_graphs(
     graphs = [graph.describe(trace, call)]
     for other in calls[1:] if trace.sizes else ():
         described = graph.describe(_whole_trace(model, other), other)
-        graphs += [described] * (described not in graphs)
+        if described not in graphs:
+            graphs.append(described)
     rebuilt = graph.rebuild(graphs, weights.unpack(manifest.weights, tensors)[0], call, calls)
     probe.check(rebuilt, call, manifest.probe, tensors)
     _whole_trace(rebuilt, call)
@@ -134,7 +135,10 @@ def _proven_graphs(
 
 
 def _whole_trace(model: nn.Module, call: Example) -> Trace:
-    found = whole_capture(model, call)
+    """For any size if that can be, and else for the call's."""
+    found = capture(model, call)
+    if found.depends_on_size:
+        found = capture(model, call, pins=True)
     if found.whole is None:
         raise InputError(found.why_not_whole()[0])
     return found.whole

@@ -10,12 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from convswap.frontend.capture.state import (
-    BOOKKEEPING,
-    derived_weights,
-    place_of,
-    same_value,
-)
+from convswap.frontend.capture.state import BOOKKEEPING, derived_weights, place_of, same_value
 from convswap.frontend.capture.structure import flatten, map_tensors
 from convswap.support.torch_internals import MODULE_TABLES
 

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from convswap.frontend.capture.state import derived_weight, members, named_tensors
 from convswap.frontend.capture.structure import LITERALS
 from convswap.support.errors import InputError
-from convswap.support.torch_internals import (
-    hook_tables,
-)
+from convswap.support.torch_internals import hook_tables
 
 
 def copy_model(

@@ -100,7 +100,7 @@ class Flow:
                 self.constants.add(node)
             elif operation_of(node) not in _BLIND_TO_VALUES and not self.data.isdisjoint(sources):
                 self.data.add(node)
-        exposed = written | set(map(memory.find, next(iter(reversed(graph.nodes))).all_input_nodes))
+        exposed = written | set(map(memory.find, graph.output_node().all_input_nodes))
         # Given the sizes, one call's value of these can serve the next.
         self.reusable = {
             node
@@ -145,9 +145,9 @@ def run_node(node: fx.Node, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
-def evaluate(constant: Any, module: nn.Module, sizes: dict[fx.Node, int] | None = None) -> Any:
-    """The present value of a constant argument, from the module's own tensors and `sizes`."""
-    known: dict[fx.Node, Any] = dict(sizes or {})
+def evaluate(argument: Any, module: nn.Module, given: dict[fx.Node, Any] | None = None) -> Any:
+    """The present value of an argument, from the module's own tensors and the `given` nodes."""
+    known = dict(given or {})
 
     def compute(node: fx.Node) -> Any:
         if node not in known:
@@ -158,7 +158,7 @@ def evaluate(constant: Any, module: nn.Module, sizes: dict[fx.Node, int] | None 
         return known[node]
 
     try:
-        return fx.map_arg(constant, compute)
+        return fx.map_arg(argument, compute)
     finally:
         known.clear()  # `compute` refers to itself, so only the collector would free these
 
@@ -168,7 +168,7 @@ _REPEATING = ("unfold", "expand", "expand_as", "broadcast_to", "as_strided")
 
 def overlapping_views(graph: fx.Graph) -> set[fx.Node]:
     """With those that lead to them. Two overlap unless they are apart at every image size."""
-    returned = next(iter(reversed(graph.nodes))).all_input_nodes
+    returned = graph.output_node().all_input_nodes
     by_memory = defaultdict(list)
     for node in dict.fromkeys([*returned, *graph.find_nodes(op="placeholder")]):
         lineage = [node]

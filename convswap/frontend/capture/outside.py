@@ -13,7 +13,7 @@ import gc
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,9 +36,8 @@ _MISSING = object()
 class OutsideState:
     """The values at the ends of some paths, and every step on the way, as they are now."""
 
-    def __init__(self, paths: list[_Path] | None = None, expected: list[str] | None = None) -> None:
-        """`expected` is the digest of the same paths in the process that traced them."""
-        self._paths = paths or []
+    def __init__(self, paths: Sequence[_Path] = ()) -> None:
+        self._paths = paths
         found: dict[tuple[int, _Step], tuple[Callable[[], Any], Any]] = {}
         self._ends = [_follow(path, found) for path in self._paths]
         self._reads = [read for read, _ in found.values()]
@@ -46,7 +45,7 @@ class OutsideState:
         self._containers = [each for each, _ in containers(self._ends)][1:]
         self._copies = list(map(copy.copy, self._containers))
         self._digests = list(map(_digest, self._ends))
-        self._foreign = expected is not None and expected != self._digests
+        self._foreign = False  # whether the process that traced them had other values
 
     def changed(self) -> bool:
         try:
@@ -73,13 +72,12 @@ def _unpickled(named: list[tuple[Any, Any, str]], foreign: bool) -> OutsideState
     paths, digests = [], []
     for (module, *attributes), steps, digest in named:
         if home := sys.modules.get(module):
-            paths.append((vars(home), (*_as_steps(attributes), *steps)))
+            first = [(name,) for name in attributes[:1]]  # an item of the module's globals
+            paths.append((vars(home), (*first, *attributes[1:], *steps)))
             digests.append(digest)
-    return OutsideState(paths, [*digests, *["changed"] * foreign])
-
-
-def _as_steps(names: list[str]) -> list[_Step]:
-    return [(name,) if number == 0 else name for number, name in enumerate(names)]
+    state = OutsideState(paths)
+    state._foreign = foreign or state._digests != digests
+    return state
 
 
 def _name_of(root: Any) -> tuple[str, ...]:

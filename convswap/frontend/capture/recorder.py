@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from types import CodeType, FrameType
-from typing import Any, NamedTuple, NoReturn
+from types import CodeType
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -57,21 +57,11 @@ _MAYBE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
 _PURE_LIBRARIES = ("torch.ops.aten.", "torch.ops.torchvision.")
 # Only the type of the tensor that these are called on reaches their result.
 _FACTORIES = {"new_zeros": "zeros", "new_ones": "ones", "new_full": "full"}
-
-
 # The sizes of their results depend on values.
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist"}
 _MOST_VALUES_READ = 1024
 _LAYERS = (*CONVOLUTIONS, "linear", "multi_head_attention_forward")
-
-
-class Refusal(NamedTuple):
-    """Why a module stays Python."""
-
-    module: str
-    reason: str
-    place: str = ""  # a file and line
 
 
 def place_in(home: str, code: CodeType, line: int) -> str:
@@ -98,11 +88,9 @@ class Untraceable(BaseException):
 
 def calling_module(names: Mapping[int, str]) -> str:
     """The name of the innermost module whose method is running; `names` is by `id`."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in names:
             return names[id(frame.f_locals["self"])]
-        frame = frame.f_back
     return ""
 
 
@@ -124,7 +112,7 @@ class Recorder(TorchFunctionMode):
         self._pins = pins
         self.names = names
         self.nodes: list[TracedNode] = []
-        self.refusal: Refusal | None = None
+        self.refusal: tuple[str, str, str] | None = None  # a module, a reason, a file and line
         self.live = WeakIdKeyDictionary()  # tensor -> Ref
         self._held = {id(tensor): (path, tensor) for path, tensor in named_tensors(module)}
         self._cached = {id(tensor): tensor for tensor in cached}
@@ -139,7 +127,7 @@ class Recorder(TorchFunctionMode):
         }
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or Refusal(calling_module(self.names), reason, _calling_place())
+        self.refusal = self.refusal or (calling_module(self.names), reason, _calling_place())
         raise Untraceable
 
     def add(self, node: TracedNode) -> Ref:
@@ -154,6 +142,11 @@ class Recorder(TorchFunctionMode):
         self.nodes.append(node)
         return ref
 
+    def call(self, target: str, *args: Any) -> Ref:
+        """Add a node that gives no tensor. A target without a dot is a tensor's method."""
+        op = "call_function" if "." in target else "call_method"
+        return self.add(TracedNode(op, target, args))
+
     def placeholder(self, tensor: Tensor) -> Tensor:
         with _counting_writes():
             tensor = tensor.detach().clone()
@@ -163,7 +156,7 @@ class Recorder(TorchFunctionMode):
         """The value of a size that Python code looks at, under a guard."""
         if not (size.steady or self._pins):
             self.refuse(DEPENDS_ON_SIZE)
-        guard = self.add(TracedNode("call_function", "convswap.expect", (size.ref, size.value)))
+        guard = self.call("convswap.expect", size.ref, size.value)
         if for_text:
             self._printed[guard] = _calling_place()
         return size.value
@@ -177,11 +170,10 @@ class Recorder(TorchFunctionMode):
 
     def follows_from_sizes(self, tensor: Tensor) -> bool:
         """Whether this call made it, from nothing but sizes and the module's own tensors."""
-        return (
-            tensor in self.live
-            and self.live[tensor][0] not in self._data
-            and (self.live[tensor][1] == write_count(tensor))
-        )
+        if tensor not in self.live:
+            return False
+        ref, version = self.live[tensor]
+        return ref not in self._data and version == write_count(tensor)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -196,8 +188,8 @@ class Recorder(TorchFunctionMode):
         name = short_name(target.removesuffix(".__get__"))
         if name == "_assert":
             self._forget_message()
-        if name == "_assert" and type(args[0]) is bool:
-            return function(*args, **kwargs)
+            if type(args[0]) is bool:
+                return function(*args, **kwargs)
         if name in _TYPE_READS:
             if name in _RANK_READS:
                 self._guard_ranks()
@@ -205,8 +197,8 @@ class Recorder(TorchFunctionMode):
         if name in ("shape", "size", "numel", "nelement", "__len__"):
             return self._measure(name, *args, **kwargs)
         if name in _VALUE_READS and self._is_fixed(args[0]):
-            values = self.add(TracedNode("call_method", "tolist", (self._leaf(args[0]),)))
-            self.add(TracedNode("call_function", "convswap.expect", (values, args[0].tolist())))
+            values = self.call("tolist", self._leaf(args[0]))
+            self.call("convswap.expect", values, args[0].tolist())
             return function(*args, **kwargs)
         node = self._node(target, name, args, kwargs)
         if self._pins and _sized_by_values(name, args) and self._data & {*sources_of(node)}:
@@ -218,6 +210,8 @@ class Recorder(TorchFunctionMode):
             result = function(*args, **kwargs)
         except Exception as error:
             self.refuse(f"{name} raised {type(error).__name__}")
+        if name in ("squeeze", "squeeze_"):
+            self._squeezes.append(Ref(len(self.nodes)))
         if any(write_count(t) != version for t, version in zip(tensors, versions, strict=True)):
             return self._write(node, args[0], args[0] if name == "__setitem__" else result)
         if name in _SOMETIMES_NOTHING and result is args[0]:
@@ -227,8 +221,6 @@ class Recorder(TorchFunctionMode):
             return None
         if not isinstance(result, Tensor | tuple | list) or name in ("tolist", "stride"):
             self.refuse(f"its Python code depends on a tensor's {name.strip('_')}()")
-        if name in ("squeeze", "squeeze_"):
-            self._squeezes.append(Ref(len(self.nodes)))
         return self._bind(result, node, tensors)
 
     def _forget_message(self) -> None:
@@ -264,7 +256,7 @@ class Recorder(TorchFunctionMode):
             return TracedNode("call_method", "detach", args)
         if target.endswith(".__get__") and name in VIEW_ATTRIBUTES:
             return TracedNode("call_function", "convswap.view_attribute", (*args, name))
-        if target == f"torch.Tensor.{name}" and target.count(".") == 2:
+        if target == f"torch.Tensor.{name}":
             return TracedNode("call_method", name, args, kwargs)
         foreign = target.startswith("torch.ops.") and not target.startswith(_PURE_LIBRARIES)
         if foreign or name.startswith("__") or not target.startswith(("torch.", "convswap.")):
@@ -290,7 +282,8 @@ class Recorder(TorchFunctionMode):
             self.refuse(FOREIGN_TENSOR)
         path = self._held[id(leaf)][0]
         if path not in self._attributes:
-            self._attributes[path] = self.add(TracedNode("get_attr", path, tensor=_describe(leaf)))
+            node = TracedNode("get_attr", path, tensor=TracedTensor.of(leaf))
+            self._attributes[path] = self.add(node)
         return self._attributes[path]
 
     def _guard_ranks(self) -> None:
@@ -301,10 +294,7 @@ class Recorder(TorchFunctionMode):
             if ref in self._varying and node.tensor is not None:
                 if len(node.args) + len(node.kwargs) == 1:
                     self.refuse("after squeeze(), its Python code depends on the input's size")
-                rank = self.add(TracedNode("call_method", "dim", (ref,)))
-                self.add(
-                    TracedNode("call_function", "convswap.expect", (rank, len(node.tensor.shape)))
-                )
+                self.call("convswap.expect", self.call("dim", ref), len(node.tensor.shape))
 
     def _measure(self, name: str, tensor: Tensor, dim: Any = None) -> Any:
         if id(tensor) in self._cached:
@@ -313,9 +303,7 @@ class Recorder(TorchFunctionMode):
         if name in ("numel", "nelement"):
             if ref not in self._varying:
                 return tensor.numel()
-            return symbol(
-                self, self.add(TracedNode("call_method", "numel", (ref,))), tensor.numel()
-            )
+            return symbol(self, self.call("numel", ref), tensor.numel())
         self._guard_ranks()
         sizes: Any = tensor.shape
         if ref in self._varying:
@@ -327,15 +315,13 @@ class Recorder(TorchFunctionMode):
     def _size(self, ref: Ref, tensor: Tensor, axis: int) -> Any:
         size = tensor.shape[axis]
         steady = axis == 1 and (tensor.dim(), size) in self._channel_counts
-        return symbol(self, self.add(TracedNode("call_method", "size", (ref, axis))), size, steady)
+        return symbol(self, self.call("size", ref, axis), size, steady)
 
     def _write(self, node: TracedNode, target: Any, result: Any) -> Any:
         if result is not target or "out" in node.kwargs:
             self.refuse(f"{short_name(node.target)} writes into one of its arguments")
         if id(target) in self._held:
             self.refuse("it changes its own parameters or buffers")
-        if short_name(node.target) == "squeeze_":
-            self._squeezes.append(Ref(len(self.nodes)))
         self._written.add(storage_id(target))
         self._track(target, node, writes=True)
         return None if node.target == "convswap.assign" else target
@@ -347,14 +333,11 @@ class Recorder(TorchFunctionMode):
         if result is None:
             return None
         if isinstance(result, tuple | list):
-            parts = (self.add(node), len(result))
-            whole = self.add(TracedNode("call_function", "convswap.expect_length", parts))
-            items = [
-                self._bind(
-                    item, TracedNode("call_function", "operator.getitem", (whole, i)), [], True
-                )
-                for i, item in enumerate(result)
-            ]
+            whole = self.call("convswap.expect_length", self.add(node), len(result))
+            items = []
+            for index, item in enumerate(result):
+                taken = TracedNode("call_function", "operator.getitem", (whole, index))
+                items.append(self._bind(item, taken, [], part=True))
             return self._parts(whole, items) if type(result) is tuple else type(result)(items)
         if type(result) not in PLAIN_TENSORS or result.layout != torch.strided:
             self.refuse(f"{short_name(node.target)} returns something other than plain tensors")
@@ -381,7 +364,7 @@ class Recorder(TorchFunctionMode):
         return parts
 
     def _track(self, tensor: Tensor, node: TracedNode, **flags: bool) -> Tensor:
-        ref = self.add(replace(node, tensor=_describe(tensor, **flags)))
+        ref = self.add(replace(node, tensor=TracedTensor.of(tensor, **flags)))
         self.live[tensor] = ref, write_count(tensor)
         return tensor
 
@@ -412,11 +395,6 @@ def _with_explicit_type(name: str, args: Any, kwargs: Any) -> tuple[str, str, An
     if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
         return "call_method", "to", (args[0], args[1].device, args[1].dtype), kwargs
     return None
-
-
-def _describe(tensor: Tensor, shares: bool = False, writes: bool = False) -> TracedTensor:
-    channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
-    return TracedTensor(tuple(tensor.shape), tensor.dtype, channels_last, shares, writes)
 
 
 def _unwrap(leaf: Any, tensors: list[Tensor]) -> Any:

@@ -1,7 +1,5 @@
 """The Python state of a model: finding it, noticing that it changed, and putting it back."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import random
@@ -130,20 +128,13 @@ class Snapshot:
             if type(value) is Tensor and not value.is_inference()
         }
 
-    def changed(self) -> bool:
-        return any(_differs(*entry) for entry in self._containers.values()) or any(
-            write_count(tensor) != version for tensor, version, _ in self._tensors.values()
-        )
-
-    def differs_from(self, earlier: Snapshot) -> bool:
-        """Whether this part of a model had changed since `earlier`, which is of the whole."""
-        containers, tensors = earlier._containers, earlier._tensors
-        return any(
-            key in containers and _differs(saved, *containers[key][1:])
-            for key, (_, saved, _) in self._containers.items()
-        ) or any(
-            key in tensors and version != tensors[key][1]
-            for key, (_, version, _) in self._tensors.items()
+    def changed(self, within: nn.Module | None = None) -> bool:
+        """Whether anything has, or with `within`, anything that this submodule holds."""
+        part = self if within is None else Snapshot(within)
+        containers = (self._containers[key] for key in part._containers if key in self._containers)
+        tensors = (self._tensors[key] for key in part._tensors if key in self._tensors)
+        return any(_differs(*entry) for entry in containers) or any(
+            write_count(tensor) != version for tensor, version, _ in tensors
         )
 
     def restore(self) -> None:

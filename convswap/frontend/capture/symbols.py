@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from convswap.frontend.capture.trace import Ref, TracedNode
+from convswap.frontend.capture.trace import Ref
 
 if TYPE_CHECKING:
     from convswap.frontend.capture.recorder import Recorder
@@ -43,9 +43,7 @@ class Symbol:
             return NotImplemented
         symbols = [operand for operand in operands if isinstance(operand, Symbol)]
         value = function(*(o.value if isinstance(o, Symbol) else o for o in operands))
-        ref = self.recorder.add(
-            TracedNode("call_function", target, self.recorder.argument(operands))
-        )
+        ref = self.recorder.call(target, *self.recorder.argument(operands))
         return symbol(self.recorder, ref, value, all(each.steady for each in symbols))
 
     def __round__(self, *digits: int) -> Any:

@@ -38,6 +38,11 @@ class TracedTensor:
     shares: bool = False  # it may be a view of an argument
     writes: bool = False  # it is the first argument, changed in place
 
+    @classmethod
+    def of(cls, tensor: Tensor, shares: bool = False, writes: bool = False) -> TracedTensor:
+        channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+        return cls(tuple(tensor.shape), tensor.dtype, channels_last, shares, writes)
+
 
 @dataclass(frozen=True)
 class TracedNode:
@@ -55,10 +60,6 @@ class TensorType(NamedTuple):
     rank: int
     dtype: torch.dtype
     device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> TensorType:
-        return cls(tensor.dim(), tensor.dtype, tensor.device)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Signature:
         positional = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
         defaults = {p.name: p.default for p in parameters if _is_constant(p.default)}
         tensors, arguments = flatten(_by_name(positional, defaults, args, kwargs))
-        return cls(positional, defaults, arguments, tuple(map(TensorType.of, tensors)))
+        types = tuple(TensorType(each.dim(), each.dtype, each.device) for each in tensors)
+        return cls(positional, defaults, arguments, types)
 
     @cached_property
     def _one_tensor(self) -> bool:

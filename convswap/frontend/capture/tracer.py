@@ -25,7 +25,6 @@ from convswap.frontend.capture.recorder import (
     DEPENDS_ON_SIZE,
     FOREIGN_TENSOR,
     Recorder,
-    Refusal,
     Untraceable,
     place_in,
 )
@@ -35,6 +34,7 @@ from convswap.frontend.capture.symbols import Symbol
 from convswap.frontend.capture.trace import Signature, Trace, image_sizes, short_name
 from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, first_line
+from convswap.support.text import dimensions
 from convswap.support.torch_internals import hook_tables
 
 # What takes the place of other libraries' functions while tracing, by module and name.
@@ -57,7 +57,10 @@ class Capture:
     traces: list[Trace]  # where several are of one module, the first that fits a call serves it
     # Why a module stays Python, by its name. The modules above it stay Python too.
     refusals: dict[str, str]
-    depends_on_size: bool = False  # whether that is among the reasons
+
+    @property
+    def depends_on_size(self) -> bool:
+        return any(why.startswith(DEPENDS_ON_SIZE) for why in self.refusals.values())
 
     @property
     def whole(self) -> Trace | None:
@@ -69,7 +72,7 @@ class Capture:
 
 
 class _Refusal(Exception):
-    """Its arguments are those of a `Refusal`."""
+    """Its arguments are a module's name, why it stays Python, and perhaps a file and line."""
 
 
 def capture(model: nn.Module, example: Example, pins: bool = False) -> Capture:
@@ -77,21 +80,11 @@ def capture(model: nn.Module, example: Example, pins: bool = False) -> Capture:
 
     With `pins` only the whole model is traced, for the example's size alone.
     """
+    # The end of the trial also takes the session's interceptors out of the model.
     with _PATCHING, _with_stand_ins(), trial(model):
         session = _Session(model, pins)
-        try:
-            run_or_explain(model, example)
-        finally:
-            session.release()
-    found = session.refusals.values()
-    refusals = {name: why + f" ({place})" * bool(place) for name, why, place in found}
-    return Capture(session.traces, refusals, any(each.reason == DEPENDS_ON_SIZE for each in found))
-
-
-def whole_capture(model: nn.Module, example: Example) -> Capture:
-    """For any size if that can be, and else for the example's."""
-    found = capture(model, example)
-    return capture(model, example, pins=True) if found.depends_on_size else found
+        run_or_explain(model, example)
+    return Capture(session.traces, session.refusals)
 
 
 def with_lazy_setup(model: nn.Module, example: Example) -> nn.Module:
@@ -121,7 +114,7 @@ def run_or_explain(model: nn.Module, example: Example) -> Any:
     try:
         return example.run(model)
     except Exception as error:
-        shapes = ", ".join("x".join(map(str, shape)) for shape in example.shapes)
+        shapes = ", ".join(map(dimensions, example.shapes))
         source = f" (from {example.source})" if example.source else ""
         cause = first_line(error)
         raise InputError(f"the model refuses an input of {shapes}{source}: {cause}") from error
@@ -132,10 +125,9 @@ class _Session:
         self._model, self._pins = model, pins
         self.names = {id(module): path for path, module in model.named_modules()}
         self.traces: list[Trace] = []
-        self.refusals: dict[str, Refusal] = {}
+        self.refusals: dict[str, str] = {}
         self._traced: dict[str, bool] = {}
         self._inside_trace = False
-        self._replaced: list[tuple[nn.Module, Any]] = []
         for path, module in model.named_modules():
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and (module is model or (not pins and _may_convolve(module))):
@@ -154,26 +146,18 @@ class _Session:
                     return self._trace(path, module, forward, args, kwargs)
                 except _Refusal as refusal:
                     self._traced[path] = False
-                    self._note(Refusal(*refusal.args))
+                    self._note(*refusal.args)
                 return forward(*args, **kwargs)
             with self._covered():
                 return forward(*args, **kwargs)
 
-        self._replaced.append((module, vars(module).get("forward")))
         vars(module)["forward"] = intercepted
 
-    def _note(self, refusal: Refusal) -> None:
-        function = _python_forward(self._model.get_submodule(refusal.module))
-        if not refusal.place and function and not is_library(home := function.__module__ or ""):
-            code = function.__code__
-            refusal = refusal._replace(place=place_in(home, code, code.co_firstlineno))
-        self.refusals.setdefault(refusal.module, refusal)
-
-    def release(self) -> None:
-        for module, own in self._replaced:
-            del vars(module)["forward"]
-            if own is not None:
-                vars(module)["forward"] = own
+    def _note(self, name: str, reason: str, place: str = "") -> None:
+        function = _python_forward(self._model.get_submodule(name))
+        if not place and function and not is_library(home := function.__module__ or ""):
+            place = place_in(home, function.__code__, function.__code__.co_firstlineno)
+        self.refusals.setdefault(name, f"{reason} ({place})" if place else reason)
 
     @contextlib.contextmanager
     def _covered(self) -> Iterator[None]:
@@ -188,7 +172,7 @@ class _Session:
         self, path: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         self._screen(module)
-        if Snapshot(module).differs_from(self._at_rest):
+        if self._at_rest.changed(within=module):
             raise _Refusal(path, "the code around it changes its attributes")
         attempt = functools.partial(self._attempt, path, module, forward, args, kwargs)
         with self._covered():
@@ -196,9 +180,8 @@ class _Session:
                 if self._pins:  # under a guard, a filled cache would pass for a constant
                     with trial(module):
                         trace, result = attempt(find_caches(module, forward, args, kwargs))
-                    trace = replace(
-                        trace, sizes=image_sizes(trace.signature.tensors(args, kwargs) or ())
-                    )
+                    tensors = trace.signature.tensors(args, kwargs) or ()
+                    trace = replace(trace, sizes=image_sizes(tensors))
                 else:
                     trace, result = attempt()
             except _Refusal as refusal:
@@ -300,9 +283,8 @@ def _record(
     except _Refusal:
         raise
     except (Untraceable, Exception) as error:
-        raise _Refusal(
-            *recorder.refusal or (path, f"tracing raised {type(error).__name__}")
-        ) from None
+        cause = recorder.refusal or (path, f"tracing raised {type(error).__name__}")
+        raise _Refusal(*cause) from None
     if recorder.refusal:  # a bare `except` in the model swallowed it
         raise _Refusal(*recorder.refusal)
     values = [leaf.value if isinstance(leaf, Symbol) else leaf.detach().clone() for leaf in leaves]
