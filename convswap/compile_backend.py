@@ -21,10 +21,7 @@ from convswap.frontend.module.wrapper import model_of
 from convswap.recipe import Recipe
 from convswap.support.comparing import Fingerprint
 from convswap.support.errors import InputError, unknown
-from convswap.support.torch_internals import (
-    any_autocast_enabled,
-    is_static_input,
-)
+from convswap.support.torch_internals import any_autocast_enabled, is_static_input
 
 _SWITCHES = ("_enter_", "_exit_")  # autocast and inference mode, which a graph may leave changed
 
@@ -74,7 +71,6 @@ class _Roles:
             if source := axes.get(str(nodes[place].meta.get("example_value"))):
                 self.numbers.remove(place)
                 self.sizes[place] = source
-        self.count = len(arguments)
 
 
 class _Number(float):
@@ -85,12 +81,12 @@ class _Number(float):
 class _Bound(nn.Module):
     """The graph as a module that takes the true inputs alone."""
 
-    def __init__(self, graph: fx.GraphModule, roles: _Roles, arguments: Sequence[Any]) -> None:
+    def __init__(self, graph: fx.GraphModule, roles: _Roles, numbers: tuple[Any, ...]) -> None:
         super().__init__()
         # As a function, the graph is spared each copy that the pipeline makes of this module.
         self.graph: Any = graph if any(named_tensors(graph)) else lambda *args: graph.forward(*args)
         self.roles = roles
-        self.numbers = _numbers(roles, arguments)
+        self.numbers = numbers
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -99,7 +95,7 @@ class _Bound(nn.Module):
         given |= zip(roles.numbers, self.numbers, strict=True)
         given |= {place: getattr(self, f"weight_{place}") for place in roles.weights}
         given |= {place: inputs[index].size(axis) for place, (index, axis) in roles.sizes.items()}
-        return self.graph(*(given[place] for place in range(roles.count)))
+        return self.graph(*(given[place] for place in range(len(given))))
 
 
 def _numbers(roles: _Roles, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -117,16 +113,12 @@ class _Instance:
     """The optimised graph for one model's weights."""
 
     def __init__(
-        self,
-        graph: fx.GraphModule,
-        roles: _Roles,
-        recipe: Recipe,
-        arguments: Sequence[Any],
+        self, graph: fx.GraphModule, roles: _Roles, recipe: Recipe, arguments: Sequence[Any]
     ) -> None:
         self.roles, self.numbers = roles, _numbers(roles, arguments)
         self._graph, self.trains = graph, False
         self._note(arguments)
-        bound = _Bound(graph, roles, arguments)
+        bound = _Bound(graph, roles, self.numbers)
         with torch.inference_mode(False):
             _bind(bound, roles, arguments)
             example = Example(tuple(arguments[place] for place in roles.inputs)).copy()

@@ -102,11 +102,16 @@ def rebuild(
     weights.install(model, loaded, probe.image.device)
     forward = _Interpreter(model, graphs, probe, set(names))
     vars(model)["forward"] = forward
-    for call in calls:
+    tensors = [*model.parameters(), *model.buffers()]
+    versions = list(map(write_count, tensors))
+    for call in map(Example.copy, calls):
         # What a real network may need for inputs and weights of these sizes, with room to spare.
         limit = 2**26 + 512 * sum(map(Tensor.numel, call.tensors))
         limit += 4 * sum(tensor.numel() for _, tensor in loaded)
-        forward.run_bounded(call, min(limit, 2**30))
+        with torch.no_grad():
+            forward.run(call.args, call.kwargs, min(limit, 2**30))
+        if versions != list(map(write_count, tensors)):
+            raise InputError("its graph changes its weights")
     return model.eval()
 
 
@@ -165,7 +170,8 @@ class _Interpreter:
                 decode_argument(call.args),
                 {key: decode_argument(each) for key, each in call.kwargs.items()},
             )
-            map_argument(lambda leaf, number=number: self._check(leaf, number), arguments)  # type: ignore[misc]
+            for leaf in leaves_in(arguments, object):
+                self._check(leaf, number)
             self._calls.append((call.operation, call.layer, arguments))
         self._result_links, self._result = flatten(decode_argument(graph.result[0]), Link)
         for link in self._result_links:
@@ -197,31 +203,17 @@ class _Interpreter:
         return inspect.Signature(parameters, __validate_parameters__=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run_first_that_holds(self._inputs(args, kwargs))
+        return self.run(args, kwargs)
 
-    def _run_first_that_holds(self, inputs: list[Tensor], guard: Any = None) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int | None = None) -> Any:
+        """With a `limit` on the elements held, each result is bounded before it is allocated."""
+        inputs = self._inputs(args, kwargs)
         for each in (self, *self._others):
             try:
-                return each._run(inputs, guard)
+                return each._run(inputs, limit)
             except Mismatch as mismatch:
                 cause = str(mismatch)
         raise _needs_class(f"its graph does not hold for this input: {cause}")
-
-    def run_bounded(self, probe: Example, element_limit: int) -> None:
-        """Run once, bounding each call's result before the call allocates it."""
-
-        def guard(name: str, args: Any, kwargs: Any, live: Sequence[Any]) -> None:
-            held = sum(tensor.numel() for tensor in leaves_in(live, Tensor))
-            if (needed := most_elements(name, args, kwargs)) + held > element_limit:
-                raise InputError(f"it declares an absurd size, of {needed + held} elements")
-
-        tensors = [*self._model.parameters(), *self._model.buffers()]
-        versions = list(map(write_count, tensors))
-        probe = probe.copy()
-        with torch.no_grad():
-            self._run_first_that_holds(self._inputs(probe.args, probe.kwargs), guard)
-        if versions != list(map(write_count, tensors)):
-            raise InputError("its graph changes its weights")
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         tensors = self._signature.tensors(args, kwargs)
@@ -232,7 +224,7 @@ class _Interpreter:
                 raise _needs_class(f"it was saved for {saved.rank}-D inputs in {saved.dtype}")
         return tensors
 
-    def _run(self, inputs: list[Tensor], guard: Callable[..., None] | None = None) -> Any:
+    def _run(self, inputs: list[Tensor], limit: int | None) -> Any:
         values: dict[Any, Any] = dict(zip(self._numbers, inputs, strict=True))
 
         def resolve(leaf: Any) -> Any:
@@ -247,11 +239,13 @@ class _Interpreter:
             args, kwargs = map_argument(resolve, arguments)
             caller: Any = self._model.get_submodule(layer)
             try:
-                if guard is not None:
-                    guard(name, args, kwargs, list(values.values()))
+                if limit is not None:
+                    held = sum(tensor.numel() for tensor in leaves_in(values, Tensor))
+                    if (needed := most_elements(name, args, kwargs) + held) > limit:
+                        raise InputError(f"it declares an absurd size, of {needed} elements")
                 values[number] = caller._convswap_call(allowed_function(name), args, kwargs)
             except Exception as error:
-                if guard is None or isinstance(error, Mismatch):
+                if limit is None or isinstance(error, Mismatch):
                     raise
                 cause = str(error).partition("\n")[0][:200]
                 raise InputError(f"step {number}, {name}, cannot run: {cause}") from None

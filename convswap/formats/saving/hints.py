@@ -31,30 +31,20 @@ _UNPLANNED = LayerHint("", "torch")
 _DENSE = Choice("shift", "features")  # on more than one pixel, the runtime takes another method
 
 
-def _planned_regions(fast: OptimizedModel) -> Iterator[tuple[PlacedRegion, RegionPlan, Trace]]:
-    for graph in graphs_of(fast):
-        if graph.plans and not graph.review().outdated:
-            regions = placed_regions(Fusion(graph.trace, graph.module))
-            for placed, plans in zip(regions, graph.plans, strict=True):
-                yield from ((placed, plan, graph.trace) for plan in plans)
-
-
 def describe(fast: OptimizedModel) -> Iterator[RegionHint]:
-    for placed, plan, trace in _planned_regions(fast):
-        layers = tuple(
-            _layer_hint(conv.name, plan.choices.get(value))
-            for value, conv in placed.region.convs.items()
-        )
-        settings = {key: getattr(plan.schedule, name) for name, key in _SCHEDULE_KEYS.items()}
-        yield RegionHint(trace.path, plan.input_shapes, layers, settings, trace.sizes)
+    for graph in graphs_of(fast):
+        for region, plans in graph.planned_regions():
+            yield from (_region_hint(graph.trace, region, plan) for plan in plans)
 
 
-def _layer_hint(name: str, choice: Choice | None) -> LayerHint:
-    if choice is None:
-        return dataclasses.replace(_UNPLANNED, name=name)
-    return LayerHint(
-        name, choice.implementation, choice.method, dict(choice.tiling), dict(choice.lossy)
-    )
+def _region_hint(trace: Trace, region: Region, plan: RegionPlan) -> RegionHint:
+    layers = []
+    for value, conv in region.convs.items():
+        choice = plan.choices.get(value, _UNPLANNED)
+        options = dict(choice.tiling), dict(choice.lossy)
+        layers.append(LayerHint(conv.name, choice.implementation, choice.method, *options))
+    settings = {key: getattr(plan.schedule, name) for name, key in _SCHEDULE_KEYS.items()}
+    return RegionHint(trace.path, plan.input_shapes, tuple(layers), settings, trace.sizes)
 
 
 def check(hints: Sequence[RegionHint]) -> None:

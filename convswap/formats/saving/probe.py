@@ -4,7 +4,6 @@ The caller's own example is never stored: it may be private.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -15,6 +14,7 @@ from convswap.formats.saving.arguments import Link, decode_argument, dtype_named
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
 from convswap.frontend.capture.structure import Structure, flatten
+from convswap.frontend.capture.trace import TracedTensor
 from convswap.frontend.capture.tracer import run_or_explain
 from convswap.support.comparing import MODEL_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, ParityError
@@ -25,6 +25,7 @@ _INPUT_UNIT = 1 / 32
 _SAMPLES = 4096
 _NUDGE = 2**-16
 _LOOSEST_TOLERANCE = 0.5
+_PLAIN_CONTAINERS = (list, tuple, dict, OrderedDict)
 
 
 def make(
@@ -66,28 +67,13 @@ def _nudged(tensor: Tensor, sign: int) -> Tensor:
 
 
 def _has_own_class(structure: Structure) -> bool:
-    plain = structure.form in ("slot", "value") or structure.kind in (
-        list,
-        tuple,
-        dict,
-        OrderedDict,
-    )
+    plain = structure.form in ("slot", "value") or structure.kind in _PLAIN_CONTAINERS
     return not plain or any(map(_has_own_class, structure.children))
 
 
 def _first_accepted(
     model: nn.Module, shapes: Example, device: torch.device
 ) -> tuple[Example, list[Tensor]]:
-    refusal = None
-    for example in _candidates(shapes, device):
-        try:
-            return example, _outputs(model, example)
-        except InputError as error:
-            refusal = error
-    raise InputError(f"it does not run on random values: {refusal}")
-
-
-def _candidates(shapes: Example, device: torch.device) -> Iterator[Example]:
     """Signed noise at batch 1 first; models may insist on a range, or on their batch size."""
     generator = torch.Generator().manual_seed(0)
     batch = len(shapes.image) if shapes.image.dim() > 3 else None
@@ -104,16 +90,20 @@ def _candidates(shapes: Example, device: torch.device) -> Iterator[Example]:
         return _restored(values, _describe(tensor), device)
 
     for single, signed in ((True, True), (True, False), (False, True), (False, False)):
-        yield shapes.map(partial(noise, single=single, signed=signed))
+        example = shapes.map(partial(noise, single=single, signed=signed))
+        try:
+            return example, _outputs(model, example)
+        except InputError as error:
+            refusal = error
+    raise InputError(f"it does not run on random values: {refusal}")
 
 
 def _describe(tensor: Tensor) -> container.ProbeInput:
-    channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
-    return container.ProbeInput(dtype_name(tensor.dtype), channels_last)
+    return container.ProbeInput(dtype_name(tensor.dtype), TracedTensor.of(tensor).channels_last)
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    if tensor.is_complex():  # `_candidates` fills it with a whole number
+    if tensor.is_complex():  # `_first_accepted` fills it with a whole number
         return tensor.real.to("cpu", torch.int8).contiguous()
     levels = (tensor / _INPUT_UNIT).to(torch.int8) if tensor.is_floating_point() else tensor
     return levels.cpu().contiguous()

@@ -182,7 +182,6 @@ def _planned(
 
 
 def _adaptation(saved: Environment, here: Environment, replaced: int) -> list[str]:
-
     causes = [f"{replaced} of its layers run another implementation here"] if replaced else []
     if saved.machine != here.machine:
         causes.insert(0, printable(f"it was tuned on {saved.machine}, and this is {here.machine}"))

@@ -132,8 +132,7 @@ def unpack(
 def _half_layer(weight: Weight, tensor: Tensor) -> HalfLayer:
     if weight.half not in ("bfloat16", "float16") or tensor.dtype != torch.float32:
         raise InputError("it is not that of a half-precision layer")
-    phases = checked_phases(weight.transposed, tensor) if weight.transposed else None
-    return HalfLayer(DTYPES[weight.half], phases, weight.wide_maps)
+    return HalfLayer(DTYPES[weight.half], _phases(weight.transposed, tensor), weight.wide_maps)
 
 
 def _unpack(weight: Weight, stored: dict[str, Tensor]) -> Tensor:
@@ -212,15 +211,11 @@ def fitting(model: nn.Module, loaded: WeightTensors) -> WeightTensors:
     if any(problems.values()):
         listed = (f"{what}: {some_of(names, 5)}" for what, names in problems.items() if names)
         raise InputError(f"the model given is not the one that was saved; {'; '.join(listed)}")
-    return [
-        (
-            replace(
-                weight, names=tuple(n for n in weight.names if held.get(n, ("",))[0] == weight.role)
-            ),
-            tensor,
-        )
-        for weight, tensor in loaded
-    ]
+    fitted = []
+    for weight, tensor in loaded:
+        names = tuple(n for n in weight.names if n in held and held[n][0] == weight.role)
+        fitted.append((replace(weight, names=names), tensor))
+    return fitted
 
 
 _PARTS = {".step": torch.float32, ".gain": torch.float32, ".zero": torch.uint8}
@@ -244,7 +239,7 @@ def split(weight: Tensor, layer: QuantizedLayer) -> tuple[Tensor, dict[str, Tens
 
 
 def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tensor, QuantizedLayer]:
-    key, transposed = f"weights/{entry.names[0]}", entry.transposed
+    key = f"weights/{entry.names[0]}"
     if whole.dtype != torch.int8 or whole.dim() not in (2, 3, 4, 5) or not whole.numel():
         raise InputError("its integers are not those of a layer")
     if whole.min() < -LARGEST_WEIGHT:
@@ -253,7 +248,7 @@ def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tenso
         if (part := stored.get(key + ending)) is None or part.dtype != dtype:
             raise InputError(f"its {ending[1:]}s are missing")
     step, gain, zero = (stored[key + ending].to(torch.float32, copy=True) for ending in _PARTS)
-    phases = checked_phases(transposed, whole) if transposed else None
+    phases = _phases(entry.transposed, whole)
     shape = phases.filter_shape(whole.shape) if phases else to_filters(whole).shape
     if step.shape != shape[:1] or not (step >= 0).all():
         raise InputError("it needs one step for each output channel, from 0 up")
@@ -276,13 +271,11 @@ def join(whole: Tensor, entry: Weight, stored: dict[str, Tensor]) -> tuple[Tenso
     return weight.view(whole.shape).detach(), replace(layer, wide_maps=entry.wide_maps)
 
 
-def checked_phases(transposed: Transposed, whole: Tensor) -> Phases:
+def _phases(transposed: Transposed | None, whole: Tensor) -> Phases | None:
+    if transposed is None:
+        return None
     sane = all(0 < each < _LARGEST_SETTING for each in (*transposed.stride, *transposed.dilation))
-    if (
-        not sane
-        or whole.dim() not in (3, 4)
-        or transposed.groups < 1
-        or len(whole) % transposed.groups
-    ):
+    groups = transposed.groups
+    if not sane or whole.dim() not in (3, 4) or groups < 1 or len(whole) % groups:
         raise InputError("its stride, dilation or groups are not those of a transposed convolution")
     return Phases(**vars(transposed))

@@ -18,15 +18,10 @@ from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.capture.state import derived_weight, has_hooks
 from convswap.frontend.capture.structure import PLAIN_TENSORS, flatten, map_tensors
 from convswap.frontend.capture.trace import Trace, image_sizes
-from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, rewrite, schedule
+from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, placed_regions, rewrite, schedule
 from convswap.frontend.module.gradients import differentiable_outputs, with_gradients
 from convswap.frontend.module.grids import remembering_grids
-from convswap.frontend.module.stand_in import (
-    INSIDE_GRAPH,
-    Forward,
-    LabelledCalls,
-    without_stand_ins,
-)
+from convswap.frontend.module.stand_in import INSIDE_GRAPH, Forward, run_labelled, without_stand_ins
 from convswap.frontend.module.watch import Calibrated, Reach, Watch
 from convswap.ir.plan import RegionPlan
 from convswap.ir.region import Region
@@ -143,7 +138,7 @@ class Graph(Forward):
         self.trace, self.plans, self._notices = trace, plans, notices
         self._review: _Review | None = None
         self._traced_settings: Any = None
-        self._labelled = LabelledCalls()
+        self._result_classes: dict[tuple[type, ...], list[type] | None] = {}
         # A parent's code, or a hook, holds the module from the start.
         self._reach = Reach.MODULES if trace.path or has_hooks(module) else Reach.NOTHING
         self._original_ran = False  # and may have changed anything
@@ -209,7 +204,8 @@ class Graph(Forward):
         execute = partial(self._with_gradients, review, (args, kwargs))
         if plain:
             return execute(tensors)
-        return self._labelled.run(tensors, execute, partial(self.original, *args, **kwargs))
+        original = partial(self.original, *args, **kwargs)
+        return run_labelled(self._result_classes, tensors, execute, original)
 
     def _with_gradients(self, review: _Review, call: Any, tensors: list[Tensor]) -> Any:
         """Its results have gradients wherever the original's would."""
@@ -322,6 +318,13 @@ class Graph(Forward):
         if self.calibration:
             self.calibration.forget()
 
+    def planned_regions(self) -> list[tuple[Region, list[RegionPlan]]]:
+        """Each region with its plan for each size, unless the trace is outdated."""
+        if not self.plans or self.review().outdated:
+            return []
+        regions = (each.region for each in placed_regions(Fusion(self.trace, self.module)))
+        return list(zip(regions, self.plans, strict=True))
+
     def _build(self, uncalibrated: frozenset[str]) -> fx.GraphModule:
         fusion = Fusion(self.trace, self.module)
         order = schedule(fusion)
@@ -344,7 +347,8 @@ class Graph(Forward):
 
     def __getstate__(self) -> dict[str, Any]:
         settings = "outdated" if self.review().outdated else None
-        return {**vars(self), "_review": None, "_traced_settings": settings}
+        # Local classes cannot be pickled.
+        return {**vars(self), "_review": None, "_traced_settings": settings, "_result_classes": {}}
 
 
 def editable(result: Any, arguments: Any) -> Any:

@@ -62,7 +62,7 @@ class Watch:
         self.hooked_backward = any(any(backward_hook_tables(each)) for each in modules[1:])
         found = list(containers(module, caches=caches))
         self.settings = [_settings(container, ignored) for container, ignored in found]
-        self.settings += [_Same(own_forward(each)) for each in modules[1:]]
+        self.settings += [_identity(own_forward(each)) for each in modules[1:]]
         hooks = [*(table for each in modules[1:] for table in hook_tables(each)), *GLOBAL_HOOKS]
         self._no_hooks = [table for table in hooks if not table]
         tables = [getattr(each, name) for each in modules for name in MODULE_TABLES]
@@ -125,17 +125,12 @@ def _setting(value: Any) -> Any:
         return repr(value)
     if isinstance(value, nn.Module | dict | list | set):
         return type(value)  # its contents are another container's
-    return _Same(value)
+    return _identity(value)
 
 
-class _Same:
-    """Equal to itself alone, whatever the value's own `==` does."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
+def _identity(value: object) -> tuple[int, object]:
+    """The id decides before the value's own `==` can run, and holding the value keeps its id."""
+    return id(value), value
 
 
 class Calibrated:

@@ -12,7 +12,6 @@ from torch import nn
 from convswap.frontend.capture.copying import copy_model
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.trace import Trace, image_sizes, short_name
-from convswap.frontend.fusion.fuser import Fusion, PlacedRegion, schedule
 from convswap.frontend.module.forward import RUNS, Graph, Plans, RegionRun
 from convswap.frontend.module.stand_in import Bypassed, Forward, StandIn, without_stand_ins
 from convswap.frontend.module.watch import Calibrated, Reach, reach_of
@@ -234,14 +233,11 @@ def narrow_layers(fast: OptimizedModel) -> dict[str, NarrowLayer]:
     for graph in graphs_of(fast):
         if not any(plan.quantized for sizes in graph.plans for plan in sizes):
             continue
-        if (review := graph.review()).outdated:
-            continue
-        placed = schedule(Fusion(graph.trace, graph.module))
-        regions = (each.region for each in placed if isinstance(each, PlacedRegion))
-        for region, sizes in zip(regions, graph.plans, strict=True):
+        uncalibrated = graph.review().uncalibrated
+        for region, sizes in graph.planned_regions():
             for value, layer in sizes[0].quantized.items():
                 name = region.convs[value].weight_name
-                if not (layer.input and name in review.uncalibrated):
+                if not (layer.input and name in uncalibrated):
                     layers[name] = layer
     return layers
 
