@@ -123,6 +123,12 @@ def test_python_that_looks_at_values_is_kept(name):
     assert ran(fast, x) == ["shift"]
 
 
+def test_a_size_that_torch_reads_unseen_is_named_in_a_whole_sentence():
+    model = Net(lambda m, x: m.body(x) * torch.Tensor([x.shape[2]]), body=block()).eval()
+    (reason,) = capture(model, example_for(model, image())).why_not_whole()
+    assert reason.startswith("its forward stays Python, since it uses a tensor's size")
+
+
 def test_a_guard_that_fails_runs_the_original():
     model = randomised(Net(lambda m, x: torch.stack(m.body(x).split(5, 2)).sum(0), body=block()))
     fast = forced(model)

@@ -36,7 +36,7 @@ class Symbol:
     @property
     def node(self) -> Any:
         """What torch reads when it uses a symbolic size without dispatching."""
-        return self.recorder.refuse("uses a tensor's size where tracing cannot follow")
+        return self.recorder.refuse("it uses a tensor's size where tracing cannot follow")
 
     def derive(self, target: str, function: Callable[..., Any], *operands: Any) -> Any:
         if not all(isinstance(operand, int | float) for operand in operands):
