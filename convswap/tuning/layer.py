@@ -35,6 +35,7 @@ class Layer:
         self.trials: list[Candidate] = []
         self._built: dict[str, Routine] = {}
         self._propose()
+        self._forced = self._required if self._required == settings.force else None
         density = density_class(self.density)
         self.key = repr((spec, density, self._proposals, self._required, settings.evict_bytes))
 
@@ -82,10 +83,6 @@ class Layer:
         others = (each for each in self._proposals.items() if each[0] != "torch")
         return any(self.backend.accepting(name, self.spec, options)[0] for name, options in others)
 
-    @property
-    def _forced(self) -> bool:
-        return self._required is not None and self._required == self._settings.force
-
     def recall(self) -> bool:
         """Take the trials of a layer like this one from the cache, if they are there."""
         self.trials = recall_timing(self.backend, self.key) or []
@@ -98,7 +95,7 @@ class Layer:
             self.density,
             self._proposals,
             evict_bytes=self._settings.evict_bytes,
-            forced=self._required if self._forced else None,
+            forced=self._forced,
         )
 
     def remember(self, trials: list[Candidate]) -> bool:
@@ -146,14 +143,13 @@ class Layer:
             check = LayerCheck(self.spec, weight, bias)
             try:
                 checked, step = verify(
-                    choice, self.spec, weight, bias, check, forced=self._forced, exact=exact
+                    choice, self.spec, weight, bias, check, forced=bool(self._forced), exact=exact
                 )
             except ParityError as error:
                 raise ParityError(f"{self.conv.name}: {error}") from None
             if step is None:
-                trials = [t for t in trials if t.implementation != choice.implementation] + [
-                    checked
-                ]
+                trials = [t for t in trials if t.implementation != choice.implementation]
+                trials.append(checked)
                 reason = f"{choice.implementation} {checked.reason}"
                 choice = PLAIN_TORCH
         scale = batch / self.spec.batch

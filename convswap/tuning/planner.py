@@ -3,7 +3,7 @@
 import enum
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from convswap.ir.precision import NarrowLayer
 from convswap.ir.region import Region
 from convswap.ir.spec import Shape
 from convswap.runtime.building import Prebuilt
-from convswap.support.progress import silent
+from convswap.support.progress import Progress, silent
 from convswap.support.timer import time_interleaved
 from convswap.tuning.in_place import Choices, InPlaceTiming
 from convswap.tuning.layer import Layer, TuningSettings
@@ -55,61 +55,46 @@ def plan_regions(
     rules: RuleSet,
     force: str | None = None,
     options: Mapping[str, Tiling] | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress = silent,
     quantized: Mapping[str, NarrowLayer] | None = None,
 ) -> list[PlannedRegion]:
     """`quantized` has the narrow layers, by the name of their weight."""
-    report = progress or silent
-    settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, quantized or {}))
-    flows = [_flow(call, quantized or {}) for call in calls]
+    narrow = quantized or {}
+    settings = TuningSettings(rules, force, options or {}, _evict_bytes(calls, narrow))
     convs = {id(call.region): _folding_once(call.region) for call in calls}
-    regions = [
-        _layers(call, convs[id(call.region)], flow, settings)
-        for call, flow in zip(calls, flows, strict=True)
-    ]
+    regions = []
+    for call in calls:
+        region, backend = call.region, backend_for(call.device)
+        shapes = tuple((n, c, h, w) for n, c, h, w in call.input_shapes)
+        flow = Dataflow.of(region, region.shapes(shapes), region.narrow_layers(narrow), call.dtype)
+        specs = backend.layer_specs(flow).items()
+        layers = {value: Layer(convs[id(region)][value], spec, settings) for value, spec in specs}
+        regions.append((call, backend, shapes, flow, layers))
 
-    every_layer = [layer for layers in regions for layer in layers.values()]
-    measure_layers(every_layer, partial(report, "Timing candidates"))
+    every_layer = [layer for *_, layers in regions for layer in layers.values()]
+    measure_layers(every_layer, partial(progress, "Timing candidates"))
 
     results: list[PlannedRegion] = []
     stores: dict[int, WeightStore] = {}  # a region's sizes share what they can
-    for call, flow, layers in zip(calls, flows, regions, strict=True):
-        report("Confirming in place", len(results), len(calls))
-        backend = backend_for(call.device)
+    for call, backend, shapes, flow, layers in regions:
+        progress("Confirming in place", len(results), len(calls))
         kernels, operators = choose_kernels(backend, flow)
         choices, schedule = _choose(call, flow, layers, operators)
         store = stores.setdefault(id(call.region), backend.weight_store())
         decisions, verified = _decide(layers, choices, flow.batch, store)
-        plan = RegionPlan(
-            tuple((n, c, h, w) for n, c, h, w in call.input_shapes),
-            {value: decision.choice for value, decision in decisions.items()},
-            schedule,
-            kernels,
-            flow.quantized,
-        )
+        choices = {value: decision.choice for value, decision in decisions.items()}
+        plan = RegionPlan(shapes, choices, schedule, kernels, flow.quantized)
         prebuilt = Prebuilt(backend, verified | operators)
         results.append(PlannedRegion(plan, list(decisions.values()), prebuilt))
-    report("Confirming in place", len(calls), len(calls))
+    progress("Confirming in place", len(calls), len(calls))
     for device in {call.device for call in calls}:
         # Some of the candidates needed far more memory than the chosen ones will.
         backend_for(device).release_memory()
     return results
 
 
-def _flow(call: RegionCall, quantized: Mapping[str, NarrowLayer]) -> Dataflow:
-    shapes = call.region.shapes([(n, c, h, w) for n, c, h, w in call.input_shapes])
-    return Dataflow.of(call.region, shapes, call.region.narrow_layers(quantized), call.dtype)
-
-
 def _folding_once(region: Region) -> dict[int, Conv]:
     return {v: replace(conv, weights=cache(conv.weights)) for v, conv in region.convs.items()}
-
-
-def _layers(
-    call: RegionCall, convs: Mapping[int, Conv], flow: Dataflow, settings: TuningSettings
-) -> dict[int, Layer]:
-    specs = backend_for(call.device).layer_specs(flow)
-    return {value: Layer(convs[value], spec, settings) for value, spec in specs.items()}
 
 
 def _choose(
@@ -121,14 +106,8 @@ def _choose(
     contenders = [layer.contenders() for layer in layers.values()]
     convs = call.region.convs  # their layers' keys stand for them, without their names
     wiring = [each.inputs if value in convs else each for value, each in flow.operations.items()]
-    key = (
-        wiring,
-        flow.types,
-        flow.batch,
-        call.channels_last,
-        [layer.key for layer in layers.values()],
-        contenders,
-    )
+    layer_keys = [layer.key for layer in layers.values()]
+    key = (wiring, flow.types, flow.batch, call.channels_last, layer_keys, contenders)
     if stored := recall_timing(backend, *key):
         return dict(stored[0]), Schedule(**stored[1])
 
@@ -207,23 +186,21 @@ def cheapest_path(
         enters = after is Kind.NATIVE and before is not Kind.NATIVE
         return converts * conversion + enters * _CALL_SECONDS
 
-    totals = {outside: 0.0}
-    history: list[Mapping[Kind, tuple[float, Kind, Choice]]] = []
+    # The cheapest path so far that ends in each kind, and its seconds.
+    paths: dict[Kind, tuple[float, list[Choice]]] = {outside: (0.0, [])}
+
+    def cheapest_into(kind: Kind, conversion: float) -> tuple[float, list[Choice]]:
+        costs = ((total + edge(k, kind, conversion), path) for k, (total, path) in paths.items())
+        return min(costs, key=operator.itemgetter(0))
+
     for ranked, conversion in zip(contenders, conversions, strict=False):
-        best: dict[Kind, tuple[float, Kind, Choice]] = {}
+        longer = {}
         for seconds, choice in ranked:
-            if (kind := _kind(backend, choice)) not in best:
-                costs = {k: total + edge(k, kind, conversion) for k, total in totals.items()}
-                before = min(costs, key=costs.__getitem__)
-                best[kind] = (costs[before] + seconds, before, choice)
-        history.append(best)
-        totals = {kind: entry[0] for kind, entry in best.items()}
-    kind = min(totals, key=lambda last: totals[last] + edge(last, outside, conversions[-1]))
-    path = []
-    for layer in reversed(history):
-        _, kind, choice = layer[kind]
-        path.append(choice)
-    return path[::-1]
+            if (kind := _kind(backend, choice)) not in longer:
+                total, path = cheapest_into(kind, conversion)
+                longer[kind] = total + seconds, [*path, choice]
+        paths = longer
+    return cheapest_into(outside, conversions[-1])[1]
 
 
 @cache

@@ -29,19 +29,12 @@ OUT_OF_TIME = "there was no time to try it"
 _MOST_DRIFT = 1.5
 
 
+@torch.no_grad()
 def try_implementations(
-    spec: ConvSpec,
-    weight: Tensor,
-    bias: Tensor | None,
-    names: Iterable[str],
-    *,
-    options: Mapping[str, Tiling] | None = None,
-    budget: float = 0.0,
+    spec: ConvSpec, weight: Tensor, bias: Tensor | None, names: Iterable[str]
 ) -> list[Candidate]:
     """Each implementation's best tiling as a call of its own, with NCHW tensors in and out."""
-    proposals = {name: (options or {}).get(name, {}) for name in names}
-    with torch.no_grad():
-        trials = run_trials(spec, weight, bias, proposals, in_network=False, budget=budget)
+    trials = run_trials(spec, weight, bias, {name: {} for name in names}, in_network=False)
     return best_per_implementation(trials)
 
 

@@ -33,13 +33,14 @@ _WORDS: dict[str, Callable[[ConvSpec], str]] = {
     "dtype": lambda spec: dtype_name(spec.dtype),
     "device": lambda spec: spec.device.partition(":")[0],
     "precision": lambda spec: spec.operands,
+    "depthwise": lambda spec: "true" if spec.groups == spec.in_channels > 1 else "false",
 }
 _ALLOWED_WORDS = {
     "dtype": ("float32", "float16", "bfloat16", "float64"),
     "device": ("cpu", "cuda"),
     "precision": ("float", "bfloat16", "int8"),
 }
-CONDITION_KEYS = (*_NUMBERS, *_WORDS, "depthwise")
+CONDITION_KEYS = (*_NUMBERS, *_WORDS)
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,7 @@ class OneOf:
         return f"{self.key} = {' or '.join(self.words)}"
 
 
-@dataclass(frozen=True)
-class Depthwise:
-    wanted: bool
-
-    def holds(self, spec: ConvSpec, sparsity: float) -> bool:
-        return (spec.groups == spec.in_channels > 1) == self.wanted
-
-    def __str__(self) -> str:
-        return f"depthwise = {str(self.wanted).lower()}"
-
-
-Condition = Range | OneOf | Depthwise
+Condition = Range | OneOf
 
 
 def parse_condition(key: str, value: Any) -> Condition:
@@ -98,7 +88,7 @@ def parse_condition(key: str, value: Any) -> Condition:
     if key == "depthwise":
         if not isinstance(value, bool):
             raise InputError(f"depthwise must be true or false, got {value!r}")
-        return Depthwise(value)
+        return OneOf(key, (str(value).lower(),))
     if key in _WORDS:
         words = value if isinstance(value, list) and value else [value]
         for word in words:

@@ -59,16 +59,15 @@ class Pin:
     options: Options
 
 
-@dataclass(frozen=True)
-class RuleFile:
-    rules: tuple[Rule, ...]
-    pins: tuple[Pin, ...]
-    excluded: tuple[str, ...]
-
-
-def read_rule_file(path: Path, implementations: Collection[str]) -> RuleFile:
+def read_rule_file(
+    path: Path, implementations: Collection[str]
+) -> tuple[tuple[Rule, ...], tuple[Pin, ...], tuple[str, ...]]:
+    """Its rules, its pins, and the patterns of the layers that it excludes."""
     with _located(f"rule file {path}"):
-        document = _read_toml(path)
+        try:
+            document = tomllib.loads(read_typed_file(path))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"not valid TOML: {error}") from None
         version = document.get("version", RULES_VERSION)
         if type(version) is not int or version != RULES_VERSION:
             raise InputError(f"this convswap reads version {RULES_VERSION}, not {version!r}")
@@ -80,7 +79,7 @@ def read_rule_file(path: Path, implementations: Collection[str]) -> RuleFile:
         for number, table in enumerate(_tables(document, "pin"), 1):
             with _located(f"pin {number}"):
                 pins.append(_parse_pin(table, implementations))
-        return RuleFile(tuple(rules), tuple(pins), _patterns(document, "exclude"))
+        return tuple(rules), tuple(pins), _patterns(document, "exclude")
 
 
 def check_options(
@@ -103,13 +102,6 @@ def _located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_typed_file(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"not valid TOML: {error}") from None
 
 
 def _check_keys(table: Mapping[str, Any], allowed: Collection[str]) -> None:
