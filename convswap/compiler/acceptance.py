@@ -1,7 +1,7 @@
 """Decides what is returned: the rewritten model if it is right and faster, else the original."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -13,10 +13,8 @@ from convswap.compiler.planning import ModelPlan
 from convswap.compiler.timing import fold, measurably_faster, settled, time_against_baselines
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.state import trial
-from convswap.frontend.capture.trace import Trace
 from convswap.frontend.module.forward import Plans
 from convswap.frontend.module.wrapper import OptimizedModel, assemble, hand_over, plain_copy
-from convswap.recipe import Recipe
 from convswap.report.data import LossyError, Parity, Timing
 from convswap.support.errors import ParityError
 from convswap.support.progress import Progress
@@ -34,14 +32,10 @@ class CheckedModel:
     warnings: tuple[str, ...] = ()
 
 
-def rewrite_and_check(
-    model: nn.Module,
-    traces: Sequence[Trace],
-    planned: ModelPlan,
-    examples: Sequence[Example],
-    recipe: Recipe,
-) -> CheckedModel:
-    """`model` itself is never called, so that a call cannot spoil it as parity's reference."""
+def rewrite_and_check(planned: ModelPlan) -> CheckedModel:
+    """Only copies of the model are called, so that no call spoils it as parity's reference."""
+    inventory, recipe = planned.inventory, planned.recipe
+    model, traces, examples = inventory.model, inventory.traces, inventory.examples
     eager = plain_copy(model, share_parameters=True)
     forced, progress = recipe.force is not None, recipe.progress
 
@@ -54,15 +48,10 @@ def rewrite_and_check(
         planned.prebuilt.clear()
         return fast
 
-    def original(
-        reason: str, timings: Sequence[Timing | None] = (), warnings: tuple[str, ...] = ()
-    ) -> CheckedModel:
+    def original(reason: str) -> CheckedModel:
         unplanned: list[Plans] = [[] for _ in traces]
         parities = [check_parity(build(unplanned), model, example) for example in examples]
-        kept = build(unplanned)
-        return CheckedModel(
-            kept, parities, timings or [None] * len(examples), None, reason, warnings
-        )
+        return CheckedModel(build(unplanned), parities, [None] * len(examples), None, reason)
 
     if not any(planned.plans):
         return original("it has no convolution that can be swapped")
@@ -87,24 +76,20 @@ def rewrite_and_check(
             failure = f"{failure}. {advice}"
         if forced:
             raise ParityError(failure)
-        return original(failure, warnings=(failure,))
+        return replace(original(failure), warnings=(failure,))
     lossy = None
     if planned.lossy:
-        fast = _warmed(as_planned(), examples[1:])
+        fast = as_planned()
+        with trial(fast):  # timing needs a model that has run at every size
+            for example in examples[1:]:
+                example.run(fast)
         change = distance(fast, eager, examples[0])
         lossy = LossyError(change.largest, change.mean)
     folded = fold(eager, [trace for trace in traces if not trace.sizes], examples)
     timings = _time(fast, eager, folded, examples, decided, progress)
     if decided or measurably_faster(timings):
         return CheckedModel(fast, parities, timings, lossy)
-    return original("the rewritten model was not measurably faster", timings)
-
-
-def _warmed(fast: OptimizedModel, examples: Sequence[Example]) -> OptimizedModel:
-    with trial(fast):
-        for example in examples:
-            example.run(fast)
-    return fast
+    return replace(original("the rewritten model was not measurably faster"), timings=timings)
 
 
 def _time(

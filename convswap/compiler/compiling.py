@@ -11,8 +11,7 @@ from torch import nn
 
 from convswap.compiler.acceptance import rewrite_and_check
 from convswap.compiler.inventory import ConvCalls, RegionInventory, conv_calls
-from convswap.compiler.parity import agrees
-from convswap.compiler.planning import plan
+from convswap.compiler.planning import ModelPlan
 from convswap.compiler.reporting import write_report
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.module.wrapper import OptimizedModel, plain_copy, report_of
@@ -53,27 +52,17 @@ class Compilation:
             if examples[0].backend.runs_whole_models:
                 recipe.announce(f"Export: {export_facts(self.traces.export_blockers)[0].text}")
             self.inventory = RegionInventory(model, self.traces.all, examples)
-            narrow = by_every_name(model, self.narrow)
-            self.plan = plan(self.inventory, recipe, narrow, self._general_is_right)
+            self.plan = ModelPlan(self.inventory, recipe, by_every_name(model, self.narrow))
         self._seconds = time.perf_counter() - start
-
-    def _general_is_right(self) -> bool:
-        """Their rewriting is checked here, and each kernel when another size first needs it."""
-        example, traces = self.examples[0], self.inventory.traces
-        general = [number for number, trace in enumerate(traces) if not trace.sizes]
-        return agrees(self.inventory.in_torch(self.model, example, general), self.model, example)
 
     @cached_property
     def fast(self) -> OptimizedModel:
         """The model rewritten, checked and timed, with its report."""
         start = time.perf_counter() - self._seconds
-        model, examples, recipe = self.model, self.examples, self.recipe
-        with examples[0].backend.activated():
-            checked = rewrite_and_check(model, self.traces.all, self.plan, examples, recipe)
-            calls = self._calls or [conv_calls(model, example) for example in examples]
-            report = write_report(
-                model, examples, calls, self.traces, self.inventory, self.plan, recipe, checked
-            )
+        with self.examples[0].backend.activated():
+            checked = rewrite_and_check(self.plan)
+            calls = self._calls or [conv_calls(self.model, each) for each in self.examples]
+            report = write_report(self.plan, checked, self.traces, calls)
         checked.model.report = replace(report, seconds=time.perf_counter() - start)
         return checked.model
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,32 +29,14 @@ from convswap.frontend.module.wrapper import (
 from convswap.frontend.sizes import is_one_region
 from convswap.ir.region import Region
 from convswap.ir.spec import Pair, Shape
+from convswap.report.data import LayerRow
+from convswap.tuning.planner import RegionCall
 
 _CONV_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _LAYERS = {getattr(F, name): name for name in (*CONVOLUTIONS, "linear")}
 _TRANSPOSED_ARGUMENTS = (*_CONV_ARGUMENTS[:5], "output_padding", "groups", "dilation")
 
-
-@dataclass(frozen=True)
-class ConvCall:
-    """One call of a convolution, or of a linear layer on pixels or tokens, by the original model.
-
-    Its geometry is two-dimensional: a sequence is one row, and a volume's planes are stacked.
-    """
-
-    name: str
-    operation: str
-    input_shape: Shape
-    output_shape: Shape
-    kernel: Pair
-    stride: Pair
-    dilation: Pair
-    groups: int
-    sparsity: float
-    seconds: float
-
-
-ConvCalls = Sequence[list[ConvCall]]  # for each example
+ConvCalls = Sequence[list[LayerRow]]  # for each example
 
 
 @dataclass(frozen=True)
@@ -67,47 +48,49 @@ class RegionVisit:
     shapes: tuple[Shape, ...]
 
 
-@dataclass(frozen=True)
-class RegionSite:
-    """A region, and the kind of tensors that it takes and gives."""
+class Watching(TorchFunctionMode):
+    """After each call into torch, calls `note(function, args, kwargs, result, seconds)`."""
 
-    region: Region
-    channels_last: bool
-    dtype: torch.dtype
-    device: str
-
-
-class _ConvSpy(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, note: Callable[[Any, Any, Any, Any, float], None]) -> None:
         super().__init__()
-        self.names = {id(module): path for path, module in model.named_modules()}
-        self.calls: list[ConvCall] = []
+        self._note = note
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         start = time.perf_counter()
         result = function(*args, **(kwargs or {}))
-        seconds = time.perf_counter() - start
-        operation = _LAYERS.get(function, "")
-        names = _TRANSPOSED_ARGUMENTS if "transpose" in operation else _CONV_ARGUMENTS
-        if operation:
-            given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
-            self._note(operation, given, result, seconds)
+        self._note(function, args, kwargs or {}, result, time.perf_counter() - start)
         return result
 
-    def _note(self, operation: str, given: dict[str, Any], y: Tensor, seconds: float) -> None:
+
+def conv_calls(model: nn.Module, example: Example) -> list[LayerRow]:
+    """A row for each call that `model` makes of a convolution, or a linear layer on maps or tokens.
+
+    Their geometry is two-dimensional: a sequence is one row, and a volume's planes are stacked.
+    """
+    model = plain_copy(model, share_parameters=True)
+    paths = {id(module): path for path, module in model.named_modules()}
+    calls = []
+
+    def note(function: Any, args: Any, kwargs: Any, y: Tensor, seconds: float) -> None:
+        if (operation := _LAYERS.get(function)) is None:
+            return
+        names = _TRANSPOSED_ARGUMENTS if "transpose" in operation else _CONV_ARGUMENTS
+        given = dict(zip(names, args, strict=False), **kwargs)
         x, weight = given["input"], given["weight"]
         dimensions = weight.dim() - 2
         if operation == "linear":
             if x.dim() < 3 or dimensions:
                 return
             x, y, dimensions = x.movedim(-1, 1), y.movedim(-1, 1), x.dim() - 2
-        call = ConvCall(
-            calling_module(self.names),
-            operation,
-            _as_maps(x, dimensions),
-            _as_maps(y, dimensions),
+        call = LayerRow(
+            name=calling_module(paths),
+            implementation="torch",
+            reason="",
+            operation=operation,
+            input_shape=_as_maps(x, dimensions),
+            output_shape=_as_maps(y, dimensions),
             kernel=_two_sides(weight.shape[2:], dimensions),
             stride=_two_sides(given.get("stride", 1), dimensions),
             dilation=_two_sides(given.get("dilation", 1), dimensions),
@@ -115,7 +98,11 @@ class _ConvSpy(TorchFunctionMode):
             sparsity=1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
             seconds=seconds,
         )
-        self.calls.append(call)
+        calls.append(call)
+
+    with trial(model), Watching(note):
+        run_or_explain(model, example)
+    return calls
 
 
 def _as_maps(tensor: Tensor, dimensions: int) -> Shape:
@@ -127,13 +114,6 @@ def _two_sides(setting: Any, dimensions: int) -> Pair:
     sides = list(setting) if isinstance(setting, Sequence) else [setting]
     *_, height, width = 1, 1, *(sides * dimensions if len(sides) == 1 else sides)
     return int(height), int(width)
-
-
-def conv_calls(model: nn.Module, example: Example) -> list[ConvCall]:
-    model = plain_copy(model, share_parameters=True)
-    with trial(model), _ConvSpy(model) as spy:
-        run_or_explain(model, example)
-    return spy.calls
 
 
 def _zeros(region: Region, shapes: list[Shape], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -154,6 +134,7 @@ class RegionInventory:
     def __init__(
         self, model: nn.Module, traces: Sequence[Trace], examples: Sequence[Example]
     ) -> None:
+        self.model, self.examples = model, examples
         self.left: dict[str, str] = {}
         self.traces, self.regions = traces, list[list[PlacedRegion]]()
         whole = True
@@ -163,7 +144,7 @@ class RegionInventory:
             if trace.sizes or not traces[0].sizes:
                 self.left.update(fusion.left)
                 whole &= not trace.path and is_one_region(fusion)
-        self.sites: dict[tuple[int, int], RegionSite] = {}
+        self.sites: dict[tuple[int, int], RegionCall] = {}  # the last call of each region
         reference = self.in_torch(model, examples[0], range(len(traces)))
         if whole and not has_hooks(model):  # then no value affects a shape
             for node in region_nodes(reference).values():
@@ -184,5 +165,6 @@ class RegionInventory:
         for node, shapes, dtype, device in runs:
             if place := places.get(node):  # unless the model changed its weights as it ran
                 visits.append(RegionVisit(*place, shapes))
-                self.sites[place] = RegionSite(node.region, node.channels_last, dtype, device)
+                call = RegionCall(node.region, shapes, dtype, device, node.channels_last)
+                self.sites[place] = call
         return visits

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from convswap.backends.devices import backend_for
 from convswap.compiler.evidence import not_numbers, with_lively_weights
+from convswap.compiler.inventory import Watching
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.operations import name_of
 from convswap.frontend.capture.state import trial
@@ -238,11 +238,23 @@ class _Choice(NamedTuple):
 
 
 def _choices(model: Any, inputs: Example) -> list[_Choice]:
-    with _Choices() as choices:
+    """Each operation of a call that turns real values into discrete ones."""
+    made = []
+
+    def note(function: Any, args: Any, kwargs: Any, result: Any, seconds: float) -> None:
+        name = short_name(name_of(function))
+        given = [t for t in flatten((args, kwargs))[0] if t.is_floating_point()]
+        results = [torch.tensor(result)] if name == "__bool__" else flatten(result)[0]
+        chosen = [t for t in results if name in _ROUNDINGS or not t.is_floating_point()]
+        if given and chosen and not any(t.is_complex() for t in chosen):
+            flat = [t.flatten().clone() for t in given], [t.flatten().double() for t in chosen]
+            made.append(_Choice(*flat))
+
+    with Watching(note):
         _run(model, inputs)
     exposed = with_choices_exposed(model, inputs) if isinstance(model, OptimizedModel) else None
     pairs = _run(exposed, inputs) if exposed else ()
-    return choices.made + [_Choice([a.flatten()], [b.flatten()]) for a, b in pairs]
+    return made + [_Choice([a.flatten()], [b.flatten()]) for a, b in pairs]
 
 
 def with_choices_exposed(fast: OptimizedModel, inputs: Example) -> OptimizedModel | None:
@@ -271,27 +283,6 @@ def _before_a_tie(
             if difference(nearest[1].chosen, choice.chosen).largest > 0:
                 return total if total.largest <= tolerance else None
     return None
-
-
-class _Choices(TorchFunctionMode):
-    """Notes each operation that turns real values into discrete ones."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.made: list[_Choice] = []
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        name = short_name(name_of(function))
-        given = [t for t in flatten((args, kwargs))[0] if t.is_floating_point()]
-        results = [torch.tensor(result)] if name == "__bool__" else flatten(result)[0]
-        chosen = [t for t in results if name in _ROUNDINGS or not t.is_floating_point()]
-        if given and chosen and not any(t.is_complex() for t in chosen):
-            flat = [t.flatten().clone() for t in given], [t.flatten().double() for t in chosen]
-            self.made.append(_Choice(*flat))
-        return result
 
 
 def _inner_graphs(

@@ -1,24 +1,56 @@
 """Asks the planner about every region that the examples reach."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 from convswap.compiler.inventory import RegionInventory, RegionVisit
+from convswap.compiler.parity import agrees
 from convswap.frontend.fusion.fuser import PlacedRegion
 from convswap.frontend.module.forward import Plans
 from convswap.ir.plan import PLAIN_TORCH, Choice, LayerDecision, RegionPlan
 from convswap.ir.precision import NarrowLayer
 from convswap.recipe import Recipe
 from convswap.runtime.building import Prebuilt
-from convswap.tuning.planner import RegionCall, plan_regions
+from convswap.tuning.planner import plan_regions
 
 
-@dataclass(frozen=True)
 class ModelPlan:
-    plans: list[Plans]  # for each trace
-    decisions: list[list[LayerDecision]]  # for each example, one for each call of a convolution
-    pinned: bool  # a rule insists on some layer's implementation
-    prebuilt: dict[tuple[int, int, int], Prebuilt]  # by trace, region and plan
+    """A plan for each region at each size. Making it times the layers."""
+
+    def __init__(
+        self, inventory: RegionInventory, recipe: Recipe, narrow: Mapping[str, NarrowLayer]
+    ) -> None:
+        self.inventory, self.recipe = inventory, recipe
+        visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
+        results = plan_regions(
+            [replace(inventory.sites[v.trace, v.index], input_shapes=v.shapes) for v in visits],
+            rules=recipe.rule_set,
+            force=recipe.force,
+            options=recipe.options,
+            progress=recipe.progress,
+            quantized=narrow,
+        )
+        plans: list[Plans] = [[[] for _ in regions] for regions in inventory.regions]
+        decided: dict[RegionVisit, list[LayerDecision]] = {}
+        self.prebuilt: dict[tuple[int, int, int], Prebuilt] = {}  # by trace, region and plan
+        for visit, result in zip(visits, results, strict=True):
+            sizes = plans[visit.trace][visit.index]
+            decided[visit] = result.decisions
+            self.prebuilt[visit.trace, visit.index, len(sizes)] = result.prebuilt
+            sizes.append(result.plan)
+        # General traces that no example reaches serve other sizes, on the same choices.
+        if inventory.traces and inventory.traces[0].sizes and _general_traces_agree(inventory):
+            chosen = {each.name: each.choice for visit in visits[::-1] for each in decided[visit]}
+            for number, regions in enumerate(inventory.regions):
+                if not any(plans[number]):
+                    plans[number] = [[_borrowed(placed, chosen, narrow)] for placed in regions]
+        self.plans = [regions if all(regions) else [] for regions in plans]  # for each trace
+        # For each example, one decision for each call of a convolution.
+        self.decisions = [
+            [each for visit in visits for each in decided[visit]] for visits in inventory.visits
+        ]
+        pins = (recipe.pin(each) for decisions in decided.values() for each in decisions)
+        self.pinned = any(pin not in (None, "torch") for pin in pins)  # a rule insists on a kernel
 
     @property
     def exact(self) -> list[Plans]:
@@ -34,45 +66,11 @@ class ModelPlan:
         return any(plan.quantized for plans in self.plans for sizes in plans for plan in sizes)
 
 
-def plan(
-    inventory: RegionInventory,
-    recipe: Recipe,
-    quantized: Mapping[str, NarrowLayer],
-    general_is_right: Callable[[], bool],
-) -> ModelPlan:
-    """General traces that no example reaches serve other sizes, on the same choices, if right."""
-    visits = list(dict.fromkeys(visit for visits in inventory.visits for visit in visits))
-    results = plan_regions(
-        [_call(inventory, visit) for visit in visits],
-        rules=recipe.rule_set,
-        force=recipe.force,
-        options=recipe.options,
-        progress=recipe.progress,
-        quantized=quantized,
-    )
-    plans: list[Plans] = [[[] for _ in regions] for regions in inventory.regions]
-    decisions: dict[RegionVisit, list[LayerDecision]] = {}
-    prebuilt = {}
-    for visit, result in zip(visits, results, strict=True):
-        sizes = plans[visit.trace][visit.index]
-        decisions[visit] = result.decisions
-        prebuilt[visit.trace, visit.index, len(sizes)] = result.prebuilt
-        sizes.append(result.plan)
-    if inventory.traces and inventory.traces[0].sizes and general_is_right():
-        chosen = {each.name: each.choice for visit in visits[::-1] for each in decisions[visit]}
-        for number, regions in enumerate(inventory.regions):
-            if not any(plans[number]):
-                plans[number] = [[_borrowed(placed, chosen, quantized)] for placed in regions]
-    return ModelPlan(
-        [regions if all(regions) else [] for regions in plans],
-        [[each for visit in visits for each in decisions[visit]] for visits in inventory.visits],
-        any(
-            recipe.pin(each) not in (None, "torch")
-            for layers in decisions.values()
-            for each in layers
-        ),
-        prebuilt,
-    )
+def _general_traces_agree(inventory: RegionInventory) -> bool:
+    """Checks their rewriting. Each kernel is checked when another size first needs it."""
+    model, example = inventory.model, inventory.examples[0]
+    general = [number for number, trace in enumerate(inventory.traces) if not trace.sizes]
+    return agrees(inventory.in_torch(model, example, general), model, example)
 
 
 def _borrowed(
@@ -81,8 +79,3 @@ def _borrowed(
     convs, shapes = placed.region.convs, tuple(n.meta["traced"].tensor.shape for n in placed.inputs)
     choices = {value: chosen.get(conv.name, PLAIN_TORCH) for value, conv in convs.items()}
     return RegionPlan(shapes, choices, quantized=placed.region.narrow_layers(quantized))
-
-
-def _call(inventory: RegionInventory, visit: RegionVisit) -> RegionCall:
-    site = inventory.sites[visit.trace, visit.index]
-    return RegionCall(site.region, visit.shapes, site.dtype, site.device, site.channels_last)

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from convswap.backends.devices import backend_for
 from convswap.compiler.acceptance import CheckedModel
 from convswap.compiler.evidence import fake_quantizer_advice
-from convswap.compiler.inventory import ConvCall, ConvCalls, RegionInventory
+from convswap.compiler.inventory import ConvCalls, Watching
 from convswap.compiler.planning import ModelPlan
 from convswap.frontend.capture.inputs import Example
 from convswap.frontend.capture.recorder import calling_module
@@ -24,7 +23,6 @@ from convswap.frontend.capture.state import trial
 from convswap.frontend.module.wrapper import noting_runs
 from convswap.frontend.sizes import Traces
 from convswap.ir.plan import LayerDecision
-from convswap.recipe import Recipe
 from convswap.report.data import Environment, LayerRow, SizeResult, Skipped, TorchCost
 from convswap.report.public import Report
 from convswap.support import __version__
@@ -34,18 +32,14 @@ from convswap.support.timer import NATIVE_SECONDS
 
 _SWAPPED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 _IN_PYTHON = "called from code that stays Python"
+_GEOMETRY = ("operation", "input_shape", "output_shape", "kernel", "stride", "dilation", "groups")
 
 
 def write_report(
-    model: nn.Module,
-    examples: Sequence[Example],
-    calls: ConvCalls,
-    traces: Traces,
-    inventory: RegionInventory,
-    planned: ModelPlan,
-    recipe: Recipe,
-    checked: CheckedModel,
+    planned: ModelPlan, checked: CheckedModel, traces: Traces, calls: ConvCalls
 ) -> Report:
+    inventory, recipe = planned.inventory, planned.recipe
+    model, examples = inventory.model, inventory.examples
     name = type(model).__name__
     sizes = []
     for example, made, decisions, parity, timing in zip(
@@ -79,7 +73,7 @@ def write_report(
         force=recipe.force,
         kept_original=checked.kept_original,
         skipped=tuple(_skipped(model, {**traces.refusals, **inventory.left}, called)),
-        export_blockers=(*traces.export_blockers, *_planned_blockers(planned, checked)),
+        export_blockers=(*traces.export_blockers, *_export_blockers(checked)),
         other_sizes=tuple(sizes[1:]),
         lossy=checked.lossy,
         warnings=(*checked.warnings, *warnings),
@@ -89,15 +83,15 @@ def write_report(
     )
 
 
-def _planned_blockers(planned: ModelPlan, checked: CheckedModel) -> Iterator[str]:
+def _export_blockers(checked: CheckedModel) -> Iterator[str]:
     if checked.kept_original and checked.timings[0] is None:
         yield f"the original was kept, since {checked.kept_original}"
-    elif planned.lossy and not checked.kept_original:
+    elif checked.lossy:
         yield "generated kernels have no lossy FFT options"
 
 
 def _rows(
-    calls: list[ConvCall], decisions: list[LayerDecision], left: Mapping[str, str], kept: str
+    calls: list[LayerRow], decisions: list[LayerDecision], left: Mapping[str, str], kept: str
 ) -> list[LayerRow]:
     """One row for each call that the original makes, in its order."""
     decided: dict[object, deque[LayerDecision]] = defaultdict(deque)
@@ -106,24 +100,19 @@ def _rows(
     rows = []
     for call in calls:
         if matching := decided[_key(call.name, call.operation, call.output_shape, call.kernel)]:
-            row = replace(LayerRow.of(matching.popleft()), **_geometry(call))
+            geometry = {name: getattr(call, name) for name in _GEOMETRY}
+            row = replace(LayerRow.of(matching.popleft()), **geometry)
             if "transpose" in call.operation:  # it runs with zeros between its own weights
                 row = replace(row, sparsity=call.sparsity)
             rows.append(_reverted(row) if kept else row)
         elif call.operation != "linear":
-            reason = left.get(call.name, _IN_PYTHON)
-            rows.append(LayerRow(call.name, "torch", call.sparsity, reason, **_geometry(call)))
+            rows.append(replace(call, reason=left.get(call.name, _IN_PYTHON), seconds=None))
     return rows
 
 
 def _key(name: str, operation: str, *shapes: tuple[int, ...]) -> object:
     """Other layers run with another geometry than the model's, so their order has to do."""
     return name, operation, shapes if operation in ("conv1d", "conv2d") else ()
-
-
-def _geometry(call: ConvCall) -> dict[str, Any]:
-    names = ("operation", "input_shape", "output_shape", "kernel", "stride", "dilation", "groups")
-    return {name: getattr(call, name) for name in names}
 
 
 def _reverted(row: LayerRow) -> LayerRow:
@@ -177,27 +166,6 @@ class Profile(NamedTuple):
     regions: int = 0
 
 
-class _OperationClock(TorchFunctionMode):
-    def __init__(self, regions: Mapping[int, str]) -> None:
-        super().__init__()
-        self._regions = regions
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.calls: Counter[str] = Counter()
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        start = time.perf_counter()
-        result = function(*args, **(kwargs or {}))
-        seconds = time.perf_counter() - start
-        name = getattr(function, "__name__", "").strip("_")
-        if name not in ("", "get", "data_ptr"):  # reading an attribute, such as `shape`
-            name = calling_module(self._regions) or name
-            self.seconds[name] += seconds
-            self.calls[name] += 1
-        return result
-
-
 def profile(fast: nn.Module, example: Example) -> Profile:
     """`fast` has already run on `example`. Empty on a GPU, whose work the host cannot time."""
     if example.backend.asynchronous:
@@ -214,18 +182,15 @@ def profile(fast: nn.Module, example: Example) -> Profile:
         budget = _SECONDS * min((1 - native / total) / _LARGE_SHARE, 1)
         timed = [(total, native)]
         timed += [_native_time(call) for _ in _some_calls(budget - total)]
-        totals, natives = zip(*timed, strict=True)
         regions = {id(run.node): PLANNED for run in runs}
-        clocks = []
-        for _ in _some_calls(budget):
-            with _OperationClock(regions) as clock:
-                call()
-            clocks.append(clock)
-    native_share = statistics.median(n / t for n, t in zip(natives, totals, strict=True))
-    seconds = {name: statistics.median(c.seconds[name] for c in clocks) for name in clock.calls}
+        watched = [_operation_times(call, regions) for _ in _some_calls(budget)]
+    native_share = statistics.median(native / total for total, native in timed)
+    last = watched[-1]
+    seconds = {name: statistics.median(sum(each[name]) for each in watched) for name in last}
+    total = statistics.median(total for total, _ in timed)
     # The machine may have slowed down in between.
-    scale = min(1 / statistics.median(totals), (1 - native_share) / (sum(seconds.values()) or 1))
-    costs = (TorchCost(name, clock.calls[name], scale * each) for name, each in seconds.items())
+    scale = min(1 / total, (1 - native_share) / (sum(seconds.values()) or 1))
+    costs = (TorchCost(name, len(last[name]), scale * each) for name, each in seconds.items())
     largest = sorted((c for c in costs if c.share >= _LEAST_SHARE), key=lambda cost: -cost.share)
     return Profile(native_share, tuple(largest), len(runs))
 
@@ -237,6 +202,20 @@ def _native_time(call: Callable[[], object]) -> tuple[float, float]:
         start = time.perf_counter()
         call()
         return time.perf_counter() - start, sum(launches)
+
+
+def _operation_times(call: Callable[[], Any], regions: Mapping[int, str]) -> dict[str, list[float]]:
+    """The seconds of each operation in one call, by its name or by that of its region."""
+    times = defaultdict(list)
+
+    def note(function: Any, args: Any, kwargs: Any, result: Any, seconds: float) -> None:
+        name = getattr(function, "__name__", "").strip("_")
+        if name not in ("", "get", "data_ptr"):  # reading an attribute, such as `shape`
+            times[calling_module(regions) or name].append(seconds)
+
+    with Watching(note):
+        call()
+    return times
 
 
 def _some_calls(seconds: float) -> Iterator[int]:

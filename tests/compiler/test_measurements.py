@@ -9,8 +9,8 @@ from torch import nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 import convswap
+from convswap.compiler import inventory, timing
 from convswap.compiler import reporting as profile
-from convswap.compiler import timing
 from convswap.frontend.capture.inputs import Example
 from convswap.search import costs as gains
 from convswap.support import threads, timer
@@ -24,7 +24,7 @@ X = torch.ones(1, 4, 8, 8)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     clock.perf_counter = lambda: clock.now
-    for module in (timer, timing, profile):
+    for module in (timer, timing, profile, inventory):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
