@@ -72,10 +72,6 @@ class Timing:
         )
 
     @property
-    def images_per_second(self) -> float:
-        return self.batch / self.optimized.median if self.optimized.median else 0.0
-
-    @property
     def variation(self) -> float:
         return max(each.variation for each in (self.eager, self.optimized, self.speedup))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from convswap.report.data import LayerRow, LossyError, Parity, ReportData, SizeResult
 from convswap.report.facts import shapes
@@ -30,56 +30,55 @@ class Report(ReportData):
 
     def to_csv(self) -> str:
         """A row per convolution and planned size: what `--csv` writes."""
-        return render_csv(self)
+        return csv_text(
+            {"model_input": shapes(size.input_shapes), **_cells(layer)}
+            for size in (SizeResult(self.input_shapes, self.layers), *self.other_sizes)
+            for layer in size.layers
+        )
 
     def without_figures(self, model: nn.Module) -> Report:
-        """What the optimised module gives as its report after its weights have changed."""
-        return without_figures(self, model)
+        """What the optimised module gives as its report after its weights have changed.
+
+        It is built from what still holds, so that a figure added to the report later goes too.
+        """
+        modules = {self.model: model, **dict(model.named_modules())}
+
+        def rows(layers: tuple[LayerRow, ...]) -> tuple[LayerRow, ...]:
+            return tuple(
+                replace(
+                    row,
+                    sparsity=_sparsity(modules.get(row.name)),
+                    reason="chosen for the earlier weights",
+                    candidates=(),
+                    seconds=None,
+                    wide_torch_seconds=None,
+                )
+                for row in layers
+            )
+
+        return type(self)(
+            model=self.model,
+            input_shapes=self.input_shapes,
+            layers=rows(self.layers),
+            parity=Parity(False, math.nan, self.parity.tolerance, inputs=0),
+            environment=self.environment,
+            input_source=self.input_source,
+            force=self.force,
+            kept_original=self.kept_original and "it was kept for the earlier weights",
+            skipped=self.skipped,
+            export_blockers=self.export_blockers,
+            other_sizes=tuple(SizeResult(s.input_shapes, rows(s.layers)) for s in self.other_sizes),
+            lossy=self.lossy and LossyError(math.nan),
+            # Pruning lives in the weights alone. The other steps are part of the plan.
+            steps=tuple(_unmeasured(s) for s in self.steps if s.kind != PRUNING),
+            weights_changed=True,
+        )
 
     def __repr__(self) -> str:
         return self.to_text()
 
     def _repr_html_(self) -> str:
         return render_html(self, whole_page=False)
-
-
-AnyReport = TypeVar("AnyReport", bound=ReportData)
-
-
-def without_figures(report: AnyReport, model: nn.Module) -> AnyReport:
-    """Built from what still holds, so that a figure added to the report later is dropped too."""
-    modules = {report.model: model, **dict(model.named_modules())}
-
-    def rows(layers: tuple[LayerRow, ...]) -> tuple[LayerRow, ...]:
-        return tuple(
-            replace(
-                row,
-                sparsity=_sparsity(modules.get(row.name)),
-                reason="chosen for the earlier weights",
-                candidates=(),
-                seconds=None,
-                wide_torch_seconds=None,
-            )
-            for row in layers
-        )
-
-    return type(report)(
-        model=report.model,
-        input_shapes=report.input_shapes,
-        layers=rows(report.layers),
-        parity=Parity(False, math.nan, report.parity.tolerance, inputs=0),
-        environment=report.environment,
-        input_source=report.input_source,
-        force=report.force,
-        kept_original=report.kept_original and "it was kept for the earlier weights",
-        skipped=report.skipped,
-        export_blockers=report.export_blockers,
-        other_sizes=tuple(SizeResult(s.input_shapes, rows(s.layers)) for s in report.other_sizes),
-        lossy=report.lossy and LossyError(math.nan),
-        # Pruning lives in the weights alone. The other steps are part of the plan.
-        steps=tuple(_unmeasured(s) for s in report.steps if s.kind != PRUNING),
-        weights_changed=True,
-    )
 
 
 def _unmeasured(step: LossyStep) -> LossyStep:
@@ -93,15 +92,6 @@ def _sparsity(module: nn.Module | None) -> float:
     if weight is None or getattr(weight, "ndim", 0) != 4 or weight.is_meta:
         return math.nan  # a call of `F.conv2d`, whose weight may be anywhere
     return 1 - int(weight.count_nonzero()) / weight.numel()
-
-
-def render_csv(report: ReportData) -> str:
-    sizes = [(size.input_shapes, size.layers) for size in report.other_sizes]
-    return csv_text(
-        {"model_input": shapes(input_shapes), **_cells(layer)}
-        for input_shapes, layers in [(report.input_shapes, report.layers), *sizes]
-        for layer in layers
-    )
 
 
 def _cells(layer: LayerRow) -> dict[str, object]:

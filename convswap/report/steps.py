@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from convswap.support.codec import decode
+from convswap.support.codec import decode, encode
 
 
 @dataclass(frozen=True)
@@ -95,8 +93,7 @@ class PruningSummary:
     kinds: str = "conv"  # of the layers, in words
 
     def to_dict(self) -> dict[str, Any]:
-        # The round trip turns tuples into lists, so that this equals what a JSON file holds.
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        return encode(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> PruningSummary:

@@ -268,6 +268,4 @@ def labelled(facts: Sequence[Fact], width: int, column: int = 0) -> Iterator[Tex
 
 
 def print_facts(facts: Sequence[Fact]) -> None:
-    screen = console()
-    for line in labelled(facts, screen.width):
-        screen.print(line, soft_wrap=True)
+    _print([labelled(facts, console().width)])
