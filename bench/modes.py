@@ -66,9 +66,9 @@ def main(
     wanted = bench.names_among("--modes", "mode", modes, tuple(MODES))
     rivals = bench.names_among("--peers", "peer", peers, PEERS)
     figure = plot and new_figure(plot)
-    results = Results.start("modes", "cpu", threads, json_path, None, ["onnxruntime", "openvino"])
+    results = Results("modes", "cpu", threads, json_path, None, ["onnxruntime", "openvino"])
     model = load_model(name).module
-    image = example_input(model, None, 1, "cpu", torch.float32)
+    image = example_input(model, None, 1)
     cache.mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup, progress_bars() as progress:
         data = {"calibration": calibration, "eval_data": eval_folder, "progress": progress}

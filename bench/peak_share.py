@@ -50,7 +50,7 @@ def main(
         x = torch.randn(fast.report.input_shapes[0])
     else:
         loaded = load_model(name, weights, random_weights)
-        x = example_input(loaded.module, None, batch_size, "cpu", torch.float32)
+        x = example_input(loaded.module, None, batch_size)
         if loaded.random_weights:
             enliven(loaded.module, x)
         prune_uniformly(loaded.module, uniform)

@@ -17,7 +17,6 @@ import typer
 
 from convswap.cli import options
 from convswap.cli.bench import options as bench
-from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.models import model_notes
 from convswap.cli.bench.output import (
     Results,
@@ -90,7 +89,8 @@ def main(
 ) -> None:
     if peers is None:
         peers = ",".join(INT8_PEERS if precision in ("int8", "auto") else FLOAT_PEERS)
-    sweep = ModelSweep(
+    sweep = bench.ModelSweep(
+        names=list(dict.fromkeys(names or ["resnet50"])),
         batch_sizes=bench.whole_numbers("--batch-sizes", batch_sizes),
         peers=bench.names_among("--peers", "peer", peers, ALL_PEERS),
         budget=budget,
@@ -106,12 +106,13 @@ def main(
         eval_folder=eval_folder,
         cache=cache and cache.expanduser(),
     )
-    subjects = list(dict.fromkeys(names or ["resnet50"]))
-    sweep.check(subjects)
     packages = [peer.partition("-")[0] for peer in sweep.peers]
     packages += ["nncf"] * ("openvino-int8" in sweep.peers)
-    results = Results.start("peers", "cpu", threads, json_path, csv_path, packages)
-    notes = sweep.run(subjects, results)
+    results = Results("peers", "cpu", threads, json_path, csv_path, packages)
+
+    from convswap.cli.bench.model_sweep import run_sweep  # which imports torch
+
+    notes = run_sweep(sweep, results)
     lines = side_by_side(results.rows)
     means = geometric_means(lines)
     results.summary = {"geometric_means": means}
@@ -128,7 +129,8 @@ def main(
         print_engines(results.rows)
     summary = (
         f"Batch {mean['batch']}: geometric mean {mean['geometric_mean']:.2f}x over the fastest "
-        f"{rival}, lowest {mean['lowest']:.2f}x, from {mean['models']} of {len(subjects)} models."
+        f"{rival}, lowest {mean['lowest']:.2f}x, "
+        f"from {mean['models']} of {len(sweep.names)} models."
         for mean in means
     )
     print_notes([*summary, *notes, *lossy_notes(results.rows), *model_notes(results.rows)])

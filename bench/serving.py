@@ -221,9 +221,12 @@ def exported(file: Path) -> str:
         run = runpy.run_path(str(folder / "model.py"))["Model"](threads)
     calls = {"export": partial(run, x.numpy()), "in process": partial(fast, x)}
     calls |= {f"OpenVINO, {how}": call for how, call in OpenVino(onnx).variants(x).items()}
-    spreads = time_interleaved(
-        calls, budget=10, settle=0.02, lead_in=1, repeats=dict.fromkeys(calls, 3)
-    )
+
+    def settle(label: str) -> None:
+        time.sleep(0.02)  # so that another engine's threads stop spinning
+        calls[label]()
+
+    spreads = time_interleaved(calls, budget=10, before=settle, repeats=dict.fromkeys(calls, 3))
     for label, spread in spreads.items():
         ratio = spreads["export"].speedup_over(spread)
         against = f"; the export is {ratio.median:.3f}x ({ratio.low:.3f} to {ratio.high:.3f})"

@@ -51,9 +51,14 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {message}"
 
 
-def require_close(error: float, tolerance: float) -> None:
+def judge(row: Row, error: float, tolerance: float, lossy: bool = False) -> None:
+    """Record a result's error, and raise if it is too large. A lossy result gets no verdict."""
+    row |= {"max_error": error, "tolerance": tolerance}
+    if lossy:
+        return
     if not error <= tolerance:
         raise ParityError(f"wrong result: error {error:.1e}, above the tolerance {tolerance:.1e}")
+    row["passed"] = True
 
 
 def allowed_error(float32_tolerance: float, x: Tensor, eager_error: float) -> float:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -20,24 +21,23 @@ from convswap.benchmarks.cells import (
     Row,
     allowed_error,
     is_coarse,
+    judge,
     peak_bytes,
     percent_of,
     quartiles,
     reason_into,
-    require_close,
     require_memory,
     timing_fields,
 )
-from convswap.benchmarks.engines import Engine, Run, output_tensors, wait_until_idle
-from convswap.benchmarks.engines.exported import (
-    Jittor,
-    OnnxExport,
-    OnnxRuntime,
-    OpenVino,
-    OpenVinoDefault,
+from convswap.benchmarks.engines import (
+    Engine,
+    Run,
+    exported,
+    output_tensors,
+    quantized,
+    wait_until_idle,
 )
 from convswap.benchmarks.engines.in_torch import Eager, Folded, TorchCompile, conv_sparsity
-from convswap.benchmarks.engines.quantized import Photographs, int8_peers
 from convswap.compiler.parity import mean_relative_error
 from convswap.compress.calibration.outputs import class_scores
 from convswap.compress.data.evaluation import NO_LABEL
@@ -131,10 +131,8 @@ def _best_checked_run(engine: Engine, x: Tensor, reference: Reference, row: Row)
         seconds = time_settled(right, x.device.type, budget=1.0)
         best = min(seconds, key=lambda variant: seconds[variant].median)
         row["variant_seconds"] = {variant: each.median for variant, each in seconds.items()}
-    row |= {"variant": best, **errors[best], "tolerance": reference.tolerance}
-    if not engine.lossy:
-        require_close(row["max_error"], reference.tolerance)
-        row["passed"] = True
+    row |= {"variant": best, **errors[best]}
+    judge(row, row["max_error"], reference.tolerance, engine.lossy)
     row |= engine.details(x)
     return runs[best]
 
@@ -234,14 +232,17 @@ def _top1(predicted: Tensor, labels: Tensor) -> float | None:
 def peers_named(
     names: Sequence[str],
     model: nn.Module,
-    photographs: Photographs | None = None,
-    cache: Path | None = None,
+    photographs: quantized.Photographs | None = None,
+    store: Path | None = None,
 ) -> list[Engine]:
-    export = OnnxExport(model)
-    peers = [Eager(model), Folded(model), TorchCompile(model)]
-    exported = [OnnxRuntime(export), OpenVino(export), OpenVinoDefault(export), Jittor(export)]
-    exported += int8_peers(export, photographs, cache) if photographs else []
-    return [engine for engine in (*peers, *exported) if engine.name in names]
+    """The int8 peers need `photographs`, and keep their models in `store`."""
+    export = exported.OnnxExport(model)
+    peers: list[Engine] = [Eager(model), Folded(model), TorchCompile(model)]
+    peers += [kind(export) for kind in exported.PEERS]
+    if photographs:
+        read_once = cache(photographs)
+        peers += [kind(export, read_once, store) for kind in quantized.PEERS]
+    return [peer for peer in peers if peer.name in names]
 
 
 def measure_model(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
@@ -22,21 +22,20 @@ from convswap.benchmarks.cells import (
     Row,
     affordable_images,
     allowed_error,
+    judge,
     labelled,
     peak_bytes,
     percent_of,
     reason_into,
-    require_close,
     require_memory,
     timing_fields,
 )
 from convswap.benchmarks.comparison import zero_smallest
-from convswap.ir.plan import Candidate, Choice, Tiling
+from convswap.ir.plan import Choice, Tiling
 from convswap.ir.spec import ConvSpec
 from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from convswap.support.errors import InputError, ParityError
 from convswap.support.progress import Progress
-from convswap.support.text import dtype_name
 from convswap.support.timer import Spread, time_interleaved
 from convswap.tuning.trials import OUT_OF_TIME, best_per_implementation, run_trials
 
@@ -48,6 +47,41 @@ LIVE_COPIES = 6
 _TUNING_MULTIPLY_ADDS = 2**30
 # A row is given time for a checked call and a few rounds, and for comparing its result.
 _PLANNED_CALLS, _COMPARED_PER_SECOND = 6, 1e8
+
+
+@dataclass(frozen=True)
+class Case:
+    """A convolution with a square kernel. Each of its rows starts with these fields."""
+
+    batch: int = 1
+    in_channels: int = 64
+    out_channels: int = 64
+    height: int = 56
+    width: int = 56
+    kernel: int = 3
+    stride: int = 1
+    padding: int | None = None  # by default half the kernel
+    dilation: int = 1
+    groups: int = 1
+    dtype: str = "float32"
+    sparsity: float = 0.0
+    bias: bool = False
+
+    def spec(self, device: str) -> ConvSpec:
+        pad = self.kernel // 2 * self.dilation if self.padding is None else self.padding
+        return ConvSpec(
+            batch=self.batch,
+            in_channels=self.in_channels,
+            out_channels=self.out_channels,
+            in_size=(self.height, self.width),
+            kernel=(self.kernel, self.kernel),
+            stride=(self.stride, self.stride),
+            padding=(pad, pad, pad, pad),
+            dilation=(self.dilation, self.dilation),
+            groups=self.groups,
+            dtype=getattr(torch, self.dtype),
+            device=device.partition(":")[0],
+        )
 
 
 @dataclass(frozen=True)
@@ -83,6 +117,10 @@ class Problem:
             expected = torch.cat([expected, *rest])
         return cls(spec, x, *constants, expected, allowed_error(LAYER_TOLERANCE, x, eager_error))
 
+    @property
+    def layer(self) -> tuple[ConvSpec, Tensor, Tensor | None]:
+        return self.spec, self.weight, self.bias
+
     def first(self, images: int) -> Problem:
         spec = replace(self.spec, batch=images)
         return replace(self, spec=spec, x=self.x[:images], expected=self.expected[:images])
@@ -103,22 +141,24 @@ class Problem:
         ).contiguous()
 
 
+@torch.no_grad()
 def tune(
-    spec: ConvSpec, weight: Tensor, bias: Tensor | None, name: str, options: Tiling, budget: float
-) -> Choice:
-    """The fastest correct tiling of an implementation. Raises the reason if it has none."""
-    with torch.no_grad():
-        trials = run_trials(
-            _few_images(spec), weight, bias, {name: options}, in_network=False, budget=budget
-        )
-    return _fastest(trials)[0]
-
-
-def _fastest(trials: Sequence[Candidate]) -> tuple[Choice, float]:
+    spec: ConvSpec,
+    weight: Tensor,
+    bias: Tensor | None,
+    proposal: Mapping[str, Tiling],
+    budget: float,
+    deadline: float | None = None,
+) -> tuple[Choice, float, int]:
+    """One implementation's fastest correct tiling, its seconds, and how many were left untried."""
+    few = _few_images(spec)
+    trials = run_trials(
+        few, weight, bias, proposal, in_network=False, budget=budget, deadline=deadline
+    )
     (best,) = best_per_implementation(trials)
     if best.choice is None or best.seconds is None:
         raise (ParityError if best.failed_parity else InputError)(best.reason)
-    return best.choice, best.seconds
+    return best.choice, best.seconds, sum(trial.reason == OUT_OF_TIME for trial in trials)
 
 
 def _few_images(spec: ConvSpec) -> ConvSpec:
@@ -145,9 +185,8 @@ def _float64_reference(spec: ConvSpec, x: Tensor, weight: Tensor, bias: Tensor |
 
 @torch.no_grad()
 def measure_convolution(
-    spec: ConvSpec,
-    sparsity: float,
-    has_bias: bool,
+    case: Case,
+    device: str,
     entries: Sequence[tuple[str, Tiling]],
     budget: float | None,
     progress: Progress,
@@ -157,27 +196,41 @@ def measure_convolution(
     To end within `budget`, tilings are left untried, and slow rows are timed on fewer images.
     """
     allowance = Allowance(budget)
-    case = _describe(spec) | {"sparsity": sparsity, "bias": has_bias}
-    with reason_into(case):
+    try:
+        spec = case.spec(device)
+    except InputError as error:  # such as a sweep's kernel that has outgrown the input
+        place = {"kernel": case.kernel, "sparsity": case.sparsity, "dtype": case.dtype}
+        return [place | {"implementation": name, "reason": str(error)} for name in dict(entries)]
+    shared = asdict(case) | {"padding": spec.padding[0]}
+    with reason_into(shared):
         shapes = (spec.in_shape, spec.weight_shape, spec.out_shape)
         require_memory(LIVE_COPIES * 4 * sum(map(math.prod, shapes)), spec.device)
-        problem = Problem.random(_few_images(spec), sparsity, has_bias)
+        problem = Problem.random(_few_images(spec), case.sparsity, case.bias)
     entries = [*((name, {}) for name in BASELINES), *entries]
-    rows = [case | {"implementation": labelled(name, options)} for name, options in entries]
-    if "reason" in case:
+    rows = [shared | {"implementation": labelled(name, options)} for name, options in entries]
+    if "reason" in shared:
         return rows
 
-    ways: dict[int, Choice | str] = {}
+    clock = backend_for(spec.device).seconds
+    ways: dict[int, Choice | str] = {}  # an implementation's choice, or a baseline's name
     costs: dict[int, float] = {}
     comparing = math.prod(spec.out_shape[1:]) / _COMPARED_PER_SECOND
-    for index, (name, options) in enumerate(entries):
+    for index, (row, (name, options)) in enumerate(zip(rows, entries, strict=True)):
         progress("Tuning", index, len(rows))
-        with reason_into(rows[index]):
-            deadline = allowance.tuning_deadline(len(rows) - index)
-            racing = allowance.close_race_seconds(len(rows))
-            ways[index], once = _tuned(problem, name, options, racing, deadline, rows[index])
-            if isinstance(way := ways[index], Choice) and name == "fft":
-                rows[index]["phase_seconds"] = _fft_phases(problem, way, spec.batch, deadline)
+        with reason_into(row):
+            if name in BASELINES:
+                call = partial(problem.baseline(BASELINES[name]), problem.x)
+                once = time_interleaved({0: call}, max_rounds=1, clock=clock)[0].median
+                ways[index] = name
+            else:
+                deadline = allowance.tuning_deadline(len(rows) - index)
+                racing = allowance.close_race_seconds(len(rows))
+                choice, once, untried = tune(*problem.layer, {name: options}, racing, deadline)
+                ways[index] = choice
+                row |= {"method": choice.method, "tiling": dict(choice.tiling)}
+                row["untried_tilings"] = untried
+                if name == "fft":
+                    row["phase_seconds"] = _fft_phases(problem, choice, spec.batch, deadline)
             costs[index] = _PLANNED_CALLS * once / problem.spec.batch + comparing
     progress("Tuning", len(rows), len(rows))
 
@@ -185,7 +238,7 @@ def measure_convolution(
         costs, allowance.left, problem.spec.batch, spec.batch, torch.get_num_threads()
     )
     if (most := max(images.values(), default=0)) > problem.spec.batch:
-        problem = Problem.random(replace(spec, batch=most), sparsity, has_bias)
+        problem = Problem.random(replace(spec, batch=most), case.sparsity, case.bias)
     calls: dict[int, Callable[[], Tensor]] = {}
     round_seconds = 0.0
     for done, (index, way) in enumerate(ways.items()):
@@ -200,7 +253,7 @@ def measure_convolution(
         calls,
         budget=timing_budget,
         min_rounds=rounds,
-        clock=backend_for(spec.device).seconds,
+        clock=clock,
         warm=spec.device == "cpu",
         progress=percent_of(progress, "Timing"),
     )
@@ -217,26 +270,6 @@ def measure_convolution(
     return rows
 
 
-def _tuned(
-    problem: Problem, name: str, options: Tiling, racing: float, deadline: float, row: Row
-) -> tuple[Choice | str, float]:
-    """An implementation's choice or a baseline's name, and the seconds of its call."""
-    spec = problem.spec
-    if name in BASELINES:
-        call = partial(problem.baseline(BASELINES[name]), problem.x)
-        return name, time_interleaved(
-            {0: call}, max_rounds=1, clock=backend_for(spec.device).seconds
-        )[0].median
-    constants = (spec, problem.weight, problem.bias)
-    trials = run_trials(
-        *constants, {name: options}, in_network=False, budget=racing, deadline=deadline
-    )
-    choice, seconds = _fastest(trials)
-    row |= {"method": choice.method, "tiling": dict(choice.tiling)}
-    row["untried_tilings"] = sum(trial.reason == OUT_OF_TIME for trial in trials)
-    return choice, seconds
-
-
 def _checked_call(
     problem: Problem, way: Choice | str, row: Row
 ) -> tuple[Callable[[], Tensor], float]:
@@ -247,10 +280,9 @@ def _checked_call(
         """Together, so that the packed weights and the buffers that a step keeps are counted."""
         if isinstance(way, str):
             step = problem.baseline(BASELINES[way])
-        elif isinstance(
-            step := backend_for(spec.device).build(way, spec, problem.weight, problem.bias),
-            NativeRoutine,
-        ):
+        else:
+            step = backend_for(spec.device).build(way, *problem.layer)
+        if isinstance(step, NativeRoutine):
             step.packed.kernel.compile()
         start = time.perf_counter()
         made.append((step, step(problem.x), time.perf_counter() - start))
@@ -260,48 +292,22 @@ def _checked_call(
     if isinstance(step, NativeRoutine):  # which takes these from the system
         row["peak_bytes"] += sum(constant.nbytes for constant in step.packed.constants)
         row["peak_bytes"] += torch.get_num_threads() * step.packed.kernel.scratch_bytes
-    row |= {"max_error": problem.error(result), "tolerance": problem.tolerance}
-    if isinstance(way, str) or not way.lossy:
-        require_close(row["max_error"], problem.tolerance)
-        row["passed"] = True
+    lossy = isinstance(way, Choice) and bool(way.lossy)
+    judge(row, problem.error(result), problem.tolerance, lossy)
     return partial(step, problem.x), once
 
 
 def _fft_phases(problem: Problem, choice: Choice, batch: int, deadline: float) -> dict[str, float]:
     """Of the form in torch operations, since the kernel interleaves them. Scaled to `batch`."""
     in_torch, spec = FftOps(), problem.spec
-    assert in_torch is not None
     if in_torch.decline(spec):
         return {}
     tiling = choice.tiling if choice.method == "ops" else in_torch.tilings(spec, 1.0)[0]
     options = {**tiling, **choice.lossy}
-    measure = partial(
-        time_phases,
-        backend_for(spec.device).seconds,
-        spec,
-        problem.weight,
-        problem.bias,
-        options,
-        problem.x,
-    )
+    clock = backend_for(spec.device).seconds
+    measure = partial(time_phases, clock, *problem.layer, options, problem.x)
     start = time.perf_counter()
     phases, now = measure(rounds=1), time.perf_counter()
     if now + 3 * (now - start) < deadline:
         phases = measure()
     return {phase: spread.median * batch / spec.batch for phase, spread in phases.items()}
-
-
-def _describe(spec: ConvSpec) -> Row:
-    return {
-        "batch": spec.batch,
-        "in_channels": spec.in_channels,
-        "out_channels": spec.out_channels,
-        "height": spec.in_size[0],
-        "width": spec.in_size[1],
-        "kernel": spec.kernel[0],
-        "stride": spec.stride[0],
-        "padding": spec.padding[0],
-        "dilation": spec.dilation[0],
-        "groups": spec.groups,
-        "dtype": dtype_name(spec.dtype),
-    }

@@ -14,16 +14,17 @@ from convswap.backends.devices import backend_for
 from convswap.benchmarks.cells import (
     Row,
     allowed_error,
+    judge,
     quartiles,
     reason_into,
-    require_close,
     require_memory,
 )
-from convswap.benchmarks.convolution import LIVE_COPIES, tune
+from convswap.benchmarks.convolution import LIVE_COPIES, Case, tune
 from convswap.ir.ellr import ELLR
-from convswap.ir.spec import ConvSpec, Shape
+from convswap.ir.spec import Shape
 from convswap.support.comparing import LAYER_TOLERANCE, scaled_error
 from convswap.support.progress import Progress
+from convswap.support.text import dtype_name
 from convswap.support.timer import time_interleaved
 
 _FILTERS = 64
@@ -39,7 +40,7 @@ class _Layer:
 def measure_layers(
     names: Sequence[str],
     image: Shape,
-    dtype: torch.dtype,
+    dtype: str,
     device: str,
     budget: float,
     progress: Progress,
@@ -65,8 +66,8 @@ def measure_layers(
         tried = names if isinstance(module, nn.Conv2d) else ["torch"]
         with reason_into(case):
             require_memory(LIVE_COPIES * 8 * math.prod(shape) * _FILTERS / channels, device)
-            x = torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
-            rows = [case | row for row in _measure(module.to(device, dtype), x, tried, budget)]
+            x = torch.randn(shape, dtype=getattr(torch, dtype), device=device, requires_grad=True)
+            rows = [case | row for row in _measure(module.to(x), x, tried, budget)]
         yield [case | {"implementation": name} for name in tried] if "reason" in case else rows
     progress("Layers", len(layers), len(layers))
 
@@ -87,9 +88,7 @@ def _measure(module: nn.Module, x: Tensor, names: Sequence[str], budget: float) 
     for name, row in rows.items():
         with reason_into(row):
             layer = _implemented(name, module, x, budget)
-            row |= {"max_error": error_of(layer), "tolerance": tolerance}
-            require_close(row["max_error"], tolerance)
-            row["passed"] = True
+            judge(row, error_of(layer), tolerance)
             calls |= {(name, phase): call for phase, call in _phases(layer, upstream).items()}
     seconds = time_interleaved(calls, budget=budget, clock=backend_for(x.device.type).seconds)
     for (name, phase), spread in seconds.items():
@@ -107,27 +106,18 @@ def _implemented(name: str, conv: nn.Module, x: Tensor, budget: float) -> _Layer
     assert isinstance(conv, nn.Conv2d) and conv.bias is not None
     weight, bias = conv.weight, conv.bias
     kernel, stride = conv.kernel_size[0], conv.stride[0]
-    pad = kernel // 2
-    settings = (bias, stride, pad)
+    settings = (bias, stride, kernel // 2)
     if name == "ellr":
         sparse = ELLR.from_dense(weight.detach())
         values = sparse.values.requires_grad_()
         return _Layer(partial(functional.sp_conv2d, x, sparse, *settings), [x, values, bias])
     if name in _DIFFERENTIABLE:
         return _Layer(partial(_DIFFERENTIABLE[name], x, weight, *settings), [x, weight, bias])
-    spec = ConvSpec(
-        batch=len(x),
-        in_channels=x.shape[1],
-        out_channels=_FILTERS,
-        in_size=(x.shape[2], x.shape[3]),
-        kernel=(kernel, kernel),
-        stride=(stride, stride),
-        padding=(pad, pad, pad, pad),
-        dtype=x.dtype,
-        device=x.device.type,
-    )
-    constants = (spec, weight.detach(), bias.detach())
-    step = backend_for(x.device).build(tune(*constants, name, {}, budget), *constants)
+    batch, channels, height, width = x.shape
+    case = Case(batch, channels, _FILTERS, height, width, kernel, stride, dtype=dtype_name(x.dtype))
+    constants = (case.spec(x.device.type), weight.detach(), bias.detach())
+    choice, _, _ = tune(*constants, {name: {}}, budget)
+    step = backend_for(x.device).build(choice, *constants)
     return _Layer(partial(step, x.detach()), [])
 
 

@@ -14,9 +14,10 @@ from rich.filesize import decimal
 
 from convswap.cli import options
 from convswap.cli.outputs import announce, check_distinct, file_facts, write_reports
-from convswap.report.terminal import print_facts
+from convswap.report.terminal import print_facts, print_report
 from convswap.support.cache import MOST_BYTES, SECTIONS, cache_folder, entries
 from convswap.support.errors import InputError
+from convswap.support.files import trying_to
 from convswap.support.text import Fact, console, counted, printable
 from convswap.tuning.rules import RuleSet, load_rules
 from convswap.tuning.rules.reading import Options, Rule
@@ -25,29 +26,22 @@ if TYPE_CHECKING:
     from convswap.report.public import Report
 
 
-Clear = Annotated[
-    bool, typer.Option("--clear", help="Delete every entry. The next run measures afresh.")
-]
-
-
-def cache(clear: Clear = False) -> None:
+def cache(
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Delete every entry. The next run measures afresh.")
+    ] = False,
+) -> None:
     """Show the cache of timings and compiled kernels, or clear it."""
     facts = [Fact("folder", str(cache_folder())), Fact("limit", decimal(MOST_BYTES))]
     for section in SECTIONS:
         sizes = {path: stat.st_size for path, stat in entries(section).items()}
         if clear:
-            _delete(list(sizes))
+            for path in sizes:
+                with trying_to(f"delete {path}"):
+                    path.unlink(missing_ok=True)
         summary = f"{counted(len(sizes), 'file')}, {decimal(sum(sizes.values()))}"
         facts.append(Fact(section, f"deleted {summary}" if clear else summary))
     print_facts(facts)
-
-
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot delete {path}: {error.strerror}") from error
 
 
 def rules(rules: options.Rules = None) -> None:
@@ -80,14 +74,11 @@ def _options(chosen: Options) -> str:
     return f"; with {settings}" if settings else ""
 
 
-Saved = Annotated[
-    Path,
-    typer.Argument(metavar="PATH", help="A file from optimize -o, convswap.save or --json."),
-]
-
-
 def inspect(
-    path: Saved,
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="A file from optimize -o, convswap.save or --json."),
+    ],
     layers: options.Layers = False,
     json: options.JsonPath = None,
     html: options.HtmlPath = None,
@@ -96,9 +87,6 @@ def inspect(
     """Print the report of a saved model."""
     check_distinct({"PATH": path, "--json": json, "--html": html, "--csv": csv})
     report, file = _read(path)
-
-    from convswap.report.terminal import print_report
-
     try:
         print_report(report, layers, file)
     finally:
@@ -108,13 +96,10 @@ def inspect(
 def _read(path: Path) -> tuple[Report, list[Fact]]:
     from convswap.report.public import Report
 
-    try:
-        with path.open("rb") as file:
-            start = file.read(8)
-            # A saved model starts with a length, whose upper bytes are zero; text has no zeros.
-            text = start + file.read() if b"{" in start and b"\0" not in start else None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with trying_to(f"read {path}"), path.open("rb") as file:
+        start = file.read(8)
+        # A saved model starts with a length, whose upper bytes are zero; text has no zeros.
+        text = start + file.read() if b"{" in start and b"\0" not in start else None
     if text is None:
         from convswap.formats.saving.reading import read_report
 
@@ -125,31 +110,27 @@ def _read(path: Path) -> tuple[Report, list[Fact]]:
         raise InputError(f"{path} is not a report from convswap optimize: {error}") from error
 
 
-ToExport = Annotated[
-    Path, typer.Argument(metavar="FILE", help="A file from optimize -o or convswap.save.")
-]
-Folder = Annotated[
-    Path, typer.Option("--output", "-o", metavar="DIR", help="The folder, made if it is missing.")
-]
-Name = Annotated[str, typer.Option(help="Of the files, the C type and its functions.")]
-TargetName = Annotated[
-    str | None,
-    typer.Option(help="avx2, avx512, avx512-vnni or aarch64.", show_default="this processor"),
-]
-
-
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option(metavar="LIST", help="Keep only these outputs, by place or name, with commas."),
-]
-
-
 def export(
-    file: ToExport,
-    output: Folder,
-    name: Name = "model",
-    target: TargetName = None,
-    outputs: Outputs = None,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A file from optimize -o or convswap.save.")
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="DIR", help="The folder, made if it is missing."),
+    ],
+    name: Annotated[
+        str, typer.Option(help="Of the files, the C type and its functions.")
+    ] = "model",
+    target: Annotated[
+        str | None,
+        typer.Option(help="avx2, avx512, avx512-vnni or aarch64.", show_default="this processor"),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LIST", help="Keep only these outputs, by place or name, with commas."
+        ),
+    ] = None,
 ) -> None:
     """Write a saved model as an object file and a C header, which need no torch and no Python."""
     from convswap.backends.cpu.export.sources import check_name

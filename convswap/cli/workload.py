@@ -16,7 +16,7 @@ from convswap.support.text import dimensions
 from convswap.support.threads import usable_threads
 
 
-def use_machine(device: str, threads: int | None) -> str:
+def use_machine(device: str, threads: int | None) -> None:
     """Check that `device` exists, make it current and set the thread count."""
     if device != "cpu":
         if not torch.cuda.is_available():
@@ -28,12 +28,6 @@ def use_machine(device: str, threads: int | None) -> str:
         torch.cuda.set_device(index)
     if threads is not None or usable_threads() < torch.get_num_threads():
         torch.set_num_threads(threads or usable_threads())
-    return device
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
 
 
 def input_shape(model: nn.Module, size: ImageSize | None, batch: int) -> tuple[int, ...]:
@@ -52,12 +46,10 @@ def input_shape(model: nn.Module, size: ImageSize | None, batch: int) -> tuple[i
     return (batch, channels, *(size[1:] if size else (height, width)))
 
 
-def example_input(
-    model: nn.Module, size: ImageSize | None, batch: int, device: str, dtype: torch.dtype
-) -> torch.Tensor:
+def example_input(model: nn.Module, size: ImageSize | None, batch: int) -> torch.Tensor:
     """Seeded random images."""
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(input_shape(model, size, batch), generator=generator).to(device, dtype)
+    return torch.randn(input_shape(model, size, batch), generator=generator)
 
 
 @dataclass(frozen=True)
@@ -82,11 +74,11 @@ def prepare(
     first, *further = dict.fromkeys(input_shape(model, s, batch_size) for s in sizes)
     for shape in (first, *further):
         _check_accepted(name, model, shape, device)
-    x = example_input(model, sizes[0], batch_size, device, torch.float32)
+    x = example_input(model, sizes[0], batch_size).to(device, torch.float32)
     if random_weights:
         enliven(model, x.clone())
-    model.to(torch_dtype(dtype))
-    example = Example((x.to(torch_dtype(dtype)),), noise=True)
+    model.to(getattr(torch, dtype))
+    example = Example((x.to(getattr(torch, dtype)),), noise=True)
     if not input_sizes:
         example = replace(example, source=default_shape(model)[1])
     return Workload(loaded, example, further)

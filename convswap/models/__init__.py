@@ -83,7 +83,7 @@ def _build(name: str, pretrained: bool, keys: Collection[str]) -> tuple[nn.Modul
         )
     if "/" in name:
         raise InputError(f"unknown model {name!r}. For a Hugging Face model, write hf:{name}")
-    return hubs.from_libraries(name, list(hubs.LIBRARIES), pretrained, keys), []
+    return hubs.from_libraries(name, hubs.LIBRARIES, pretrained, keys), []
 
 
 def from_factory(location: str, factory: str) -> nn.Module:

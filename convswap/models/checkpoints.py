@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.serialization import MAGIC_NUMBER
 
 from convswap.support.errors import InputError, first_line
-from convswap.support.files import atomic_path
+from convswap.support.files import atomic_path, trying_to
 from convswap.support.torch_internals import write_torch_file
 
 _SAVE_STATE_DICT = "Save it again as torch.save(model.state_dict(), path)."
@@ -27,11 +27,8 @@ _SAVE_STATE_DICT = "Save it again as torch.save(model.state_dict(), path)."
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """Every tensor in the file. Nested dictionaries become dotted keys."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with trying_to(f"read {path}"), path.open("rb") as file:
+        start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
     try:
@@ -71,8 +68,13 @@ def _unpickle(path: Path) -> tuple[Any, list[str]]:
             return _load_weights_only(file), []
         except (pickle.UnpicklingError, UnicodeDecodeError):
             file.seek(0)
-            sieved = sieve(file)
-    return _load_weights_only(sieved.file)[0], sieved.foreign
+            sieve = _sieve_archive if file.read(2) == b"PK" else _sieve_stream
+        file.seek(0)
+        sieved = io.BytesIO()
+        foreign = sieve(file, sieved)
+    sieved.seek(0)
+    tensors, _storages = _load_weights_only(sieved)
+    return tensors, foreign
 
 
 def _load_weights_only(file: IO[bytes]) -> Any:
@@ -122,20 +124,6 @@ class NotFromTorchSave(Exception):
     """The file is an ordinary pickle."""
 
 
-class Sieved(NamedTuple):
-    file: IO[bytes]  # a checkpoint of a pair: the dictionaries of tensors, and every storage
-    foreign: list[str]  # the names of what was left out
-
-
-def sieve(file: IO[bytes]) -> Sieved:
-    result = io.BytesIO()
-    is_archive = file.read(2) == b"PK"
-    file.seek(0)
-    foreign = _sieve_archive(file, result) if is_archive else _sieve_stream(file, result)
-    result.seek(0)
-    return Sieved(result, foreign)
-
-
 def _sieve_archive(file: IO[bytes], result: IO[bytes]) -> list[str]:
     foreign = []
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(result, "w") as target:
@@ -161,6 +149,7 @@ def _sieve_stream(file: IO[bytes], result: IO[bytes]) -> list[str]:
 
 
 def _sieve_pickle(file: IO[bytes], result: IO[bytes]) -> list[str]:
+    """Write the dictionaries of tensors and every storage as a pair, and name what is left out."""
     reader = _Reader(file)
     tensors = _tensors_in(reader.load(), DEEPEST_NESTING)
     result.write(_pickled((tensors, reader.storages)))

@@ -1,11 +1,12 @@
 """Models by name, from timm, torchvision and Hugging Face."""
 
+import importlib
 import inspect
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 from warnings import catch_warnings
 
@@ -13,24 +14,22 @@ from torch import nn
 
 from convswap.support.errors import ConvswapError, InputError, did_you_mean, first_line, some_of
 
+LIBRARIES = ("timm", "torchvision")
 _WITHOUT_DOWNLOAD = "Pass --weights PATH, or --random-weights to try speed without them."
 
 
-class Library(NamedTuple):
-    names: Callable[[], list[str]]
-    build: Callable[[str, bool, Collection[str]], nn.Module]
-
-
 def from_libraries(
-    name: str, libraries: list[str], pretrained: bool, keys: Collection[str]
+    name: str, libraries: Sequence[str], pretrained: bool, keys: Collection[str]
 ) -> nn.Module:
     """From the first of `libraries` that knows the name. `keys` are those of a checkpoint."""
     known: list[str] = []
     for library in libraries:
-        known += LIBRARIES[library].names()
+        known += _names_in(library)
         if name in known:
             with _fetching(f"the pretrained weights of {library}:{name}", enabled=pretrained):
-                return LIBRARIES[library].build(name, pretrained, keys)
+                if library == "timm":
+                    return _from_timm(name, pretrained)
+                return _from_torchvision(name, pretrained, keys)
     # A name with a tag is compared with tagged names, and a plain one with plain ones.
     alike = [each for each in known if ("." in each) == ("." in name)]
     hint = did_you_mean(name, alike, count=3)
@@ -39,27 +38,22 @@ def from_libraries(
 
 def other_library_hint(name: str) -> str:
     """For a checkpoint that does not fit: the libraries give one name to different keys."""
-    if all(name in library.names() for library in LIBRARIES.values()):
+    if all(name in _names_in(library) for library in LIBRARIES):
         return f"\nThis was timm's {name}. For torchvision's, write torchvision:{name}"
     return ""
 
 
-def _timm_names() -> list[str]:
-    import timm
+def _names_in(library: str) -> list[str]:
+    module = importlib.import_module(library)
+    if library == "timm":
+        return [*module.list_models(), *module.list_models(include_tags=True)]
+    return module.models.list_models()
 
-    return [*timm.list_models(), *timm.list_models(include_tags=True)]
 
-
-def _from_timm(name: str, pretrained: bool, keys: Collection[str] = ()) -> nn.Module:
+def _from_timm(name: str, pretrained: bool) -> nn.Module:
     import timm
 
     return timm.create_model(name, pretrained=pretrained)
-
-
-def _torchvision_names() -> list[str]:
-    import torchvision
-
-    return torchvision.models.list_models()
 
 
 def _from_torchvision(name: str, pretrained: bool, keys: Collection[str]) -> nn.Module:
@@ -121,12 +115,6 @@ def _preprocessing(weights: Any) -> dict[str, Any]:
         return {}
     side = getattr(preset, "crop_size", preset.resize_size)[0]
     return {"torchvision_weights": str(weights), "input_size": (3, side, side)}
-
-
-LIBRARIES = {
-    "timm": Library(_timm_names, _from_timm),
-    "torchvision": Library(_torchvision_names, _from_torchvision),
-}
 
 
 def from_hugging_face(name: str, pretrained: bool) -> tuple[nn.Module, list[str]]:

@@ -16,17 +16,24 @@ _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.[^.]*)?")
 _ABANDONED_AFTER = 3600  # seconds without a write
 
 
+@contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Turn a failure of the file system into an error that says "cannot `action`", and why."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot {action}: {error.strerror or error}") from error
+
+
 def check_writable(path: Path) -> None:
     """Fail now, not after minutes of work."""
-    try:
+    with trying_to(f"write {path}"):
         if path.is_dir():
-            raise InputError(f"cannot write {path}: it is a folder")
+            raise OSError("it is a folder")
         if not path.parent.is_dir():
-            raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+            raise OSError(f"the folder {path.parent} does not exist")
         if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"cannot write {path}: permission denied")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+            raise OSError("permission denied")
 
 
 @contextmanager
@@ -34,7 +41,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A path with the same suffix, which takes the place of `path` if the block succeeds."""
     path = Path(path)
     check_writable(path)
-    try:
+    with trying_to(f"write {path}"):
         if path.exists() and not path.is_file():
             yield path  # a pipe or a device must be written to, not replaced
             return
@@ -48,8 +55,6 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _delete_abandoned(folder: Path) -> None:

@@ -53,7 +53,6 @@ def time_interleaved(
     min_rounds: int = 5,
     max_rounds: int = 200,
     clock: Callable[[Any], float] = host_seconds,
-    settle: float = 0.0,
     lead_in: int = 0,
     repeats: Mapping[Key, int] | None = None,
     warm: bool = False,
@@ -62,9 +61,8 @@ def time_interleaved(
 ) -> dict[Key, Spread]:
     """Time each call once per round, until `min_rounds` are done and `budget` seconds are spent.
 
-    A turn sleeps `settle` seconds, so that another engine's threads stop spinning, makes `lead_in`
-    untimed calls, runs `before` untimed and then times one call, or the mean of its `repeats`.
-    `progress` gets the share done. `clock` makes a call and gives its seconds.
+    A turn makes `lead_in` untimed calls, runs `before` untimed and then times one call, or the mean
+    of its `repeats`. `progress` gets the share done. `clock` makes a call and gives its seconds.
     Each call is made once beforehand, unless all are `warm`.
     """
     keys = list(calls)
@@ -76,8 +74,6 @@ def time_interleaved(
         # Rotating the order keeps any one call from always going first.
         first = finished % max(len(keys), 1)
         for key in keys[first:] + keys[:first]:
-            if settle:
-                time.sleep(settle)
             for _ in range(lead_in):
                 calls[key]()
             if before is not None:

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from convswap.api import follow
 from convswap.benchmarks.comparison import Reference, peers_named
 from convswap.benchmarks.engines import import_peer, in_torch
-from convswap.cli.bench.model_sweep import ModelSweep
-from convswap.cli.bench.options import INT8_PEERS
+from convswap.cli.bench.model_sweep import _named
+from convswap.cli.bench.options import INT8_PEERS, ModelSweep
 from convswap.cli.options import parse_input_size
 from convswap.recipe import Recipe
 from convswap.support.progress import silent
@@ -140,8 +140,8 @@ def test_random_weights_are_calibrated_whatever_the_model_takes(name, size, tmp_
         f"import runpy\nbuild = lambda: runpy.run_path({str(NETWORKS)!r})[{name!r}](8)"
     )
     size, notes = parse_input_size(size), []
-    sweep = ModelSweep([1], [], 0.1, random_weights=True, size=size, precision="int8")
-    subject = sweep._named(f"{factory}:build", notes, silent)
+    sweep = ModelSweep([], [1], [], 0.1, random_weights=True, size=size, precision="int8")
+    subject = _named(sweep, f"{factory}:build", notes, silent)
     with job_for(
         subject.model, example_inputs=subject.image, precision="int8", **subject.data
     ) as job:

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from convswap.benchmarks import cells as allowance
 from convswap.benchmarks import convolution
-from convswap.cli.bench.conv import PRESETS, Case, Preset
+from convswap.cli.bench.conv import PRESETS, Preset
 from convswap.cli.bench.output import escaped
 from convswap.cli.main import app
 from convswap.support.timer import Spread
@@ -101,7 +101,7 @@ def test_quick_rows_leave_their_time_to_slow_ones():
 
 def test_a_wrong_last_image_is_noticed(monkeypatch):
     monkeypatch.setattr(convolution, "_TUNING_MULTIPLY_ADDS", 1)
-    problem = convolution.Problem.random(Case(3, 4, 4, (8, 8)).spec("float32", "cpu"), 0, True)
+    problem = convolution.Problem.random(convolution.Case(3, 4, 4, 8, 8).spec("cpu"), 0, True)
     result = problem.baseline(torch.contiguous_format)(problem.x)
     assert problem.error(result) < 1e-5
     result[-1, 0, 0, 0] += 1
@@ -126,7 +126,7 @@ def test_options_change_a_preset(bench):
     assert {(row["kernel"], row["stride"], row["in_channels"]) for row in rows} == {(7, 2, 3)}
     timed = {(row["implementation"], row["dtype"]) for row in rows if "seconds" in row}
     assert timed >= {(n, d) for n in ("shift", "picker", "torch") for d in ("float32", "float16")}
-    spec = PRESETS[Preset.bottleneck].spec("float32", "cpu")
+    spec = convolution.Case(**PRESETS[Preset.bottleneck]).spec("cpu")
     assert spec.in_shape == spec.out_shape == (32, 128, 128, 128)
 
 

@@ -57,7 +57,9 @@ class OnnxExport:
             )
 
 
-class _Exported(Engine):
+class Exported(Engine):
+    """An engine that runs an ONNX file."""
+
     def __init__(self, export: OnnxExport) -> None:
         self._export = export
 
@@ -65,7 +67,7 @@ class _Exported(Engine):
         return self._export.path(x)
 
 
-class OnnxRuntime(_Exported):
+class OnnxRuntime(Exported):
     name = "onnxruntime"
 
     def variants(self, x: Tensor) -> dict[str, Run]:
@@ -92,7 +94,7 @@ class OnnxRuntime(_Exported):
         return runtime.InferenceSession(self._model_path(x), options, ["CPUExecutionProvider"])
 
 
-class OpenVino(_Exported):
+class OpenVino(Exported):
     name = "openvino"
 
     def variants(self, x: Tensor) -> dict[str, Run]:
@@ -164,11 +166,8 @@ def _rebatch(outputs_by_image: list[list[np.ndarray]]) -> list[np.ndarray]:
     return [np.concatenate(parts) for parts in zip(*outputs_by_image, strict=True)]
 
 
-class Jittor(Engine):
+class Jittor(Exported):
     name, rereads_input = "jittor", False
-
-    def __init__(self, export: OnnxExport) -> None:
-        self._export = export
 
     def variants(self, x: Tensor) -> dict[str, Run]:
         require_cpu_float32(self.name, x)
@@ -176,11 +175,14 @@ class Jittor(Engine):
             raise InputError("jittor is not installed")
         if not np.__version__.startswith("1."):
             raise InputError(f"jittor needs NumPy 1, and {np.__version__} is installed")
-        worker = _Worker(self._export.path(x))
+        worker = _Worker(self._model_path(x))
         has_onednn = worker.receive()["onednn"]
         worker.ask(x.numpy())
         variant = "with oneDNN" if has_onednn else "without oneDNN, which it would download"
         return {variant: lambda: worker.ask(None)}
+
+
+PEERS = (OnnxRuntime, OpenVino, OpenVinoDefault, Jittor)
 
 
 class _Worker:

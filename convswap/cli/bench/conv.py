@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -27,10 +27,9 @@ from convswap.cli.bench.output import (
 )
 from convswap.support.errors import InputError
 from convswap.support.progress import progress_bars
-from convswap.tuning.rules import implementation_names
 
 if TYPE_CHECKING:
-    from convswap.ir.spec import ConvSpec
+    from convswap.benchmarks.convolution import Case
 
 
 class Preset(StrEnum):
@@ -43,89 +42,50 @@ class Sweep(StrEnum):
     kernel = "kernel"
 
 
-@dataclass(frozen=True)
-class Case:
-    batch: int = 1
-    in_channels: int = 64
-    out_channels: int = 64
-    size: tuple[int, int] = (56, 56)
-    kernel: int = 3
-    stride: int = 1
-    padding: int | None = None
-    dilation: int = 1
-    groups: int = 1
-    sparsity: float = 0.0
-    bias: bool = False
-    implementations: str = ",".join(implementation_names())
-    dtypes: str = "float32"
-
-    def spec(self, dtype: str, device: str) -> ConvSpec:
-        from convswap.cli.workload import torch_dtype
-        from convswap.ir.spec import ConvSpec
-
-        pad = self.kernel // 2 * self.dilation if self.padding is None else self.padding
-        return ConvSpec(
-            batch=self.batch,
-            in_channels=self.in_channels,
-            out_channels=self.out_channels,
-            in_size=self.size,
-            kernel=(self.kernel, self.kernel),
-            stride=(self.stride, self.stride),
-            padding=(pad, pad, pad, pad),
-            dilation=(self.dilation, self.dilation),
-            groups=self.groups,
-            dtype=torch_dtype(dtype),
-            device=device.partition(":")[0],
-        )
-
-    def title(self, swept: Sweep | None) -> str:
-        parts = {
-            f"batch {self.batch}": True,
-            f"{self.in_channels}->{self.out_channels} channels": True,
-            f"{self.size[0]}x{self.size[1]}": True,
-            f"kernel {self.kernel}x{self.kernel}": swept != Sweep.kernel,
-            f"stride {self.stride}": self.stride > 1,
-            f"padding {self.padding}": self.padding is not None,
-            f"dilation {self.dilation}": self.dilation > 1,
-            f"{self.groups} groups": self.groups > 1,
-            "bias": self.bias,
-            f"{self.sparsity:.0%} zeros": self.sparsity > 0 and swept != Sweep.sparsity,
-        }
-        return ", ".join(part for part, applies in parts.items() if applies)
-
-
-PRESETS = {
-    Preset.bottleneck: Case(32, 128, 128, (128, 128), sparsity=0.5, bias=True),
-    Preset.stem: Case(
-        32, 3, 64, (224, 224), 7, 2, implementations="shift,picker,torch", dtypes="float32,float16"
-    ),
+# Each gives fields of a `Case`, and perhaps the lists that `conv` takes.
+PRESETS: dict[Preset | None, dict[str, Any]] = {
+    Preset.bottleneck: {
+        "batch": 32,
+        "in_channels": 128,
+        "out_channels": 128,
+        "height": 128,
+        "width": 128,
+        "sparsity": 0.5,
+        "bias": True,
+    },
+    Preset.stem: {
+        "batch": 32,
+        "in_channels": 3,
+        "height": 224,
+        "width": 224,
+        "kernel": 7,
+        "stride": 2,
+        "implementations": "shift,picker,torch",
+        "dtypes": "float32,float16",
+    },
 }
 SWEEPS: dict[Sweep, tuple[Callable[[str, str], list[Any]], str]] = {
     Sweep.sparsity: (bench.fractions, "0,0.2,0.3,0.4,0.5,0.6,0.7,0.8,0.9,0.95"),
     Sweep.kernel: (bench.whole_numbers, "1,3,5,7,9,11,15,21,31"),
 }
-
-
 _conv_option = partial(options.in_panel, "Convolution")
-
-
-def _shape_option(help: str, least: int = 1) -> Any:
-    return _conv_option("N", help, min=least, max=2**24)
+_shape_option = partial(_conv_option, min=1, max=2**24)
 
 
 def conv(
+    context: typer.Context,
     preset: Annotated[
         Preset | None, typer.Option(help="A ready-made case; other options change it.")
     ] = None,
-    batch_size: Annotated[int | None, _shape_option("By default 1.")] = None,
-    in_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
-    out_channels: Annotated[int | None, _shape_option("By default 64.")] = None,
+    batch: Annotated[int | None, _shape_option("--batch-size N", "By default 1.")] = None,
+    in_channels: Annotated[int | None, _shape_option("N", "By default 64.")] = None,
+    out_channels: Annotated[int | None, _shape_option("N", "By default 64.")] = None,
     input_size: Annotated[str | None, _conv_option("SIZE", "56, HxW or CxHxW.")] = None,
-    kernel_size: Annotated[int | None, _shape_option("By default 3.")] = None,
-    stride: Annotated[int | None, _shape_option("By default 1.")] = None,
-    padding: Annotated[int | None, _shape_option("By default half the kernel.", 0)] = None,
-    dilation: Annotated[int | None, _shape_option("By default 1.")] = None,
-    groups: Annotated[int | None, _shape_option("By default 1.")] = None,
+    kernel: Annotated[int | None, _shape_option("--kernel-size N", "By default 3.")] = None,
+    stride: Annotated[int | None, _shape_option("N", "By default 1.")] = None,
+    padding: Annotated[int | None, _shape_option("N", "By default half the kernel.", min=0)] = None,
+    dilation: Annotated[int | None, _shape_option("N", "By default 1.")] = None,
+    groups: Annotated[int | None, _shape_option("N", "By default 1.")] = None,
     sparsity: Annotated[
         float | None,
         _conv_option(
@@ -144,8 +104,9 @@ def conv(
     next_power2: options.NextPower2 = False,
     threads: options.Threads = None,
     device: options.Device = "cpu",
-    dtype: Annotated[
-        str | None, options.machine_option("LIST", f"One or more of {', '.join(options.DTYPES)}.")
+    dtypes: Annotated[
+        str | None,
+        options.machine_option("--dtype LIST", f"One or more of {', '.join(options.DTYPES)}."),
     ] = None,
     plot: Annotated[
         Path | None, options.output_option("--plot PATH", "Draw the sweep: .png, .svg or .pdf.")
@@ -154,74 +115,71 @@ def conv(
     csv_path: options.CsvPath = None,
 ) -> None:
     """Time one convolution in every implementation."""
-    size = options.parse_input_size(input_size) if input_size is not None else None
-    if size and size.channels and in_channels not in (None, size.channels):
-        raise InputError("--input-size and --in-channels give different channel counts")
-    given: dict[str, Any] = {
-        "batch": batch_size,
-        "in_channels": in_channels or (size and size.channels),
-        "out_channels": out_channels,
-        "size": size and (size.height, size.width),
-        "kernel": kernel_size,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "sparsity": sparsity,
-        "bias": bias,
-        "implementations": implementations,
-        "dtypes": dtype,
-    }
-    case = PRESETS[preset] if preset else Case()
-    case = replace(case, **{key: value for key, value in given.items() if value is not None})
-    names = bench.chosen_implementations(case.implementations)
-    dtypes = bench.names_among("--dtype", "dtype", case.dtypes, options.DTYPES)
-    points = _points(case, sweep, values, plot)
+    typed = {name: value for name, value in context.params.items() if value is not None}
+    given = PRESETS.get(preset, {}) | typed
+    if input_size is not None:
+        size = options.parse_input_size(input_size)
+        if size.channels and in_channels not in (None, size.channels):
+            raise InputError("--input-size and --in-channels give different channel counts")
+        given |= {"height": size.height, "width": size.width}
+        given |= {"in_channels": size.channels} if size.channels else {}
+    names = bench.chosen_implementations(given.get("implementations"))
+    kinds = bench.names_among("--dtype", "dtype", given.get("dtypes", "float32"), options.DTYPES)
+    points = _points(sweep, values, plot)
     entries: list[tuple[str, Any]] = []
     lossy = bench.lossy_options(compress_rate, preserve_energy)
     for name in names:
         exact = {"next_power2": True} if next_power2 and name == "fft" else {}
         entries += [(name, exact), *[(name, exact | lossy)] * bool(lossy and name == "fft")]
 
-    from convswap.benchmarks.convolution import measure_convolution
+    from convswap.benchmarks.convolution import Case, measure_convolution
     from convswap.benchmarks.plot import draw_sweep, new_figure
 
     canvas = new_figure(plot) if plot else None
-    results = Results.start("conv", device, threads, json_path, csv_path)
-    points[0].spec(dtypes[0], device)  # if the first point is impossible, all are
-    cells = [(each, point) for each in dtypes for point in points]
+    results = Results("conv", device, threads, json_path, csv_path)
+    case = Case(**{field.name: given[field.name] for field in fields(Case) if field.name in given})
+    cells = [replace(case, dtype=each, **point) for each in kinds for point in points]
+    cells[0].spec(device)  # if the first point is impossible, all are
     with progress_bars() as progress:
-        for done, (each, point) in enumerate(cells):
+        for done, cell in enumerate(cells):
             progress("Convolutions", done, len(cells))
-            try:
-                spec = point.spec(each, device)
-            except InputError as error:
-                place = {"kernel": point.kernel, "sparsity": point.sparsity, "dtype": each}
-                results.add(place | {"implementation": n, "reason": str(error)} for n in names)
-                continue
-            results.add(
-                measure_convolution(spec, point.sparsity, point.bias, entries, budget, progress)
-            )
+            results.add(measure_convolution(cell, device, entries, budget, progress))
     results.print_environment()
-    for each in dtypes:
-        print_paragraph(f"{case.title(sweep)}, {each}")
+    for each in kinds:
+        print_paragraph(f"{_title(case, sweep)}, {each}")
         rows = [row for row in results.rows if row["dtype"] == each]
         _print_sweep(rows, sweep) if sweep else _print_convolution(rows)
         print_notes(_shortcuts(rows, sweep))
         _print_phases(rows, sweep)
     if plot and sweep:
-        draw_sweep(canvas, results.rows, sweep.value, case.title(sweep), plot)
+        draw_sweep(canvas, results.rows, sweep.value, _title(case, sweep), plot)
     results.finish()
 
 
-def _points(case: Case, sweep: Sweep | None, values: str | None, plot: Path | None) -> list[Case]:
+def _points(sweep: Sweep | None, values: str | None, plot: Path | None) -> list[dict[str, Any]]:
+    """What each point of the sweep changes in the case."""
     if sweep is None:
         if values is not None or plot is not None:
             raise InputError("--values and --plot need --sweep sparsity or --sweep kernel")
-        return [case]
+        return [{}]
     parse, default = SWEEPS[sweep]
-    points = parse("--values", default if values is None else values)
-    return [replace(case, **{sweep.value: point}) for point in points]
+    return [{sweep: point} for point in parse("--values", default if values is None else values)]
+
+
+def _title(case: Case, swept: Sweep | None) -> str:
+    parts = {
+        f"batch {case.batch}": True,
+        f"{case.in_channels}->{case.out_channels} channels": True,
+        f"{case.height}x{case.width}": True,
+        f"kernel {case.kernel}x{case.kernel}": swept != Sweep.kernel,
+        f"stride {case.stride}": case.stride > 1,
+        f"padding {case.padding}": case.padding is not None,
+        f"dilation {case.dilation}": case.dilation > 1,
+        f"{case.groups} groups": case.groups > 1,
+        "bias": case.bias,
+        f"{case.sparsity:.0%} zeros": case.sparsity > 0 and swept != Sweep.sparsity,
+    }
+    return ", ".join(part for part, applies in parts.items() if applies)
 
 
 def _print_convolution(rows: list[Row]) -> None:
@@ -288,18 +246,15 @@ def layers(
     csv_path: options.CsvPath = None,
 ) -> None:
     """Time the forward and backward passes of convolutions, pooling, BatchNorm and Linear."""
-    size, names = (
-        options.parse_input_size(str(input_size)),
-        bench.chosen_implementations(implementations),
-    )
+    size = options.parse_input_size(str(input_size))
+    names = bench.chosen_implementations(implementations)
 
     from convswap.benchmarks.layers import measure_layers
-    from convswap.cli.workload import torch_dtype
 
-    results = Results.start("layers", device, threads, json_path, csv_path)
+    results = Results("layers", device, threads, json_path, csv_path)
     image = (batch_size, size.channels or 3, size.height, size.width)
     with progress_bars() as progress:
-        for rows in measure_layers(names, image, torch_dtype(dtype), device, budget, progress):
+        for rows in measure_layers(names, image, dtype, device, budget, progress):
             results.add(rows)
     results.print_environment()
     print_paragraph(f"Input {'x'.join(map(str, image))}, {dtype}")

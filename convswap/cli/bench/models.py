@@ -8,7 +8,6 @@ import typer
 
 from convswap.cli import options
 from convswap.cli.bench import options as bench
-from convswap.cli.bench.model_sweep import ModelSweep
 from convswap.cli.bench.output import (
     Results,
     Row,
@@ -68,7 +67,8 @@ def models(
     if against and not chosen:
         chosen = [peer for peer in bench.PEERS if peer not in absent]
     exact = {"force": force, "rules": rules, "next_power2": next_power2}
-    sweep = ModelSweep(
+    sweep = bench.ModelSweep(
+        names=list(dict.fromkeys(names or DEFAULT_MODELS)),
         batch_sizes=bench.whole_numbers("--batch-sizes", batch_sizes),
         peers=["eager", *chosen],
         budget=budget,
@@ -82,10 +82,11 @@ def models(
         exact={name: value for name, value in exact.items() if value},
         lossy=bench.lossy_options(compress_rate, preserve_energy),
     )
-    subjects = list(dict.fromkeys(names or DEFAULT_MODELS))
-    sweep.check(subjects)
-    results = Results.start("models", device, threads, json_path, csv_path, sweep.peers)
-    notes = sweep.run(subjects, results)
+    results = Results("models", device, threads, json_path, csv_path, sweep.peers)
+
+    from convswap.cli.bench.model_sweep import run_sweep
+
+    notes = run_sweep(sweep, results)
     if against and peers is None and absent:
         notes.append(f"Not installed: {', '.join(absent)}.")
 

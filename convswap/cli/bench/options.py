@@ -1,14 +1,16 @@
 """Options of the bench commands, and the lists that they take."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from convswap.benchmarks import DEFAULT_LIMIT
-from convswap.cli.options import choice_option, in_panel, model_option
+from convswap.cli.options import ImageSize, choice_option, in_panel, model_option
 from convswap.recipe import Recipe
 from convswap.support.errors import InputError, unknown
 from convswap.tuning.rules import implementation_names
@@ -99,3 +101,61 @@ Implementations = Annotated[
     str | None, choice_option("--implementations LIST", "Such as ellr,winograd; by default all.")
 ]
 BatchSizes = Annotated[str, model_option("--batch-sizes LIST", "Images per call.")]
+
+
+@dataclass(frozen=True)
+class ModelSweep:
+    """What to do to each model. It is loaded and pruned once, and planned for each batch size."""
+
+    names: Sequence[str]
+    batch_sizes: Sequence[int]
+    peers: Sequence[str]
+    budget: float
+    weights: Path | None = None
+    random_weights: bool = False
+    size: ImageSize | None = None
+    device: str = "cpu"
+    dtype: str | None = None
+    prune: float | None = None
+    calibration: str | None = None
+    uniform: float | None = None
+    exact: dict[str, Any] = field(default_factory=dict)  # arguments of `optimize`
+    lossy: dict[str, Any] = field(default_factory=dict)  # more of them, for a second engine
+    # With either of these the peers get the original weights, and convswap's result is lossy.
+    precision: str | None = None
+    max_drop: float | None = None
+    eval_folder: Path | None = None
+    cache: Path | None = None  # for the int8 peers
+
+    @property
+    def compresses(self) -> bool:
+        return self.precision is not None or self.max_drop is not None
+
+    @property
+    def has_int8_peers(self) -> bool:
+        return not set(self.peers).isdisjoint(INT8_PEERS)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.prune is not None or self.compresses or self.has_int8_peers
+
+    def __post_init__(self) -> None:
+        if self.weights and len(self.names) != 1:
+            raise InputError("--weights fits one model: name exactly one")
+        if self.weights and self.random_weights:
+            raise InputError("--weights and --random-weights exclude each other")
+        if self.prune is not None and self.uniform is not None:
+            raise InputError("--prune and --uniform exclude each other")
+        if self.calibration is not None and not self.calibrates:
+            raise InputError("--calibration needs --prune")
+        if self.calibration == "none" and self.has_int8_peers:
+            raise InputError("the int8 peers need images: give --calibration DIR or builtin")
+        if self.max_drop is not None and self.uniform is not None:
+            raise InputError("--max-drop chooses how much to prune; leave out --uniform")
+        Recipe(  # which checks the rest
+            **self.exact,
+            **self.lossy,
+            prune=self.prune,
+            max_drop=self.max_drop,
+            eval_data=self.eval_folder,
+        )

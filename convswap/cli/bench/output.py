@@ -1,12 +1,10 @@
 """The bench commands' output: Markdown tables on standard output, and JSON and CSV files."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -89,27 +87,18 @@ def reasons(rows: Iterable[Row], subject: Column, place: Column | None = None) -
     ]
 
 
-@dataclass
 class Results:
     """Rows so far. The files are rewritten as rows arrive, so an interrupted sweep keeps them."""
 
-    command: str
-    environment: Row
-    json_path: Path | None
-    csv_path: Path | None
-    rows: list[Row] = field(default_factory=list)
-    summary: Row = field(default_factory=dict)
-
-    @classmethod
-    def start(
-        cls,
+    def __init__(
+        self,
         command: str,
         device: str,
         threads: int | None,
         json_path: Path | None,
         csv_path: Path | None,
         peers: Sequence[str] = (),
-    ) -> Results:
+    ) -> None:
         """Set the machine up as the options ask, and describe it."""
         check_distinct({"--json": json_path, "--csv": csv_path})
 
@@ -119,12 +108,16 @@ class Results:
         from convswap.compiler.reporting import environment
 
         use_machine(device, threads)
-        described = asdict(environment(torch.float32, torch.device(device)))
-        del described["dtype"]  # each row has its own
+        self.command = command
+        self.json_path = json_path
+        self.csv_path = csv_path
+        self.environment = asdict(environment(torch.float32, torch.device(device)))
+        del self.environment["dtype"]  # each row has its own
         for peer in peers:
             with contextlib.suppress(metadata.PackageNotFoundError):
-                described["versions"][peer] = metadata.version(peer)
-        return cls(command, described, json_path, csv_path)
+                self.environment["versions"][peer] = metadata.version(peer)
+        self.rows: list[Row] = []
+        self.summary: Row = {}
 
     def add(self, rows: Iterable[Row]) -> None:
         self.rows += rows
