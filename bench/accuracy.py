@@ -82,7 +82,10 @@ def accuracy(original: nn.Module, pruned: nn.Module, folder: Path) -> dict:
     signature = Signature(Batch(example.args, example.kwargs), original)
     preprocessing = find_preprocessing(original, example.image.shape, None, None)
     data = EvaluationData(folder, None, original, signature, preprocessing, silent)
-    comparison = Comparison(original, pruned).add(data.batches())
+    comparison = Comparison()
+    for batch in data.batches():
+        before, after = (batch.matching(model).call(model) for model in (original, pruned))
+        comparison.add(batch, before, after)
     return dataclasses.asdict(comparison.accuracy(str(folder)))
 
 
