@@ -12,6 +12,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import convswap
 from convswap.benchmarks import cells as allowance
 from convswap.benchmarks import convolution
 from convswap.cli.bench.conv import PRESETS, Preset
@@ -156,6 +157,15 @@ def test_models_compares_exact_and_lossy_fft_and_survives_a_bad_name(bench):
     assert exact["implementations"] == lossy["implementations"] == {"fft": 2}
     assert exact["max_error"] < 1e-4 < lossy["max_error"]
     assert "ran 2 fft" in result.stdout and "under 1e-3" in result.stdout
+
+
+def test_a_saved_int8_model_is_lossy_and_not_wrong(bench):
+    model, images = runpy.run_path("tiny.py")["net"]().eval(), torch.randn(16, 3, 8, 8)
+    fast = convswap.optimize(model, images[:1], precision="int8", calibration=images, force="shift")
+    convswap.save(fast, "int8.convswap")
+    result, (_, ours) = bench("models int8.convswap --batch-sizes 1 --budget .05")
+    assert ours["max_error"] > ours["tolerance"] and ours["seconds"] > 0
+    assert "passed" not in ours and "lossy" in result.stdout
 
 
 @pytest.mark.real_clock

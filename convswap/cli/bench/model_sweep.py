@@ -32,6 +32,7 @@ from convswap.frontend.capture.inputs import example_for
 from convswap.frontend.module.wrapper import example_of, plain_copy
 from convswap.models import load_model
 from convswap.recipe import Recipe
+from convswap.report.steps import QUANTISATION
 from convswap.search import pruning
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress, progress_bars
@@ -155,7 +156,8 @@ def _saved(sweep: ModelSweep, path: str, notes: list[str]) -> _Subject:
     size = sweep.size or ImageSize(*saved.shape[-3:])
     size = size._replace(channels=size.channels or saved.shape[-3])
     image = example_input(fast, size, 1).to(device, saved.dtype)
-    engine = Convswap("convswap", lambda x: fast, lossy=fast.report.lossy is not None)
+    narrow = any(step.kind == QUANTISATION for step in fast.report.steps)
+    engine = Convswap("convswap", lambda x: fast, lossy=narrow or fast.report.lossy is not None)
     model = plain_copy(fast, share_parameters=True)
     return _Subject(model, model, image, [engine], {"calibration": sweep.calibration})
 
