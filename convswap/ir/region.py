@@ -77,11 +77,6 @@ class Region:
         return tuple(values[i] for i in self.outputs)
 
 
-def worth_a_region(operations: Sequence[Operation]) -> bool:
-    """Without a convolution, entering and leaving the runtime costs more than it saves."""
-    return any(isinstance(each, Conv) and each.founds_region for each in operations)
-
-
 @dataclass(frozen=True)
 class Formula:
     """A function of some values' shapes, but not of their batch. It may raise `InputError`."""
@@ -91,9 +86,6 @@ class Formula:
 
     def __call__(self, shapes: Sequence[Shape]) -> Any:
         return self.function(*(shapes[value] for value in self.measured))
-
-    def renumbered(self, number: Callable[[int], int]) -> Formula:
-        return replace(self, measured=tuple(map(number, self.measured)))
 
 
 @dataclass(frozen=True)
@@ -111,8 +103,8 @@ class Sized(Operation):
         return self.build(self.inputs, *self.arguments(shapes))
 
     def renumbered(self, number: Callable[[int], int]) -> Operation:
-        inputs = tuple(map(number, self.inputs))
-        return replace(self, inputs=inputs, arguments=self.arguments.renumbered(number))
+        arguments = replace(self.arguments, measured=tuple(map(number, self.measured)))
+        return replace(self, inputs=tuple(map(number, self.inputs)), arguments=arguments)
 
     def out_shape(self, *shapes: Shape) -> Shape:
         raise NotImplementedError("ask what `at` gives")

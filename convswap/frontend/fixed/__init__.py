@@ -141,8 +141,9 @@ class _Walk:
                 if writes(node) and node in self._flow.data:  # its target may be a constant
                     args = (args[0].clone(), *args[1:])
                 run[node] = run_node(node, self._module, args, kwargs)
-        if node.op == "get_attr" or not self._from_weights.isdisjoint(node.all_input_nodes):
-            self._from_weights.update([node] * (not reads_size(node)))
+        reads_weights = node.op == "get_attr" or self._from_weights & {*node.all_input_nodes}
+        if reads_weights and not reads_size(node):
+            self._from_weights.add(node)
         self._note_view(node)
         self._runs.check(node, from_data=node in self._flow.data)
         if node not in self._flow.data:
@@ -157,10 +158,8 @@ class _Walk:
 
     def _note_view(self, node: fx.Node) -> None:
         if (source := viewed_source(node)) in self._flow.data and source is not None:
-            own, theirs = (
-                {*map(storage_id, flatten(self._runs.two[n])[0])} for n in (node, source)
-            )
-            if own and own <= theirs:
+            own = {*map(storage_id, flatten(self._runs.two[node])[0])}
+            if own and own <= {*map(storage_id, flatten(self._runs.two[source])[0])}:
                 self._bases[node] = self._bases.get(source, source)
 
     def _finish(self, leaves: Any) -> None:
@@ -175,19 +174,11 @@ class _Walk:
                 return self._writer.placeholders[node.meta["traced"].target]
             if not (shared and node in self._bases):
                 return self._writer.deliver(self._values[node])
-            source, traced, like = (
-                returned(cast(fx.Node, node.args[0]), True),
-                node.meta["traced"],
-                self._runs.one[node],
-            )
+            source = returned(node.args[0], True)
+            traced, like = node.meta["traced"], self._runs.one[node]
             if name_of_node(node) in ("view", "reshape"):  # which may name the batch
-                return self._writer.view(
-                    replace(traced, op="call_method", target="reshape"),
-                    like,
-                    source,
-                    -1,
-                    *like.shape[1:],
-                )
+                traced = replace(traced, op="call_method", target="reshape")
+                return self._writer.view(traced, like, source, -1, *like.shape[1:])
             args, kwargs = fx.map_arg((node.args[1:], node.kwargs), self._argument)
             return self._writer.view(replace(traced, kwargs=kwargs), like, source, *args)
 
@@ -212,9 +203,7 @@ class _Walk:
         if several or name in _NO_CHANGE:
             whole = self._values[first]  # type: ignore[index]
             return whole[node.args[1]] if name == "getitem" else whole
-        indexed = (
-            any(each in self._flow.data for each in nodes_in(node.args[1:])) and name == "getitem"
-        )
+        indexed = name == "getitem" and not self._flow.data.isdisjoint(nodes_in(node.args[1:]))
         reinterprets = name == "view" and torch.dtype in map(type, node.args)
         windows = (node.op, name) == ("call_method", "unfold")
         if (name in _MOVES or windows) and not (indexed or reinterprets):
@@ -257,9 +246,8 @@ class _Walk:
 
         def value(one: Tensor, two: Tensor) -> Value:
             axis = doubling_axis(one, two)
-            if axis is None or not all(
-                map(torch.equal, two.chunk(2, axis), (one, _of_second(one)))
-            ):
+            halves = () if axis is None else two.chunk(2, axis)
+            if not (halves and all(map(torch.equal, halves, (one, _of_second(one))))):
                 raise Unsupported("mixes the images of a batch")
             return replace(whole, index=one)
 

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from convswap.frontend.fixed.maps import Boxed, Constant, Map, Value, Writer, numbers
+from convswap.frontend.fixed.maps import Constant, Map, Value, Writer, numbers
 from convswap.ir.filters import to_filters
 
 
@@ -35,7 +36,7 @@ def combine(w: Writer, name: str, a: Any, b: Any, first_leads: bool = False) -> 
     brought: Map | Constant
     # A constant may come second, or first in an operation that can be turned round.
     if not other.maps and len(other.constants) == 1 and not (position and name.startswith("map_")):
-        brought = w.computed(_picked, other.constants[0], Boxed(-1 - index))
+        brought = w.computed(partial(_picked, -1 - index), other.constants[0])
     else:
         brought = w.place(other, index)
     arguments = (brought, map_) if position else (map_, brought)
@@ -73,28 +74,23 @@ def _without_repeats(index: Tensor) -> Tensor:
     return index
 
 
-def _picked(constant: Tensor, index: Boxed) -> Tensor:
-    return constant.flatten().float()[index.tensor]
+def _picked(index: Tensor, constant: Tensor) -> Tensor:
+    return constant.flatten().float()[index]
 
 
 def reduce(w: Writer, kind: str, x: Value, dims: Any, keep: bool) -> Value:
     axes = x.axes(dims)
-    pixels = w.settle(x).shape[1] * x.maps[0].shape[2]
-    first = x.index[
-        tuple(slice(1) if axis in axes else slice(None) for axis in range(len(x.shape)))
-    ]
-    if math.prod(x.shape[axis] for axis in axes) == pixels and _within_planes(x, first, pixels):
-        map_, span = x.maps[0], (2, 3)
+    map_ = w.settle(x)
+    pixels = math.prod(map_.shape[1:])
+    length = math.prod(x.shape[axis] for axis in axes)
+    firsts = tuple(slice(1) if axis in axes else slice(None) for axis in range(len(x.shape)))
+    if length == pixels and (x.index // pixels == x.index[firsts] // pixels).all():
+        span = (2, 3)  # each result comes from one whole plane
     else:
         map_, axis = w.along(x, axes)
         span = (axis, axis)
-        first = x.index[tuple(slice(1) if a in axes else slice(None) for a in range(len(x.shape)))]
     shape = [1 if axis in span else size for axis, size in enumerate(map_.shape, 1)]
     inner, line = math.prod(map_.shape[span[1] :]), math.prod(map_.shape[span[0] - 1 :])
-    index = first // line * inner + first % inner
+    index = x.index[firsts] // line * inner + x.index[firsts] % inner
     result = w.emit("map_reduce", shape, map_, kind, tuple(dict.fromkeys(span)))
     return Value((result,), index if keep else index.squeeze(axes), batch_axis=x.batch_axis)
-
-
-def _within_planes(x: Value, first: Tensor, pixels: int) -> bool:
-    return bool((x.index // pixels == first // pixels).all())

@@ -17,7 +17,6 @@ from torch import Tensor
 from convswap.frontend.capture.operations import IN_REGION
 from convswap.frontend.capture.trace import Ref, TracedNode, TracedTensor, map_argument
 from convswap.frontend.fusion.canonical.maps import Unsupported
-from convswap.ir.ops.base import Operation
 from convswap.ir.ops.moves import dense_steps
 from convswap.ir.ops.selection import Move
 
@@ -126,32 +125,21 @@ class Writer:
         target = f"{IN_REGION}{name}"
         return Map(self.add("call_function", target, *args, like=shape, **rest), tuple(shape))
 
-    def operation(
-        self,
-        build: Callable[..., Operation],
-        shape: Sequence[int],
-        *maps: Map,
-        constant: Any = None,
-    ) -> Map:
-        """`build` takes the inputs, and a function that gives the `constant` if there is one."""
-        return self.emit("map_operation", shape, build, maps, constant)
-
     def literal(self, value: Tensor) -> Constant:
-        return self.computed(_literal, Boxed(value))
+        return self.computed(partial(_literal, value))
 
     def computed(self, function: Callable[..., Tensor], *args: Any) -> Constant:
         """A function of constants."""
         value = function(*map_argument(lambda a: a.value if type(a) is Constant else a, args))
-        return Constant(
-            self.add("call_function", "convswap.call", function, *args, like=value), value
-        )
+        ref = self.add("call_function", "convswap.call", function, *args, like=value)
+        return Constant(ref, value)
 
     def constant(self, traced: TracedNode, value: Any, args: Any, kwargs: Any) -> Constant:
-        like = value if isinstance(value, Tensor) else None
-        ref = self.add(traced.op, traced.target, *args, kwargs=kwargs, like=like)
-        if like is not None and traced.tensor:
-            own = replace(traced.tensor, shape=tuple(like.shape))
-            self.nodes[-1] = replace(self.nodes[-1], tensor=own)
+        """One of the model's own nodes, which follows from its weights."""
+        tensor = None
+        if isinstance(value, Tensor):
+            tensor = replace(traced.tensor or TracedTensor((), value.dtype), shape=(*value.shape,))
+        ref = self.add(traced.op, traced.target, *args, kwargs=kwargs, tensor=tensor)
         return Constant(ref, value)
 
     # The edges
@@ -159,17 +147,16 @@ class Writer:
     def input(self, traced: TracedNode, example: Tensor) -> Value:
         if example.is_complex() or (example.is_floating_point() and example.dtype != torch.float32):
             raise Unsupported(f"is {example.dtype}")
-        ref, shape = self.add("placeholder", traced.target, like=example), tuple(example.shape[1:])
+        ref, shape = self.add("placeholder", traced.target, like=example), as_map(example.shape[1:])
         self.placeholders[traced.target] = ref
         if example.dtype != torch.float32:
             ref = self.add("call_method", "float", ref, like=example.float())
-        if len(shape) != 3:
-            shape = (math.prod(shape[:1]), 1, math.prod(shape[1:]))
+        if example.dim() != 4:
             ref = self.add("call_method", "reshape", ref, -1, *shape, like=shape)
         self._any_map = Map(ref, shape)
         self._returned.add(self._any_map)
         # float32 does not hold every large integer, so these may only be converted to it.
-        self._takes_wide_integers |= not example.is_floating_point() and example.itemsize > 2
+        self._takes_wide_integers |= _is_wide_integer(example.dtype)
         return Value.of(self._any_map, example.shape).known_as(0, example.dtype)
 
     def deliver(self, value: Any) -> Ref:
@@ -178,11 +165,10 @@ class Writer:
             raise Unsupported("is not a tensor that starts with the batch")
         self.require_exact(value)
         sizes = value.shape[1:]
-        shape = sizes if len(sizes) == 3 else (math.prod(sizes[:1]), 1, math.prod(sizes[1:]))
-        map_ = self.in_order(value, shape)
+        map_ = self.in_order(value, as_map(sizes))
         own = self.nodes[map_.ref.index].op != "call_method" and map_ not in self._returned
         self._returned.add(map_)
-        ref = map_.ref if own else self.emit("clone", shape, map_).ref
+        ref = map_.ref if own else self.emit("clone", map_.shape, map_).ref
         tensor = torch.empty(value.shape, dtype=torch.float32, device="meta")
         if len(sizes) != 3:
             ref = self.add("call_method", "reshape", ref, -1, *sizes, like=tensor)
@@ -202,11 +188,7 @@ class Writer:
         return Value.of(self.emit("unknown", (like.numel(), 1, 1)), like.shape)
 
     def require_exact(self, value: Value) -> None:
-        if (
-            self._takes_wide_integers
-            and not value.dtype.is_floating_point
-            and value.dtype.itemsize > 2
-        ):
+        if self._takes_wide_integers and _is_wide_integer(value.dtype):
             raise Unsupported("may hold integers that float32 cannot")
 
     # Placing values
@@ -236,25 +218,17 @@ class Writer:
     def place(self, value: Value, index: Tensor) -> Map:
         """A map with these elements of `value`, in the three axes of `index`."""
         index = index.contiguous()
-        key = (
-            value.maps,
-            tuple(c.ref for c in value.constants),
-            index.shape,
-            zlib.crc32(index.numpy().data),
-        )
+        digest = zlib.crc32(index.numpy().data)
+        key = (value.maps, tuple(c.ref for c in value.constants), index.shape, digest)
         if key not in self._placed or not torch.equal(self._placed[key][0], index):
-            self._placed[key] = (
-                index,
-                self._as_channels(value, index) or self._moved(value, index, key[-1]),
-            )
+            map_ = self._as_channels(value, index) or self._moved(value, index, digest)
+            self._placed[key] = index, map_
         return self._placed[key][1]
 
     def reshaped(self, map_: Map, shape: Sequence[int]) -> Map:
-        return (
-            map_
-            if map_.shape == tuple(shape)
-            else self.emit("map_rearrange", shape, map_, (), tuple(shape))
-        )
+        if map_.shape == tuple(shape):
+            return map_
+        return self.emit("map_rearrange", shape, map_, (), tuple(shape))
 
     def _as_channels(self, value: Value, index: Tensor) -> Map | None:
         """If it is a few runs of whole channels, slices and a concatenation, which copy little."""
@@ -277,9 +251,8 @@ class Writer:
         for source, first, count in runs:
             part = self.reshaped(source, (source.size // plane, *index.shape[1:]))
             if count < part.shape[0]:
-                part = self.emit(
-                    "map_slice", (count, *part.shape[1:]), part, (first, first + count, None)
-                )
+                channels = (first, first + count, None)
+                part = self.emit("map_slice", (count, *part.shape[1:]), part, channels)
             parts.append(part)
         return parts[0] if len(parts) == 1 else self.emit("cat", index.shape, parts, 1)
 
@@ -287,13 +260,11 @@ class Writer:
         maps = value.maps or (self._any_map,)  # a constant still needs to know the batch
         source, size = maps[0], _starts(maps)[-1]
         if len(maps) > 1:
-            source = self.emit(
-                "cat", (size, 1, 1), [self.reshaped(m, (m.size, 1, 1)) for m in maps], 1
-            )
+            flat = [self.reshaped(each, (each.size, 1, 1)) for each in maps]
+            source = self.emit("cat", (size, 1, 1), flat, 1)
         constant = self.computed(_end_to_end, *value.constants) if value.constants else None
-        return self.operation(
-            partial(_move, index, size, digest), index.shape, source, constant=constant
-        )
+        build = partial(Move, index=index, source_size=size, digest=digest)
+        return self.emit("map_operation", index.shape, build, source, kwargs={"constant": constant})
 
     def in_order(self, value: Value, shape: Sequence[int]) -> Map:
         return self.place(value, value.index.reshape(tuple(shape)))
@@ -302,17 +273,11 @@ class Writer:
         """The one map that `value` fills. It is first copied into one if need be."""
         if not value.fills_map:
             # The axis with the longest steps is outermost, so the copy keeps its source's order.
-            steps = [
-                _step(value.index, axis) if n > 1 else math.inf
-                for axis, n in enumerate(value.shape)
-            ]
-            order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
-            sizes = [value.shape[axis] for axis in order if value.shape[axis] > 1] or [1]
-            shape = (
-                (math.prod(sizes[:-2]), *sizes[-2:])
-                if len(sizes) > 2
-                else (sizes[0], 1, math.prod(sizes[1:]))
-            )
+            long = [axis for axis, size in enumerate(value.shape) if size > 1]
+            long.sort(key=lambda axis: -_step(value.index, axis))
+            order = [axis for axis in range(len(value.shape)) if axis not in long] + long
+            sizes = [value.shape[axis] for axis in long]
+            shape = (math.prod(sizes[:-2]), *sizes[-2:]) if len(sizes) > 2 else as_map(sizes)
             self.relocate(value, order, shape)
         return value.maps[0]
 
@@ -327,11 +292,9 @@ class Writer:
     def features_first(self, value: Value, axis: int) -> Map:
         """A map that `value` fills, with this axis as its channels and the others as pixels."""
         order, count = [axis, *(a for a in range(len(value.shape)) if a != axis)], value.shape[axis]
-        own = next(
-            (m.shape for m in value.maps if (m.shape[0], m.size) == (count, value.index.numel())),
-            None,
-        )
-        return self.relocate(value, order, own or (count, 1, value.index.numel() // count))
+        size = value.index.numel()
+        alike = (each.shape for each in value.maps if (each.shape[0], each.size) == (count, size))
+        return self.relocate(value, order, next(alike, (count, 1, size // count)))
 
     def along(self, value: Value, axes: Sequence[int]) -> tuple[Map, int]:
         """A map that `value` fills, and the axis of it that is these axes together."""
@@ -350,23 +313,21 @@ class Writer:
         return self.relocate(value, order, (length, 1, map_.size // length)), 1
 
 
-@dataclass(frozen=True, eq=False)
-class Boxed:
-    """A tensor as a node's argument."""
-
-    tensor: Tensor
+def as_map(sizes: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a map for an image of these sizes. Unless there are three, it has one row."""
+    return tuple(sizes) if len(sizes) == 3 else (math.prod(sizes[:1]), 1, math.prod(sizes[1:]))
 
 
-def _literal(boxed: Boxed) -> Tensor:
-    return boxed.tensor
+def _is_wide_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype.itemsize > 2
+
+
+def _literal(value: Tensor) -> Tensor:
+    return value
 
 
 def _end_to_end(*constants: Tensor) -> Tensor:
     return torch.cat([each.flatten().float() for each in constants])
-
-
-def _move(index: Tensor, size: int, digest: int, inputs: tuple[int, ...], constant: Any) -> Move:
-    return Move(inputs, index, size, digest, constant)
 
 
 def _starts(maps: Sequence[Map]) -> list[int]:
@@ -380,6 +341,4 @@ def _step(index: Tensor, axis: int) -> int:
 
 
 def _refs(arguments: Any) -> Any:
-    return map_argument(
-        lambda each: each.ref if isinstance(each, Map | Constant) else each, arguments
-    )
+    return map_argument(lambda a: a.ref if isinstance(a, Map | Constant) else a, arguments)

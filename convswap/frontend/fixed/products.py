@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.frontend.fixed.layers import combine, linear, reduce
@@ -85,12 +86,7 @@ def _reshaped(bias: Tensor, whole: Sequence[int], shape: Sequence[int]) -> Tenso
 
 def softmax(w: Writer, x: Value, dim: int, log: bool = False) -> Value:
     found = w.scores.get(x.maps)
-    over_keys = (
-        found
-        and not found.normalised
-        and _same(x, found)
-        and dim % len(x.shape) == len(x.shape) - 1
-    )
+    over_keys = found and not found.normalised and dim in (-1, len(x.shape) - 1) and _same(x, found)
     map_, axis = w.along(x, x.axes(dim))
     result = replace(x, maps=(w.emit("map_softmax", map_.shape, map_, axis, log),))
     if found and over_keys and not log:
@@ -137,32 +133,21 @@ def _as_bias(mask: Tensor, hides: bool = False) -> Tensor:
 
 def _multi_head(w: Writer, *args: Any, **kwargs: Any) -> tuple[Value, Value | None]:
     """`nn.MultiheadAttention`, whose tensors are `[token, image, feature]`."""
-    bound = inspect.signature(torch.nn.functional.multi_head_attention_forward).bind(
-        *args, **kwargs
-    )
+    bound = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs)
     bound.apply_defaults()
     given = SimpleNamespace(**bound.arguments)
     inputs = [w.value_of(each) for each in (given.query, given.key, given.value)]
-    unusual = (
-        given.bias_k,
-        given.add_zero_attn,
-        given.static_k,
-        given.static_v,
-        given.training and given.dropout_p,
-    )
+    extras = (given.bias_k, given.add_zero_attn, given.static_k, given.static_v)
     masks = (given.attn_mask, given.key_padding_mask)
-    if (
-        any(unusual)
-        or any(isinstance(m, Value) for m in masks)
-        or any(x.batch_axis not in (1, -1) or len(x.shape) != 3 for x in inputs)
-    ):
+    constant = not any(isinstance(mask, Value) for mask in masks)
+    batched = all(x.batch_axis in (1, -1) and len(x.shape) == 3 for x in inputs)
+    if any(extras) or (given.training and given.dropout_p) or not (constant and batched):
         raise Unsupported("has no kernel for its arguments")
     heads, split = given.num_heads, []
     for part, x in enumerate(inputs):
         own = (given.q_proj_weight, given.k_proj_weight, given.v_proj_weight)[part]
-        weight, bias = (
-            c and w.computed(_third, c, part) for c in (given.in_proj_weight, given.in_proj_bias)
-        )
+        weight = given.in_proj_weight and w.computed(_third, given.in_proj_weight, part)
+        bias = given.in_proj_bias and w.computed(_third, given.in_proj_bias, part)
         y = linear(w, x.viewed(lambda index: index.transpose(0, 1)), weight or own, bias)
         split.append(y.viewed(lambda index: index.unflatten(2, (heads, -1)).transpose(1, 2)))
     query, key, value = split
@@ -228,16 +213,12 @@ def _attend(
     q, k, v = (_transposed(_stacked(each, stack)) for each in (q, k, v))
     operands = [_operand(w, q, adjacent=True), _operand(w, k), _operand(w, v)]
     by_key = bias and w.computed(_by_key, bias)
-    build = partial(_attention, scale, zeros)
-    return _transposed(_product(w, build, operands, operands[0][1], v.shape[-2], by_key))
+    build = partial(Attention, scale=scale, zeros_if_masked=zeros)
+    return _transposed(_product(w, build, operands, operands[0][1], v.shape[-2], bias=by_key))
 
 
 def _by_key(bias: Tensor) -> Tensor:
     return torch.atleast_2d(bias).mT.contiguous()
-
-
-def _attention(scale: float, zeros: bool, *fields: Any, bias: Any) -> Attention:
-    return Attention(*fields, scale, bias, zeros)  # type: ignore[call-arg]
 
 
 def _product(
@@ -246,7 +227,7 @@ def _product(
     operands: Sequence[tuple[Map, Strided]],
     like: Strided,
     rows: int,
-    bias: Constant | None = None,
+    **constants: Constant | None,
 ) -> Value:
     """The result's axes lie in the order of those of `like`, which the next layer will expect."""
     sizes = (*like.sizes[:-2], rows, like.sizes[-1])
@@ -256,12 +237,8 @@ def _product(
     pixels = math.prod(sizes[axis] for axis in order[order.index(last - 1) + 1 :])
     shape = (index.numel() // pixels, 1, pixels)
     maps, views = zip(*operands, strict=True)
-    build = partial(_build, kind, (views, Strided(sizes, index.stride()), shape))
-    return Value((w.operation(build, shape, *maps, constant=bias),), index)
-
-
-def _build(kind: Any, fields: tuple[Any, ...], inputs: tuple[int, ...], constant: Any) -> Any:
-    return kind(inputs, *fields) if kind is MatMul else kind(inputs, *fields, bias=constant)
+    build = partial(kind, operands=views, result=Strided(sizes, index.stride()), shape=shape)
+    return Value((w.emit("map_operation", shape, build, *maps, kwargs=constants),), index)
 
 
 def _operand(w: Writer, x: Value, adjacent: bool = False) -> tuple[Map, Strided]:

@@ -10,12 +10,13 @@ import torch
 from convswap.frontend.capture.operations import CONVOLUTIONS, same_sides
 from convswap.frontend.fixed import products
 from convswap.frontend.fixed.layers import combine, linear, reduce, unary
-from convswap.frontend.fixed.maps import Constant, Map, Value, Writer
+from convswap.frontend.fixed.maps import Constant, Map, Value, Writer, as_map
 from convswap.frontend.fusion.canonical.maps import Unsupported
 from convswap.ir.activations import ACTIVATION_NAMES, activation_called
 from convswap.ir.ops.pool import REDUCTIONS
 
 _LARGEST_INDEX = 2**22  # up to which division and its floor are exact
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "rdiv", "maximum", "minimum")
 _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
 
 
@@ -122,9 +123,8 @@ def _variance(
     count = math.prod(x.shape[axis] for axis in x.axes(dim))
     gaps = combine(w, "sub", x, reduce(w, "mean", x, dim, True)).known_as(x.batch_axis, x.dtype)
     total = reduce(w, "sum", unary(w, "square", gaps), dim, keepdim)
-    variance = combine(
-        w, "div", total, count - (int(unbiased) if correction is None else correction)
-    )
+    lost = int(unbiased) if correction is None else correction
+    variance = combine(w, "div", total, count - lost)
     return variance if w.name == "var" else unary(w, "sqrt", variance)
 
 
@@ -150,25 +150,16 @@ def _softmax(w: Writer, x: Any, dim: int, dtype: Any = None, _stacklevel: int = 
     return products.softmax(w, x, dim, w.name == "log_softmax")
 
 
-def _layer_norm(
-    w: Writer,
-    x: Value,
-    normalized_shape: Sequence[int],
-    weight: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Value:
+def _layer_norm(w: Writer, x: Value, normalized_shape: Any, *args: Any, **kwargs: Any) -> Value:
     centred = w.name == "layer_norm"
-    given = dict(zip(("bias", "eps")[not centred :], args, strict=False)) | kwargs
-    eps = given.get("eps", 1e-5 if centred else None)
+    names = ("weight", "bias", "eps") if centred else ("weight", "eps")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if (eps := given.get("eps")) is None:
+        eps = 1e-5 if centred else torch.finfo(torch.float32).eps
     map_, axis = w.along(x, x.axes(range(-len(normalized_shape), 0)))
-    gains = (g and w.computed(torch.flatten, g) for g in (weight, given.get("bias")))
-    settings = (
-        map_.shape[axis - 1],
-        torch.finfo(torch.float32).eps if eps is None else eps,
-        centred,
-    )
-    return replace(x, maps=(w.emit("map_layer_norm", map_.shape, map_, axis, *settings, *gains),))
+    gains = (g and w.computed(torch.flatten, g) for g in map(given.get, ("weight", "bias")))
+    settings = (axis, map_.shape[axis - 1], eps, centred, *gains)
+    return replace(x, maps=(w.emit("map_layer_norm", map_.shape, map_, *settings),))
 
 
 def _batch_norm(w: Writer, x: Value, *args: Any, **kwargs: Any) -> Value:
@@ -204,9 +195,9 @@ def _extreme(w: Writer, x: Value, dim: Any = None, keepdim: bool = False) -> Any
         return combine(w, f"{kind}imum", x, dim)
     _, indices = _top_k(w, x, 1, dim, kind == "max")
     indices = indices if keepdim else indices.viewed(lambda index: index.squeeze(dim))
-    return (
-        indices if w.name.startswith("arg") else (reduce(w, f"a{kind}", x, dim, keepdim), indices)
-    )
+    if w.name.startswith("arg"):
+        return indices
+    return reduce(w, f"a{kind}", x, dim, keepdim), indices
 
 
 def _gather(w: Writer, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Value:
@@ -226,17 +217,14 @@ def _on_maps(w: Writer, x: Value, *args: Any, **kwargs: Any) -> Value:
     given, result = x.shape[1:], tuple(w.result.shape[1:])
     if x.batch_axis or x.shape[0] != 1 or len(given) not in (2, 3):
         raise Unsupported("has a kernel only for a batch of maps or sequences")
-    source: Any = w.in_order(x, (given[0], 1, given[1]) if len(given) == 2 else given)
+    source: Any = w.in_order(x, as_map(given))
     if len(given) == 2:
         source = w.add("call_method", "flatten", source, 2, like=given)
-    traced = w.traced
-    ref = w.add(
-        traced.op, traced.target, source, *args, kwargs=kwargs, like=result, scope=traced.scope
-    )
+    call = (w.traced.op, w.traced.target, source, *args)
+    ref = w.add(*call, kwargs=kwargs, like=result, scope=w.traced.scope)
     if len(given) == 2:
-        result = (result[0], 1, result[1])
-        ref = w.add("call_method", "unsqueeze", ref, 2, like=result)
-    return Value.of(Map(ref, result), w.result.shape)
+        ref = w.add("call_method", "unsqueeze", ref, 2, like=as_map(result))
+    return Value.of(Map(ref, as_map(result)), w.result.shape)
 
 
 def _pad(
@@ -266,9 +254,7 @@ _ON_MAPS = (
 )
 RULES: dict[str, Any] = {
     **dict.fromkeys((*ACTIVATION_NAMES, "neg"), _activation),
-    **dict.fromkeys(
-        ("add", "sub", "rsub", "mul", "div", "rdiv", "maximum", "minimum"), _arithmetic
-    ),
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **dict.fromkeys(("floor_divide", "floordiv", "remainder", "mod"), _divide_whole),
     **dict.fromkeys(_MIRRORED, _compare),
     **dict.fromkeys(("and", "or", "invert", "logical_and", "logical_or", "logical_not"), _logic),

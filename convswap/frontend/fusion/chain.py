@@ -11,24 +11,18 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from convswap.frontend.capture.flow import Flow, evaluate, nodes_in
+from convswap.frontend.capture.flow import Flow, evaluate, nodes_in, traced_tensor
 from convswap.frontend.capture.operations import Mismatch
 from convswap.frontend.fusion import patterns
-from convswap.frontend.fusion.patterns import (
-    Affine,
-    affine_of,
-    folded_weights,
-    is_functional,
-    name_of_node,
-    scale_and_shift,
-    shape,
-)
+from convswap.frontend.fusion.patterns import Affine, affine_of, folded_weights, shape, size_read
 from convswap.ir.activations import IDENTITY, Activation, activation_called
 from convswap.ir.filters import Phases, to_filters
 from convswap.ir.ops.base import Operation, ScaleAndShift, Weights
 from convswap.ir.region import Formula, Sized
 from convswap.ir.spec import Shape
 from convswap.support.errors import InputError
+
+_SIZES_KEPT = 4
 
 
 @dataclass(eq=False)
@@ -56,11 +50,10 @@ class Surroundings:
 class NodeChain:
     def __init__(self, node: fx.Node, surroundings: Surroundings) -> None:
         self._node, self._around, self._flow = node, surroundings, surroundings.flow
-        self.name, self.caller = name_of_node(node), node.meta["traced"].scope
-        self.origin, self.is_functional = (
-            node.meta.get("origin", "linear" if self.name.endswith("linear") else self.name),
-            is_functional(node),
-        )
+        self.name, self.caller = patterns.name_of_node(node), node.meta["traced"].scope
+        is_linear = self.name.endswith("linear")
+        self.origin = node.meta.get("origin", "linear" if is_linear else self.name)
+        self.is_functional = patterns.is_functional(node)
         self.args: tuple[Any, ...] = node.args
         self.kwargs: Any = node.kwargs
         self.nodes = [node]
@@ -74,29 +67,26 @@ class NodeChain:
         return self.arguments(**defaults) if self.args and self.is_map(self.args[0]) else None
 
     def is_map(self, argument: Any) -> bool:
-        return patterns.is_map(argument, self._node, self._flow)
+        given, result = traced_tensor(argument), traced_tensor(self._node)
+        if given is None or result is None or argument not in self._flow.data:
+            return False
+        alike = given.dtype == result.dtype and len(given.shape) == len(result.shape) == 4
+        return alike and given.dtype.is_floating_point and self._node not in self._flow.barriers
 
     def is_constant(self, argument: Any) -> bool:
-        return patterns.is_constant(argument, self._flow)
-
-    def is_affine(self) -> bool:
-        return affine_of(self._node, self._flow) is not None
+        return not isinstance(argument, fx.Node) or argument in self._flow.constants
 
     def shape(self, argument: Any) -> tuple[int, ...]:
-        return patterns.shape(argument)
+        return shape(argument)
 
     def constant(self, argument: Any) -> Callable[[], Any]:
         # Cached because, outside generated code, operations ask for constants at every call.
         return cache(partial(evaluate, argument, self._around.module))
 
-    def parameter_name(self, argument: Any) -> str:
-        argument, _ = _weight_behind(argument)
-        if not isinstance(argument, fx.Node) or argument.op != "get_attr":
-            return ""
-        return f"{self._around.path}.{argument.target}".removeprefix(".")
-
-    def phases(self, argument: Any) -> Phases | None:
-        return _weight_behind(argument)[1]
+    def weight_behind(self, filters: Any) -> tuple[str, Phases | None]:
+        weight, phases = filters.args if filters.target is to_filters else (filters, None)
+        name = f"{self._around.path}.{weight.target}".removeprefix(".")
+        return name if weight.op == "get_attr" else "", phases
 
     def read(self, *arguments: Any) -> tuple[int, ...]:
         self.sources += arguments
@@ -109,8 +99,7 @@ class NodeChain:
         if formula is None or not all(map(self._has_this_batch, formula[0])):
             return None
         measured = (*self.read(*formula[0]), *self._batches)
-        count, values = len(formula[0]), formula[1]
-        sized = Sized(inputs, build, Formula(measured, lambda *shapes: values(*shapes[:count])))
+        sized = Sized(inputs, build, Formula(measured, formula[1]))
         shapes: Any = [*map(self.shape, self.sources)]
         try:
             operation = sized.at(shapes)
@@ -134,79 +123,65 @@ class NodeChain:
         self._around.left.setdefault(self.caller, reason)
 
     def before(self) -> NodeChain | None:
-        source = self.args[0]
-        free = self._around.epilogues and source not in self._around.taken
-        joined = free and self._follower(source) is self._node
-        return NodeChain(source, self._around) if joined else None
+        free = self._around.epilogues and self.args[0] not in self._around.taken
+        earlier = NodeChain(self.args[0], self._around)
+        return earlier if free and earlier._next() else None
 
     def take_before(self) -> None:
         self.nodes.insert(0, self.args[0])
 
     def take_affines(self) -> tuple[Any, ScaleAndShift] | None:
-        if (first := affine_of(self._node, self._flow)) is None:
+        if (first := affine_of(self)) is None:
             return None
         affines, traced = [first, *self._following_affines()], self._node.meta["traced"].tensor
         # Plain numbers suit any count of channels, which for tokens changes with the size.
         channels = max(math.prod(self.shape(c)) for each in affines for c in (1, *each.constants))
-        like = (channels, traced.dtype, self._around.device)
-        return first.source, cache(partial(scale_and_shift, self._around.module, affines, *like))
+        settings = (self._around.module, affines, channels, traced.dtype, self._around.device)
+        return first.source, cache(partial(patterns.scale_and_shift, *settings))
 
     def take_weights(self, weight: Any, bias: Any) -> Weights:
         return partial(folded_weights, self._around.module, weight, bias, self._following_affines())
 
     def take_residual(self) -> list[Any]:
         last = self.nodes[-1]
-        user = self._follower(last) if self._around.epilogues else None
-        if user is None or name_of_node(user) != "add" or user.kwargs or len(user.args) != 2:
+        add = self._next() if self._around.epilogues else None
+        if add is None or add.name != "add" or add.kwargs or len(add.args) != 2:
             return []
-        others = [each for each in user.args if each is not last]
-        if len(others) != 1 or not all(patterns.is_map(a, user, self._flow) for a in user.args):
+        others = [each for each in add.args if each is not last]
+        if len(others) != 1 or not all(map(add.is_map, add.args)):
             return []
         # On an example that has shrunk to one pixel, either side may be a gate that broadcasts.
-        if self.shape(others[0]) != self.shape(last) or self.shape(last)[2:] == (1, 1):
+        if shape(others[0]) != shape(last) or shape(last)[2:] == (1, 1):
             return []
-        self.nodes.append(user)
+        self.nodes += add.nodes
         return others
 
     def take_activation(self) -> Activation:
         last = self.nodes[-1]
-        user = self._follower(last) if self._around.epilogues else None
-        if user is None or user.args[:1] != (last,) or not patterns.is_map(last, user, self._flow):
+        user = self._next() if self._around.epilogues else None
+        if user is None or user.args[:1] != (last,) or not user.is_map(last):
             return IDENTITY
-        activation = activation_called(name_of_node(user), user.args[1:], user.kwargs)
+        activation = activation_called(user.name, user.args[1:], user.kwargs)
         if activation is None or not activation.fuses:
             return IDENTITY
-        self.nodes.append(user)
+        self.nodes += user.nodes
         return activation
 
     def _following_affines(self) -> list[Affine]:
         affines = []
-        while (user := self._follower(self.nodes[-1])) and (affine := affine_of(user, self._flow)):
-            self.nodes.append(user)
+        while (user := self._next()) and (affine := affine_of(user)):
+            self.nodes += user.nodes
             affines.append(affine)
         return affines
 
-    def _follower(self, node: fx.Node) -> fx.Node | None:
-        """The only reader of `node`, if the two can run as one."""
-        if len(node.users) != 1:
+    def _next(self) -> NodeChain | None:
+        """The only reader of the last node, if the two can run as one."""
+        last = self.nodes[-1]
+        if len(last.users) != 1:
             return None
-        (user,) = node.users
-        free = user not in self._around.taken and self._flow.epoch[user] == self._flow.epoch[node]
-        return user if free else None
-
-
-def _weight_behind(filters: Any) -> tuple[Any, Phases | None]:
-    return filters.args if getattr(filters, "target", None) is to_filters else (filters, None)
-
-
-_SIZES_KEPT = 4
-
-
-def size_read(node: Any) -> tuple[fx.Node, int] | None:
-    """The tensor and the axis, if the node is `tensor.size(axis)`."""
-    if not isinstance(node, fx.Node) or (node.op, node.target) != ("call_method", "size"):
-        return None
-    return node.args if len(node.args) == 2 else None  # type: ignore[return-value]
+        (user,) = last.users
+        free = user not in self._around.taken and self._flow.epoch[user] == self._flow.epoch[last]
+        return NodeChain(user, self._around) if free else None
 
 
 def formula_for(

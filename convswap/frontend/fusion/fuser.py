@@ -22,11 +22,12 @@ from convswap.frontend.capture.flow import (
 )
 from convswap.frontend.capture.trace import CHECKS, Trace, attribute
 from convswap.frontend.fusion.canonical import canonicalise
-from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings, formula_for, size_read
-from convswap.frontend.fusion.patterns import name_of_node
+from convswap.frontend.fusion.chain import Fused, NodeChain, Surroundings, formula_for
+from convswap.frontend.fusion.patterns import name_of_node, size_read
 from convswap.ir.ops import operators
 from convswap.ir.ops.base import Operation
-from convswap.ir.region import Formula, Region, worth_a_region
+from convswap.ir.ops.conv import Conv
+from convswap.ir.region import Formula, Region
 
 
 class Fusion:
@@ -53,8 +54,8 @@ class Fusion:
 
 def _match_all(graph: fx.Graph, around: Surroundings) -> list[Fused]:
     by_result: dict[fx.Node, Fused] = {}
-    for first in (True, False):
-        asked = [each for each in operators() if each.matches_first == first]
+    for convolutions in (True, False):  # those go first, as they take in the padding before them
+        asked = [each for each in operators() if issubclass(each, Conv) == convolutions]
         for node in graph.nodes:
             if node not in around.taken and (fused := _match(node, asked, around)):
                 around.taken.update(fused.nodes)
@@ -63,7 +64,7 @@ def _match_all(graph: fx.Graph, around: Surroundings) -> list[Fused]:
 
 
 def _measuring_their_own(operations: list[Fused]) -> list[Fused]:
-    """Without those that measure an unrelated map, whose batch may only happen to be theirs."""
+    """Drops operations that read the size of an unrelated map, whose batch size may differ."""
     related: Partition[fx.Node] = Partition()
     for fused in operations:
         for position in fused.operation.inputs:
@@ -202,15 +203,19 @@ def _groups(fusion: Fusion, phases: dict[fx.Node, int]) -> list[_Group]:
     connected: dict[Fused, list[Fused]] = defaultdict(list)
     for fused in fusion.operations:
         connected[sets.find(fused)].append(fused)
-    return [
-        _Group(members)
-        for members in connected.values()
-        if worth_a_region([fused.operation for fused in members])
-    ]
+    return [_Group(each) for each in connected.values() if any(map(_founds_region, each))]
+
+
+def _founds_region(fused: Fused) -> bool:
+    """Without a convolution, entering and leaving the runtime costs more than it saves."""
+    return isinstance(fused.operation, Conv) and fused.operation.founds_region
 
 
 def _take_in_sizes(fusion: Fusion, groups: list[_Group], covered: set[fx.Node]) -> set[fx.Node]:
-    """The constants, sizes and guards that only regions need. A size would draw its map out."""
+    """Gives guards to their regions, and returns the nodes that only regions then need.
+
+    A batch size is read from a region's input, so that no inner map has to leave the region for it.
+    """
     group_of = {node: group for group in groups for node in group.results}
     unread: set[fx.Node] = set()
     for node in fusion.graph.nodes:
@@ -242,7 +247,7 @@ def rewrite(
     module: nn.Module,
     run_region: Callable[[int, PlacedRegion], nn.Module],
 ) -> fx.GraphModule:
-    """It takes the trace's tensors and returns the leaves of its result."""
+    """A module that takes the trace's tensors and returns the leaves of its result."""
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     held: dict[str, Any] = {}

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from convswap.frontend.capture.flow import Flow, evaluate, operation_of, traced_tensor
+from convswap.frontend.capture.flow import evaluate, operation_of, traced_tensor
 from convswap.ir.activations import is_number
+from convswap.ir.ops.base import Chain
 
 _ALIASES = {
     "multiply": "mul",
@@ -41,17 +42,11 @@ def shape(node: Any) -> tuple[int, ...]:
     return () if value is None else value.shape
 
 
-def is_map(node: Any, like: fx.Node, flow: Flow) -> bool:
-    """Whether `node` is a batch of feature maps with the dtype of `like`, itself one."""
-    value, other = traced_tensor(node), traced_tensor(like)
-    if value is None or other is None or node not in flow.data:
-        return False
-    same = value.dtype == other.dtype and len(value.shape) == len(other.shape) == 4
-    return same and value.dtype.is_floating_point and like not in flow.barriers
-
-
-def is_constant(argument: Any, flow: Flow) -> bool:
-    return not isinstance(argument, fx.Node) or argument in flow.constants
+def size_read(node: Any) -> tuple[fx.Node, int] | None:
+    """The tensor and the axis, if the node is `tensor.size(axis)`."""
+    if not isinstance(node, fx.Node) or (node.op, node.target) != ("call_method", "size"):
+        return None
+    return node.args if len(node.args) == 2 else None  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -72,42 +67,30 @@ _ARITHMETIC_TERMS: dict[str, Callable[..., tuple[Any, Any]]] = {
 }
 
 
-def affine_of(node: fx.Node, flow: Flow) -> Affine | None:
-    name = name_of_node(node)
+def affine_of(chain: Chain) -> Affine | None:
+    name, args = chain.name, chain.args
     if name == "batch_norm":
-        return _batch_norm(node, flow)
-    source: Any = node.args[0] if node.args else None
-    if name == "neg" and arguments(node) == {} and is_map(source, node, flow):
-        return Affine(source, (), lambda: (-1, 0))
-    if name not in _ARITHMETIC_TERMS or len(node.args) != 2 or node.kwargs:
+        return _batch_norm(chain)
+    if name == "neg" and chain.unary() is not None:
+        return Affine(args[0], (), lambda: (-1, 0))
+    if name not in _ARITHMETIC_TERMS or len(args) != 2 or chain.kwargs:
         return None
-    source, constant = node.args
-    if name in ("add", "mul") and is_constant(source, flow):
-        source, constant = constant, source
-    if not is_map(source, node, flow) or shape(source) != shape(node):
+    source, constant = args[::-1] if name in ("add", "mul") and chain.is_constant(args[0]) else args
+    if not (chain.is_map(source) and chain.is_constant(constant)):
         return None
-    if (is_number(constant) and (constant or name != "div")) or _per_channel(constant, flow):
-        return Affine(source, (constant,), _ARITHMETIC_TERMS[name])
-    return None
+    if traced_tensor(constant):
+        fits = (1, 1, 1, 1, *shape(constant))[-4:] in ((1, 1, 1, 1), (1, shape(source)[1], 1, 1))
+    else:
+        fits = is_number(constant) and (constant or name != "div")
+    return Affine(source, (constant,), _ARITHMETIC_TERMS[name]) if fits else None
 
 
-def _per_channel(constant: Any, flow: Flow) -> bool:
-    if traced_tensor(constant) is None or not is_constant(constant, flow):
-        return False
-    batch, _, height, width = (1, 1, 1, 1, *shape(constant))[-4:]
-    return batch == height == width == 1
-
-
-def _batch_norm(node: fx.Node, flow: Flow) -> Affine | None:
+def _batch_norm(chain: Chain) -> Affine | None:
     names = ("running_mean", "running_var", "weight", "bias", "training", "momentum")
-    given = arguments(node, **dict.fromkeys(names), eps=1e-5)
-    if given is None or not is_functional(node):
+    given = chain.unary(**dict.fromkeys(names), eps=1e-5) if chain.is_functional else None
+    if given is None or given["training"] or not all(map(chain.is_constant, given.values())):
         return None
-    source: Any = node.args[0]
-    constant = not given["training"] and all(is_constant(each, flow) for each in given.values())
-    if not (constant and is_map(source, node, flow)):
-        return None
-    return Affine(source, tuple(given[n] for n in (*names[:4], "eps")), _batch_norm_terms)
+    return Affine(chain.args[0], tuple(given[n] for n in (*names[:4], "eps")), _batch_norm_terms)
 
 
 def _batch_norm_terms(
@@ -127,9 +110,8 @@ def folded_weights(
         scale, shift = _compose(module, affines, weight.shape[0], weight.device)
         bias = shift if bias is None else bias * scale + shift
         weight = weight * scale.to(torch.promote_types(dtype, torch.float32)).view(-1, 1, 1, 1)
-    return _flush(weight, dtype, in_place=bool(affines)), None if bias is None else _flush(
-        bias, dtype
-    )
+    weight = _flush(weight, dtype, in_place=bool(affines))
+    return weight, None if bias is None else _flush(bias, dtype)
 
 
 @torch.no_grad()
@@ -162,7 +144,5 @@ def _compose(
 def _flush(constant: Tensor, dtype: torch.dtype, in_place: bool = False) -> Tensor:
     """Zero what is subnormal, or would make a product so: CPUs are many times slower on those."""
     limits = torch.finfo(torch.promote_types(dtype, torch.float32))
-    flushed = torch.hardshrink(
-        constant, limits.tiny / limits.eps, out=constant if in_place else None
-    )
-    return flushed.to(dtype).contiguous()
+    out = constant if in_place else None
+    return torch.hardshrink(constant, limits.tiny / limits.eps, out=out).to(dtype).contiguous()

@@ -44,20 +44,14 @@ class Chain(Protocol):
 
     def is_constant(self, argument: Any) -> bool: ...
 
-    def is_affine(self) -> bool:
-        """Whether the node only scales and shifts each channel by constants."""
-
     def shape(self, argument: Any) -> tuple[int, ...]:
         """On the example. Regions take other sizes too, so `out_shape` must check again."""
 
     def constant(self, argument: Any) -> Callable[[], Any]:
         """A function that gives the argument's value, or a tuple's, from the module's tensors."""
 
-    def parameter_name(self, argument: Any) -> str:
-        """Its full name in the model, or "" if it is computed."""
-
-    def phases(self, argument: Any) -> Phases | None:
-        """For filters that were made from a transposed convolution's weight."""
+    def weight_behind(self, filters: Any) -> tuple[str, Phases | None]:
+        """The weight's full name, or "" if it is computed, and its phases if it is transposed."""
 
     def read(self, *arguments: Any) -> tuple[int, ...]:
         """Make these the operation's next inputs. The result goes into `Operation.inputs`."""
@@ -101,13 +95,15 @@ class Operation(ABC):
 
     # The names of the nodes that `match` is asked about.
     names: ClassVar[Collection[str]] = ()
-    # Matched before all others, as it takes in the node before it.
-    matches_first: ClassVar[bool] = False
+    arity: ClassVar[int] = 1  # how many inputs the default `match` reads
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
-        """None if the node is not one of these."""
-        return None
+        """None if the node does not fit. By default its arguments are the inputs, then fields."""
+        maps, fields = chain.args[: cls.arity], chain.args[cls.arity :]
+        if not all(map(chain.is_map, maps)):
+            return None
+        return chain.sized(chain.read(*maps), cls, *fields)
 
     @property
     def discrete(self) -> bool:

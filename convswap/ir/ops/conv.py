@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +46,6 @@ class Conv(Operation):
     phases: Phases | None = None  # how a transposed convolution's weight gave these filters
 
     names = ("conv2d",)
-    matches_first = True
     # False for layers that only run as a convolution: `force` and pins pass them by.
     convolves: ClassVar[bool] = True
     # False for those that are worth a region only beside another.
@@ -54,55 +53,48 @@ class Conv(Operation):
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
-        given = chain.unary(**CONV_ARGUMENTS)
-        conv = cls._bare(chain, given)
-        if isinstance(conv, str) or given is None:
+        if isinstance(conv := cls._bare(chain), str):
             if chain.origin != "linear":
-                chain.leave(str(conv))
+                chain.leave(conv)
             return None
         source = chain.args[0]
         if (before := chain.before()) and (padded := conv._with_padding(before)):
             chain.take_before()
             conv, source = padded, before.args[0]
-        weights = chain.take_weights(given["weight"], given["bias"])
         inputs = chain.read(source, *chain.take_residual())
-        return replace(conv, inputs=inputs, weights=weights, activation=chain.take_activation())
+        return replace(conv, inputs=inputs, activation=chain.take_activation())
 
     @classmethod
-    def _bare(cls, chain: Chain, given: dict[str, Any] | None) -> Conv | str:
-        """The convolution without its inputs, weights and epilogue, or why there is none."""
-        if given is None:
+    def _bare(cls, chain: Chain) -> Conv | str:
+        """The convolution without its inputs, residual and activation, or why there is none."""
+        if (given := chain.unary(**CONV_ARGUMENTS)) is None:
             return "its input is not a batch of real feature maps computed from the model's input"
-        if not all(map(chain.is_constant, (given["weight"], given["bias"]))):
+        weight, bias, stride, padding, dilation, groups = given.values()
+        if not (chain.is_constant(weight) and chain.is_constant(bias)):
             return "its weights depend on the input"
-        out_channels, in_channels, *kernel = chain.shape(given["weight"])
-        stride, dilation, padding = pair(given["stride"]), pair(given["dilation"]), given["padding"]
+        out_channels, in_channels, height, width = chain.shape(weight)
+        stride, dilation = pair(stride), pair(dilation)
         each_side = pair(0 if isinstance(padding, str) else padding)
-        if (
-            stride is None
-            or dilation is None
-            or each_side is None
-            or type(given["groups"]) is not int
-        ):
+        if stride is None or dilation is None or each_side is None or type(groups) is not int:
             return "its stride, padding or groups depend on the input"
         if not out_channels or not in_channels:
             return "it has no channels"
-        height, width = (
-            (kernel[axis] - 1) * dilation[axis] if padding == "same" else 2 * each_side[axis]
-            for axis in range(2)
-        )
+        sides = (each_side[0], each_side[0], each_side[1], each_side[1])
+        if padding == "same":  # which torch allows only at a stride of 1, where sizes play no part
+            sides = same_padding((1, 1), (height, width), stride, dilation)
+        weight_name, phases = chain.weight_behind(weight)
         return cls(
             (),
             chain.caller,
-            (out_channels, in_channels, kernel[0], kernel[1]),
-            chain.constant((given["weight"], given["bias"])),
+            (out_channels, in_channels, height, width),
+            chain.take_weights(weight, bias),
             stride,
-            (height // 2, height - height // 2, width // 2, width - width // 2),
+            sides,
             dilation,
-            given["groups"],
-            weight_name=chain.parameter_name(given["weight"]),
+            groups,
+            weight_name=weight_name,
             origin=chain.origin,
-            phases=chain.phases(given["weight"]),
+            phases=phases,
         )
 
     def _with_padding(self, before: Chain) -> Conv | None:
@@ -169,7 +161,7 @@ class Linear(Conv):
         constant = chain.is_constant(weight) and chain.is_constant(bias)
         if not (constant and outputs and features and chain.is_map(source)):
             return None
-        weight_name = chain.parameter_name(weight)
+        weight_name, _ = chain.weight_behind(weight)
         return cls(
             chain.read(source),
             weight_name.removesuffix(".weight") or "linear",

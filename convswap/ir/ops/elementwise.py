@@ -61,8 +61,6 @@ class Combine(Operation):
             if chain.shape(first)[0] != chain.shape(second)[0]:
                 return None
             return cls(chain.read(first, second), kind, chain.take_activation())
-        if chain.is_affine():  # which joins those after it
-            return None
         if not chain.is_map(first):
             kind, first, second = _SWAPPED.get(kind, kind), second, first
         build = partial(cls._with_constant, kind, chain.take_activation())
@@ -77,9 +75,8 @@ class Combine(Operation):
         batch, *shape = (1, 1, 1, 1, *constant.shape)[-4:]
         if batch != 1:
             raise InputError("a constant differs from image to image")
-        return cls(
-            inputs, kind, activation, constant.reshape(shape) if constant.dim() else constant
-        )
+        per_image = constant.reshape(shape) if constant.dim() else constant
+        return cls(inputs, kind, activation, per_image)
 
     @property
     def discrete(self) -> bool:
@@ -90,10 +87,8 @@ class Combine(Operation):
 
     def out_shape(self, *shapes: Shape) -> Shape:
         first, second = self._operand_shapes([shape[1:] for shape in shapes])
-        channels, height, width = result = tuple(map(max, first, second))
-        fits = all(
-            size in (1, full) for size, full in zip((*first, *second), result * 2, strict=True)
-        )
+        channels, height, width = map(max, first, second)
+        fits = all(a == b or min(a, b) == 1 for a, b in zip(first, second, strict=True))
         if not fits or shapes[0][0] != shapes[-1][0]:
             raise InputError(f"cannot {self.kind} shapes {tuple(first)} and {tuple(second)}")
         return shapes[0][0], channels, height, width
@@ -130,16 +125,7 @@ class Pointwise(Operation):
     activation: Activation = IDENTITY
     affine: ScaleAndShift | None = field(default=None, compare=False, repr=False)
 
-    names = ACTIVATION_NAMES | {
-        "batch_norm",
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "neg",
-        "clone",
-    }
+    names = ACTIVATION_NAMES | {"batch_norm", "add", "sub", "rsub", "mul", "div", "neg", "clone"}
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
@@ -192,4 +178,5 @@ class Convert(Operation):
         return [(cls((0,)), [shape]) for shape in ((2, 3, 9, 11), (2, 35, 5, 7), (3, 40, 1, 1))]
 
 
-OPERATORS = [Combine, Pointwise, Convert]
+# Pointwise is asked first, because it joins a run of scales and shifts into one.
+OPERATORS = [Pointwise, Combine, Convert]

@@ -139,11 +139,7 @@ class Join(Operation):
     axis: int
 
     names = ("map_join",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        *parts, axis = chain.args
-        return cls(chain.read(*parts), axis) if all(map(chain.is_map, parts)) else None
+    arity = 2
 
     def out_shape(self, *shapes: Shape) -> Shape:
         if len({(*shape[: self.axis], *shape[self.axis + 1 :]) for shape in shapes}) != 1:
@@ -206,9 +202,8 @@ class Rearrange(Operation):
         return [(0, c) for c in channels.transpose(*self.order[:moved], moved).ravel().tolist()]
 
     def takes_channels_last(self, shapes: Sequence[ImageShape]) -> bool:
-        return (
-            self.view_start(shapes[0]) == 0 and _completed(self.shape, shapes[0])[0] == shapes[0][0]
-        )
+        same_channels = _completed(self.shape, shapes[0])[0] == shapes[0][0]
+        return same_channels and self.view_start(shapes[0]) == 0
 
     def input_quantizations(
         self, result: Quantization, shapes: Sequence[ImageShape]
@@ -246,11 +241,6 @@ class Slice(Operation):
     columns: Bounds = WHOLE
 
     names = ("map_slice",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        source, *bounds = chain.args
-        return chain.sized(chain.read(source), cls, *bounds) if chain.is_map(source) else None
 
     @property
     def _slices(self) -> list[slice]:

@@ -134,11 +134,6 @@ class Softmax(Operation):
 
     names = ("map_softmax",)
 
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        source, axis, log = chain.args
-        return cls(chain.read(source), axis, log) if chain.is_map(source) else None
-
     def out_shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 

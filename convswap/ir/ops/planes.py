@@ -67,11 +67,6 @@ class PixelShuffle(Operation):
 
     names = ("map_pixel_shuffle",)
 
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        source, block, crop = chain.args
-        return chain.sized(chain.read(source), cls, block, crop) if chain.is_map(source) else None
-
     def out_shape(self, *shapes: Shape) -> Shape:
         (batch, channels, height, width), (top, bottom, left, right) = shapes[0], self.crop
         height, width = height * self.block[0] - top - bottom, width * self.block[1] - left - right
@@ -122,11 +117,6 @@ class Restack(Operation):
     dilation: int = 1
 
     names = ("map_restack",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        source, *sizes = chain.args
-        return chain.sized(chain.read(source), cls, *sizes) if chain.is_map(source) else None
 
     @property
     def new_depth(self) -> int:

@@ -18,6 +18,10 @@ from convswap.support.errors import InputError
 
 _MOST_CHANNELS_LAST_TAPS = 256  # a kernel unrolls them
 _WINDOW = {"kernel_size": None, "stride": None, "padding": 0}
+POOL_ARGUMENTS: dict[str, dict[str, object]] = {
+    "max": {**_WINDOW, "dilation": 1, "ceil_mode": False, "return_indices": False},
+    "avg": {**_WINDOW, "ceil_mode": False, "count_include_pad": True},
+}
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,9 @@ class Pool(Operation):
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
-        if chain.name == "max_pool2d":
-            given = chain.unary(**_WINDOW, dilation=1, ceil_mode=False, return_indices=False)
-            if given is None or pair(given["dilation"]) != (1, 1):
-                return None
-        else:
-            rest = {"ceil_mode": False, "count_include_pad": True, "divisor_override": None}
-            given = chain.unary(**_WINDOW, **rest)
-            if given is None or given["divisor_override"] is not None:
-                return None
+        given = chain.unary(**POOL_ARGUMENTS[chain.name[:3]], divisor_override=None)
+        if not given or given["divisor_override"] or pair(given.get("dilation", 1)) != (1, 1):
+            return None
         window, padding = pair(given["kernel_size"]), pair(given["padding"])
         stride = pair(given["stride"]) if given["stride"] else window
         if window is None or stride is None or padding is None:
@@ -105,11 +103,6 @@ class Reduce(Operation):
     axes: tuple[int, ...] = (2, 3)
 
     names = ("map_reduce",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        source, kind, axes = chain.args
-        return cls(chain.read(source), kind, axes) if chain.is_map(source) else None
 
     def out_shape(self, *shapes: Shape) -> Shape:
         channels, height, width = (

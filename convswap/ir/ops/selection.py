@@ -53,15 +53,9 @@ class TopK(Operation):
 
     count: int
     largest: bool = True
+
     names = ("map_top_k",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        return cls(chain.read(chain.args[0]), *chain.args[1:])
-
-    @property
-    def discrete(self) -> bool:
-        return True
+    discrete = True
 
     def out_shape(self, *shapes: Shape) -> Shape:
         batch, channels, height, width = shapes[0]
@@ -82,10 +76,7 @@ class Take(Operation):
     """`torch.gather` along the rows. An index outside them takes the nearest."""
 
     names = ("map_take",)
-
-    @classmethod
-    def match(cls, chain: Chain) -> Operation | None:
-        return cls(chain.read(*chain.args))
+    arity = 2
 
     def out_shape(self, *shapes: Shape) -> Shape:
         if len({(*shape[:2], shape[3]) for shape in shapes}) != 1:
@@ -103,16 +94,15 @@ class Take(Operation):
 
 @dataclass(frozen=True)
 class Given(Operation):
-    """Matches a node that holds a function from inputs and constants to the operation itself."""
+    """Matches a node that holds a constructor, the inputs for it, and its constants by keyword."""
 
     names = ("map_operation",)
 
     @classmethod
     def match(cls, chain: Chain) -> Operation | None:
-        build, maps, constant = chain.args
-        if not all(map(chain.is_map, maps)):
-            return None
-        return build(chain.read(*maps), None if constant is None else chain.constant(constant))
+        build, *maps = chain.args
+        constants = {name: chain.constant(node) for name, node in chain.kwargs.items() if node}
+        return build(chain.read(*maps), **constants) if all(map(chain.is_map, maps)) else None
 
     @classmethod
     def examples(cls) -> list[Example]:

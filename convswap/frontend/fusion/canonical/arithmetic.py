@@ -77,12 +77,8 @@ def _glu(maps: Maps, node: fx.Node) -> Held:
     axis = image_axis(given(node, dim=-1)["dim"], len(held.axes))
     size = maps.size(held.map, held.axes[axis])
     half = maps.call(operator.floordiv, size, 2)
-    value, gate = (
-        sliced(
-            maps, held, {axis: maps.call(part_bounds, size, False, (half, half), i, 2)}, shape(node)
-        )
-        for i in (0, 1)
-    )
+    halves = (maps.call(part_bounds, size, False, (half, half), i, 2) for i in (0, 1))
+    value, gate = (sliced(maps, held, {axis: bounds}, shape(node)) for bounds in halves)
     return maps.result(held.axes, "mul", value.map, maps.result(held.axes, "sigmoid", gate.map).map)
 
 
@@ -108,7 +104,7 @@ def _rejoined(maps: Maps, parts: list[fx.Node], axis: int) -> list[fx.Node]:
     """With the whole in place of all its parts in order, so that it is written where they go."""
     for start, part in enumerate(parts):
         if part in maps.forms and (division := division_of(part)) and division[1] == axis == 1:
-            whole, _, count = division
+            whole, _, count, _ = division
             wanted = [(part.args[0], index) for index in range(count or 0)]
             if count and [each.args for each in parts[start : start + count]] == wanted:
                 return [*parts[:start], whole, *_rejoined(maps, parts[start + count :], axis)]
@@ -149,9 +145,8 @@ def _extreme_values(maps: Maps, node: fx.Node) -> Held | None:
 def _softmax(maps: Maps, node: fx.Node) -> Held:
     held, found = maps.held(node.args[0]), given(node, dim=None, dtype=None, _stacklevel=0)
     axis = held.axes[image_axis(found["dim"], len(held.axes))]
-    return maps.result(
-        held.axes, "map_softmax", held.map, axis, name_of_node(node) == "log_softmax"
-    )
+    log = name_of_node(node) == "log_softmax"
+    return maps.result(held.axes, "map_softmax", held.map, axis, log)
 
 
 def _layer_norm(maps: Maps, node: fx.Node) -> Held:

@@ -13,6 +13,7 @@ from convswap.frontend.fusion.patterns import is_functional, name_of_node, shape
 from convswap.ir.filters import Phases
 from convswap.ir.ops.base import all_ints, pair
 from convswap.ir.ops.conv import CONV_ARGUMENTS
+from convswap.ir.ops.pool import POOL_ARGUMENTS
 from convswap.ir.ops.resize import INTERPOLATE_ARGUMENTS
 
 # By rank, the axes on which a linear layer's features are the map's channels.
@@ -21,13 +22,17 @@ _TRANSPOSED_ARGUMENTS = {
     **{"weight": None, "bias": None, "stride": 1, "padding": 0},
     **{"output_padding": 0, "groups": 1, "dilation": 1},
 }
-_NOT_A_BATCH = "its input is not a batch"
+# For each setting of a 1-D layer, the value that leaves a map's single row as it is.
+_ALONG_HEIGHT = {
+    **dict.fromkeys(("kernel_size", "stride", "dilation", "size", "scale_factor"), 1),
+    **dict.fromkeys(("padding", "output_padding"), 0),
+}
 
 
 def _of_rank(maps: Maps, node: fx.Node, *ranks: int) -> fx.Node:
     """The map of the first argument, with its axes in the standard places."""
     if not node.args or len(shape(node.args[0])) not in ranks:
-        raise Unsupported(_NOT_A_BATCH)
+        raise Unsupported("its input is not a batch")
     return maps.standard(node.args[0])
 
 
@@ -41,50 +46,44 @@ def _on_standard_map(maps: Maps, node: fx.Node) -> Held | None:
     return maps.again(STANDARD[len(shape(node))], source, *node.args[1:])
 
 
-def _in_one_row(setting: Any, neutral: Any) -> Any:
-    """A 1-D layer's setting as a 2-D one's."""
-    if setting is None or isinstance(setting, str) or setting in ((), []):
-        return setting
-    return neutral, setting[0] if isinstance(setting, tuple | list) else setting
+def _in_2d(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A 1-D layer's arguments as those of a 2-D layer on one row."""
+    widened = dict(arguments)
+    for key, setting in arguments.items():
+        if key in _ALONG_HEIGHT and setting not in (None, "same", "valid", (), []):
+            across = setting[0] if isinstance(setting, tuple | list) else setting
+            widened[key] = _ALONG_HEIGHT[key], across
+    return widened
 
 
 def _conv1d(maps: Maps, node: fx.Node) -> Held:
     source = _of_rank(maps, node, 3)
-    weight, bias, stride, padding, dilation, groups = given(node, **CONV_ARGUMENTS).values()
+    weight, *rest = _in_2d(given(node, **CONV_ARGUMENTS)).values()
     filters = maps.filters(weight, (*shape(weight)[:2], 1, shape(weight)[2]))
-    geometry = _in_one_row(stride, 1), _in_one_row(padding, 0), _in_one_row(dilation, 1)
-    return maps.result(STANDARD[3], "conv2d", source, filters, bias, *geometry, groups)
+    return maps.result(STANDARD[3], "conv2d", source, filters, *rest)
 
 
 def _linear(maps: Maps, node: fx.Node) -> Held:
     held, (weight, bias) = maps.held(node.args[0]), given(node, weight=None, bias=None).values()
     rank = len(held.axes)
-    if (
-        rank < 2
-        or len(shape(weight)) != 2
-        or (bias is not None and shape(bias) != shape(weight)[:1])
-    ):
+    whole_bias = bias is None or shape(bias) == shape(weight)[:1]
+    if rank < 2 or len(shape(weight)) != 2 or not whole_bias:
         raise Unsupported
     # Elsewhere torch's own matrix product wants its features last.
     if rank > 2 and (maps.device.type, node.meta["traced"].tensor.dtype) != ("cpu", torch.float32):
         raise Unsupported
     axes = held.axes if held.axes[-1] == 1 else _FEATURES_FIRST[rank]
     source, filters = maps.along(held, axes), maps.filters(weight, (*shape(weight), 1, 1))
-    return maps.result(
-        axes, "map_linear" if rank == 2 else "map_pixel_linear", source, filters, bias
-    )
+    name = "map_linear" if rank == 2 else "map_pixel_linear"
+    return maps.result(axes, name, source, filters, bias)
 
 
 def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
     """Each place in a block of `stride` pixels is an ordinary convolution with some of the taps."""
     rank = 3 if name_of_node(node) == "conv_transpose1d" else 4
     source, found = _of_rank(maps, node, rank), given(node, **_TRANSPOSED_ARGUMENTS)
-    weight, bias, groups = found["weight"], found["bias"], found["groups"]
-    neutrals = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
-    geometry: list[Any] = [
-        pair(_in_one_row(found[key], neutral) if rank == 3 else found[key])
-        for key, neutral in neutrals.items()
-    ]
+    weight, bias, *settings, groups, dilation = (_in_2d(found) if rank == 3 else found).values()
+    geometry: list[Any] = [*map(pair, (*settings, dilation))]
     if None in geometry or type(groups) is not int:
         raise Unsupported("its stride, padding or groups depend on the input")
     stride, _, _, dilation = geometry
@@ -98,11 +97,10 @@ def _conv_transpose(maps: Maps, node: fx.Node) -> Held:
     batch, _, height, width = shape(source)
     height, width = height + sum(row_edges[:2]), width + sum(column_edges[:2])
     sides = (*column_edges[:2], *row_edges[:2])
-    padded = (
-        maps.emit("pad", (batch, inputs, height, width), source, sides) if any(sides) else source
-    )
+    if any(sides):
+        source = maps.emit("pad", (batch, inputs, height, width), source, sides)
     sizes = (batch, outputs, height - rows + 1, width - columns + 1)
-    blocks = maps.emit("conv2d", sizes, padded, filters, bias, 1, 0, 1, groups)
+    blocks = maps.emit("conv2d", sizes, source, filters, bias, 1, 0, 1, groups)
     crop = (*row_edges[2:], *column_edges[2:])
     if stride == (1, 1) and not any(crop):
         return Held(blocks, STANDARD[rank])
@@ -142,21 +140,14 @@ def _channel_shuffle(maps: Maps, node: fx.Node) -> Held:
 
 def _pool1d(maps: Maps, node: fx.Node) -> Held:
     source, name = _of_rank(maps, node, 3), name_of_node(node).replace("1d", "2d")
-    neutrals = {"kernel_size": 1, "stride": 1, "padding": 0}
-    rest: Any = {"ceil_mode": False, "count_include_pad": True}
-    if name == "max_pool2d":
-        rest = {"dilation": 1, "ceil_mode": False, "return_indices": False}
-    found = given(node, kernel_size=None, stride=None, padding=0, **rest)
-    window = [_in_one_row(found.pop(key), neutral) for key, neutral in neutrals.items()]
-    return maps.result(STANDARD[3], name, source, *window, *found.values())
+    found = _in_2d(given(node, **POOL_ARGUMENTS[name[:3]]))
+    return maps.result(STANDARD[3], name, source, *found.values())
 
 
 def _adaptive_pool(maps: Maps, node: fx.Node) -> Held | None:
     name = name_of_node(node)
-    rank, size = (
-        int(name[-2]) + 2,
-        given(node, output_size=None, return_indices=False)["output_size"],
-    )
+    rank = int(name[-2]) + 2
+    size = given(node, output_size=None, return_indices=False)["output_size"]
     if len(shape(node.args[0])) != rank:
         raise Unsupported
     if pair(size) == (1, 1):
@@ -164,8 +155,8 @@ def _adaptive_pool(maps: Maps, node: fx.Node) -> Held | None:
         return reduced(maps, maps.held(node.args[0]), kind, list(range(2, rank)), True)
     if name != "adaptive_avg_pool1d":
         return _on_standard_map(maps, node)
-    source = _of_rank(maps, node, 3)
-    return maps.result(STANDARD[3], "adaptive_avg_pool2d", source, _in_one_row(size, 1))
+    (size,) = _in_2d({"size": size}).values()
+    return maps.result(STANDARD[3], "adaptive_avg_pool2d", _of_rank(maps, node, 3), size)
 
 
 def _pad(maps: Maps, node: fx.Node) -> Held | None:
@@ -180,9 +171,9 @@ def _pad(maps: Maps, node: fx.Node) -> Held | None:
 def _interpolate(maps: Maps, node: fx.Node) -> Held | None:
     if len(shape(node)) != 3:
         return _on_standard_map(maps, node)
-    size, scale, mode, *rest = given(node, **INTERPOLATE_ARGUMENTS).values()
-    settings = _in_one_row(size, 1), _in_one_row(scale, 1), mode.replace("linear", "bilinear")
-    return maps.result(STANDARD[3], "interpolate", _of_rank(maps, node, 3), *settings, *rest)
+    found = _in_2d(given(node, **INTERPOLATE_ARGUMENTS))
+    found["mode"] = found["mode"].replace("linear", "bilinear")
+    return maps.result(STANDARD[3], "interpolate", _of_rank(maps, node, 3), *found.values())
 
 
 _ON_MAPS = ("conv2d", "max_pool2d", "avg_pool2d", "pad_same")

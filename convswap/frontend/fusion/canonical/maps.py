@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,8 @@ from torch import fx
 
 from convswap.frontend.capture.flow import Flow, traced_tensor, writes
 from convswap.frontend.capture.operations import IN_REGION, expect, only_in_a_region
-from convswap.frontend.capture.trace import CHECKS, TracedNode, TracedTensor
-from convswap.frontend.fusion.chain import size_read
-from convswap.frontend.fusion.patterns import arguments, name_of_node, shape
+from convswap.frontend.capture.trace import CHECKS, TracedNode, TracedTensor, short_name
+from convswap.frontend.fusion.patterns import arguments, name_of_node, shape, size_read
 from convswap.ir.filters import Phases, to_filters
 
 Axes = tuple[int, ...]
@@ -45,9 +44,14 @@ class Split:
     """A tensor of higher rank: each image of a map, viewed with these sizes and then permuted."""
 
     map: fx.Node
-    sizes: tuple[Size, ...]
-    order: Axes
+    sizes: tuple[Size, ...] = (-1,)
+    order: Axes = (0,)
     batches: tuple[fx.Node, ...] = ()  # sizes that the view took to be the map's batch size
+
+    @property
+    def permuted(self) -> list[Size]:
+        """The tensor's own sizes, without the batch."""
+        return [self.sizes[axis] for axis in self.order]
 
 
 @dataclass(frozen=True)
@@ -115,10 +119,8 @@ class Maps:
 
     def form(self, argument: Any) -> Form:
         tensor, result = traced_tensor(argument), traced_tensor(self._node)
-        alike = (
-            tensor and result and tensor.dtype == result.dtype and tensor.dtype.is_floating_point
-        )
-        if not (alike and self.is_data(argument) and len(shape(argument)) > 1):
+        alike = tensor and result and tensor.dtype == result.dtype and len(tensor.shape) > 1
+        if not (tensor and alike and tensor.dtype.is_floating_point and self.is_data(argument)):
             raise Unsupported("its input is not a batch of real values from the model's input")
         if argument not in self.forms:
             if len(shape(argument)) == 4:
@@ -145,12 +147,9 @@ class Maps:
         key = (held, axes, self.flow.epoch[self._node])
         if held.axes != axes and key not in self._moved:
             order = [held.order[with_unused(axes).index(axis)] for axis in range(4)]
-            sizes = self.sizes(held.map)
-            self._moved[key] = self.rearranged(
-                Split(held.map, sizes, tuple(axis - 1 for axis in order[1:])),
-                [sizes[axis - 1] for axis in order[1:]],
-                tuple(shape(held.map)[axis] for axis in order),
-            )
+            split = Split(held.map, self.sizes(held.map), tuple(axis - 1 for axis in order[1:]))
+            example = [shape(held.map)[axis] for axis in order]
+            self._moved[key] = self.rearranged(split, split.permuted, example)
         return self._moved.get(key, held.map)
 
     def standard(self, argument: Any) -> fx.Node:
@@ -188,14 +187,14 @@ class Maps:
         node.meta["origin"], self._origins[node] = name_of_node(self._node), self._node.name
         return node
 
-    def result(self, axes: Axes, name: str, *args: Any, shares: bool = False) -> Held:
+    def result(self, axes: Axes, name: str, *args: Any) -> Held:
         """The present node's tensor, from an operation on maps."""
-        return Held(self.emit(name, map_shape(shape(self._node), axes), *args, shares=shares), axes)
+        return Held(self.emit(name, map_shape(shape(self._node), axes), *args), axes)
 
-    def again(self, axes: Axes, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Held:
+    def again(self, axes: Axes, *args: Any) -> Held:
         """The present node's own operation, on maps and never in place."""
         held = self.result(axes, name_of_node(self._node), *args)
-        held.map.kwargs = dict(self._node.kwargs if kwargs is None else kwargs)
+        held.map.kwargs = self._node.kwargs
         return held
 
     def rearranged(self, split: Split, sizes: Sequence[Size], example: Sequence[int]) -> fx.Node:
@@ -218,10 +217,9 @@ class Maps:
         """The present node's tensor, with its own axes."""
         if isinstance(held, Volume):
             batch, channels, depth, *plane = example = shape(self._node)
-            split = Split(self.without_gaps(held, example).map, (-1,), (0,))
-            planes = self.rearranged(
-                split, (-1, *held.sizes[2:]), (batch, channels * depth, *plane)
-            )
+            dense = Split(self.without_gaps(held, example).map)
+            by_plane = (batch, channels * depth, *plane)
+            planes = self.rearranged(dense, (-1, *held.sizes[2:]), by_plane)
             return self.view(planes, example, "unflatten", 1, (channels, -1))
         rank, traced = len(held.axes), self._node.meta["traced"].tensor
         standard = self.along(held, STANDARD[rank])
@@ -290,8 +288,6 @@ class Maps:
         return self._add(TracedNode("call_method", method, tensor=tensor), method, source, *args)
 
     def _add(self, traced: TracedNode, target: Any, *args: Any) -> fx.Node:
-        node = self.graph.create_node(
-            traced.op, target, args, name=traced.target.rpartition(".")[2]
-        )
+        node = self.graph.create_node(traced.op, target, args, name=short_name(traced.target))
         node.meta["traced"] = traced
         return node

@@ -21,12 +21,12 @@ from convswap.frontend.fusion.canonical.maps import (
     image_axis,
     map_shape,
 )
-from convswap.frontend.fusion.chain import size_read
-from convswap.frontend.fusion.patterns import name_of_node, shape
+from convswap.frontend.fusion.patterns import name_of_node, shape, size_read
 from convswap.ir.ops.base import all_ints
 from convswap.ir.ops.moves import WHOLE, Bounds
 
 _PERMUTATIONS = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis")
+_DIVISION_KEYWORDS = ("chunks", "split_size", "split_size_or_sections")
 
 
 def deliver_results(maps: Maps, output: fx.Node) -> None:
@@ -63,9 +63,8 @@ def _permute(maps: Maps, node: fx.Node) -> Form:
     if name == "permute":
         order = _listed(node, "dims")
     elif name in ("movedim", "moveaxis"):
-        source, destination = (
-            image_axis(dim, rank) for dim in given(node, source=0, destination=0).values()
-        )
+        dims = given(node, source=0, destination=0).values()
+        source, destination = (image_axis(dim, rank) for dim in dims)
         order.insert(destination, order.pop(source))
     else:
         a, b = (image_axis(dim, rank) for dim in given(node, dim0=0, dim1=0).values())
@@ -82,12 +81,11 @@ def _same(maps: Maps, node: fx.Node) -> Form:
 
 
 def _as_split(maps: Maps, form: Form) -> tuple[Split, list[Size]]:
-    """With the tensor's own sizes after the batch."""
+    """The same tensor as a `Split`, and its own sizes after the batch."""
     if isinstance(form, Split):
-        return form, [form.sizes[axis] for axis in form.order]
-    sizes = maps.sizes(form.map)
-    split = Split(form.map, sizes, tuple(axis - 1 for axis in form.order[1:]))
-    return split, [sizes[axis - 1] for axis in form.axes[1:]]
+        return form, form.permuted
+    split = Split(form.map, maps.sizes(form.map), tuple(axis - 1 for axis in form.order[1:]))
+    return split, split.permuted[: len(form.axes) - 1]
 
 
 def _viewed(
@@ -180,9 +178,8 @@ def _getitem(maps: Maps, node: fx.Node) -> Form:
     index: Any
     source, index = node.args
     if division := division_of(node):
-        whole, axis, count = division
+        whole, axis, count, how = division
         held, call = maps.held(whole), source.args[0]
-        how = next(iter(_division_arguments(call).values()))
         size = maps.size(held.map, held.axes[axis])
         bounds = maps.call(part_bounds, size, operation_of(call) == "chunk", how, index, count)
         return sliced(maps, held, {axis: bounds}, shape(node))
@@ -218,10 +215,8 @@ def _bounds(item: int | slice) -> Bounds:
 
 
 def _narrow(maps: Maps, node: fx.Node) -> Form:
-    held, (dim, start, length) = (
-        maps.held(node.args[0]),
-        given(node, dim=0, start=0, length=0).values(),
-    )
+    held = maps.held(node.args[0])
+    dim, start, length = given(node, dim=0, start=0, length=0).values()
     axis = image_axis(dim, len(held.axes))
     bounds = maps.call(_narrowed_bounds, maps.size(held.map, held.axes[axis]), start, length)
     return sliced(maps, held, {axis: bounds}, shape(node))
@@ -233,25 +228,18 @@ def _narrowed_bounds(size: int, start: int, length: int) -> Bounds:
     return first, first + length, None
 
 
-def _division_arguments(call: fx.Node) -> dict[str, Any]:
-    names = ("chunks", "split_size", "split_size_or_sections")
-    return given(
-        call, **{next((name for name in names if name in call.kwargs), "how"): None}, dim=0
-    )
-
-
-def division_of(part: Any) -> tuple[fx.Node, int, int | None] | None:
-    """For one part of a `chunk` or `split`: the whole, the axis, and the parts if counted."""
+def division_of(part: Any) -> tuple[fx.Node, int, int | None, Any] | None:
+    """For a part of a `chunk` or `split`: the whole, the axis, the count if known, and `how`."""
     if not isinstance(part, fx.Node) or operation_of(part) != "getitem":
         return None
     parts: Any = part.args[0]
-    if operation_of(parts) != "expect_length" or operation_of(parts.args[0]) not in (
-        "chunk",
-        "split",
-    ):
+    call = parts.args[0] if operation_of(parts) == "expect_length" else None
+    if call is None or operation_of(call) not in ("chunk", "split"):
         return None
-    call, count = parts.args if len(parts.args) == 2 else (parts.args[0], None)
-    return call.args[0], image_axis(_division_arguments(call)["dim"], len(shape(part))), count
+    keyword = next((name for name in _DIVISION_KEYWORDS if name in call.kwargs), "how")
+    how, dim = given(call, **{keyword: None}, dim=0).values()
+    count = parts.args[1] if len(parts.args) == 2 else None
+    return call.args[0], image_axis(dim, len(shape(part))), count, how
 
 
 def part_bounds(size: int, counted: bool, how: Any, index: int, count: int | None) -> Bounds:

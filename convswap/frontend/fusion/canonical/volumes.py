@@ -25,6 +25,7 @@ from convswap.ir.ops.base import all_ints
 from convswap.ir.ops.conv import CONV_ARGUMENTS
 from convswap.ir.ops.elementwise import ARITHMETIC
 from convswap.ir.ops.planes import windows
+from convswap.ir.ops.pool import POOL_ARGUMENTS
 
 _ONE_VOXEL = (1, 1, 1)
 
@@ -40,7 +41,7 @@ def _volume(maps: Maps, argument: Any) -> Volume:
         return known
     split = maps.form(argument)
     assert isinstance(split, Split)
-    channels, *sides = sizes = tuple(split.sizes[axis] for axis in split.order)
+    channels, *sides = sizes = tuple(split.permuted)
     if type(channels) is not int:
         raise Unsupported("its number of channels depends on the input")
     return Volume(maps.rearranged(split, (channels, -1, sides[2]), stacked(shape(argument))), sizes)
@@ -68,17 +69,11 @@ def _conv3d(maps: Maps, node: fx.Node) -> Volume:
     weight, bias, stride, padding, dilation, groups = given(node, **CONV_ARGUMENTS).values()
     (outputs, inputs, *kernel), stride, dilation = shape(weight), _triple(stride), _triple(dilation)
     if isinstance(padding, str):
-        reaches = [
-            (taps - 1) * apart * (padding == "same")
-            for taps, apart in zip(kernel, dilation, strict=True)
-        ]
-        padding = [reach // 2 if reach % 2 == 0 else None for reach in reaches]
+        reaches = [(taps - 1) * apart for taps, apart in zip(kernel, dilation, strict=True)]
+        padding = 0 if padding != "same" else [None if n % 2 else n // 2 for n in reaches]
     window = list(zip(kernel, stride, _triple(padding), dilation, strict=True))
     filters = maps.filters(weight, (outputs, inputs * kernel[0], *kernel[1:]))
-    sides = [
-        maps.call(windows, *each)
-        for each in zip(source.sizes[1:], *zip(*window, strict=True), strict=True)
-    ]
+    sides = [maps.call(windows, n, *each) for n, each in zip(source.sizes[1:], window, strict=True)]
     (batch, channels, _, height, width), (*_, depth, _, columns) = shape(node.args[0]), shape(node)
     planes, rows, pitch = source.map, shape(source.map)[2], source.pitch
     if any(each[:3] != (1, 1, 0) for each in window):
@@ -105,9 +100,8 @@ def _elementwise(maps: Maps, node: fx.Node) -> Volume:
         raise Unsupported
     if len(tensors) == 1:
         like = _volume(maps, tensors[0])
-        return _again(
-            maps, node, like, *(like.map if each in tensors else each for each in node.args)
-        )
+        args = (like.map if each in tensors else each for each in node.args)
+        return _again(maps, node, like, *args)
     volumes = [_dense(maps, each) for each in tensors]
     whole = [v for v, each in zip(volumes, tensors, strict=True) if shape(each) == shape(node)]
     if not whole or len(node.args) != 2:
@@ -142,20 +136,13 @@ def _cat(maps: Maps, node: fx.Node) -> Volume:
 def _pool(maps: Maps, node: fx.Node) -> Volume:
     """Within each plane, and then across the planes."""
     source, name = _dense(maps, node.args[0]), name_of_node(node).replace("3d", "2d")
-    rest: Any = {"ceil_mode": False, "count_include_pad": True}
-    if name == "max_pool2d":
-        rest = {"dilation": 1, "ceil_mode": False, "return_indices": False}
-    kernel, stride, padding, *edges = given(
-        node, kernel_size=None, stride=None, padding=0, **rest
-    ).values()
+    kernel, stride, padding, *edges = given(node, **POOL_ARGUMENTS[name[:3]]).values()
     kernel, stride, padding = _triple(kernel), _triple(stride or kernel), _triple(padding)
-    (batch, channels, depth, *plane), (_, _, new_depth, *new_plane) = (
-        shape(node.args[0]),
-        shape(node),
-    )
+    batch, channels, depth, *plane = shape(node.args[0])
+    new_depth, *new_plane = shape(node)[2:]
 
     def viewed(map_: fx.Node, sizes: tuple[Any, ...], *example: int) -> fx.Node:
-        return maps.rearranged(Split(map_, (-1,), (0,)), sizes, (batch, *example))
+        return maps.rearranged(Split(map_), sizes, (batch, *example))
 
     planes = viewed(source.map, (-1, *source.sizes[2:]), channels * depth, *plane)
     example = (batch, channels * depth, *new_plane)
