@@ -296,6 +296,25 @@ def test_indices_in_a_buffer_follow_that_buffer():
     assert_same(fast(x), net(x), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda n, y: y[:, n.order + torch.zeros(16, dtype=torch.long)].std(2),
+        lambda n, y: y.std(1) if torch.zeros(16).add_(n.order).sum() < 200 else y.var(1),
+    ],
+)
+@torch.no_grad()
+def test_a_guard_may_read_a_tensor_that_the_model_makes(tail, tmp_path):
+    net, x = Net(tail), torch.randn(1, 3, 4, 4)
+    net.register_buffer("order", torch.randperm(16))
+    fast = optimized(net, x)
+    for _ in range(2):
+        with no_warnings():
+            assert_same(fast(x), net(x), 1e-5)
+    with exported(fast, tmp_path) as run:
+        assert_same(torch.from_numpy(run(x.numpy())), net(x), 1e-5)
+
+
 @torch.no_grad()
 def test_a_number_wraps_round_as_it_does_in_torch():
     net = Net(lambda _, y: y, lambda _, x: (x > -56).float() + (x // 263).float())

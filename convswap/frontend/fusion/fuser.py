@@ -15,6 +15,7 @@ from torch import fx, nn
 from convswap.frontend.capture.flow import (
     Flow,
     Partition,
+    evaluate,
     operation_of,
     overlapping_views,
     traced_tensor,
@@ -265,6 +266,10 @@ def rewrite(
         elif item.op == "get_attr":
             copies[item] = graph.get_attr(item.name)
             held[item.name] = attribute(module, str(item.target))
+        elif item.meta["traced"].target == "convswap.call" and not item.all_input_nodes:
+            # fx cannot write a fixed-size trace's literal as source. Its reader may overwrite it.
+            held[item.name] = evaluate(item, module)
+            copies[item] = graph.call_method("clone", (graph.get_attr(item.name),))
         else:
             copies[item] = _copy(graph, item, copies, flow)
     return graph_module(held, graph)
