@@ -50,7 +50,7 @@ class CompressionJob:
     def __init__(
         self, model: nn.Module, recipe: Recipe, example_inputs: Any, cleanup: ExitStack
     ) -> None:
-        self.recipe, self._cleanup, self._keep = recipe, cleanup, recipe.keep_globs
+        self.recipe, self._cleanup = recipe, cleanup
         self.seed, self.progress = int(recipe.seed), recipe.progress
         narrow = recipe.precision is not None
         self.original = original = ordinary_copy(model, narrow, recipe.layer_kinds)
@@ -71,7 +71,7 @@ class CompressionJob:
     def layers(self, model: nn.Module) -> list[NamedConv]:
         """The convolutions of the original or of a step's result, with those to `keep` exempt."""
         int8 = self.recipe.precision is not None
-        layers = find_layers(model, self._keep, int8, self.recipe.layer_kinds)
+        layers = find_layers(model, self.recipe.keep_globs, int8, self.recipe.layer_kinds)
         for layer in layers:
             if f"{layer.name}.weight".lstrip(".") in self._rewritten:
                 layer.exemption = REWRITTEN
@@ -79,7 +79,7 @@ class CompressionJob:
 
     def weights(self, model: nn.Module) -> dict[str, str]:
         """The weights to quantise by name, each with the reason to leave it alone, if any."""
-        found = find_weights(model, self._keep)
+        found = find_weights(model, self.recipe.keep_globs)
         return found | {name: REWRITTEN for name in self._rewritten if name in found}
 
     @cached_property

@@ -60,20 +60,16 @@ def example_cost(
         consequence = f"{moved} cost below does not hold"
     else:
         return found, ""
-    ours, theirs = ([b.tensors for b in each] for each in ([example], _some_batches(job)))
+    theirs = [load().tensors for load in job.calibration.batches[:8]]
     ranges = "; ".join(
         f"its values run from {_range([own])}, and the calibration data's from {_range(others)}"
-        for own, *others in zip(*ours, *theirs, strict=False)
+        for own, *others in zip(example.tensors, *theirs, strict=False)
         if own.is_floating_point() and own.dim() > 1
     )
     return found, (
         f"The example is unlike the calibration data: {ranges or 'it leaves the ranges'}. "
         f"{consequence} for them. Give an example and calibration data like the real inputs."
     )
-
-
-def _some_batches(job: CompressionJob) -> list[Batch]:
-    return [load() for load in job.calibration.batches[:8]]
 
 
 def _range(tensors: Sequence[Tensor]) -> str:

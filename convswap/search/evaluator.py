@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +20,7 @@ from convswap.compress.calibration.outputs import (
 from convswap.compress.compressed import CompressedModel
 from convswap.compress.data.batches import Batch
 from convswap.compress.data.evaluation import NO_LABEL, REPORT_PART, UserMeasure, class_labels
+from convswap.compress.data.sampling import LazyBatch
 from convswap.compress.job import CompressionJob
 from convswap.report.steps import Accuracy, OutputChange, Score
 from convswap.search.candidates import Run, in_torch
@@ -91,26 +91,21 @@ class Evaluator:
             after = in_torch(CompressedModel.in_float(native) if native else candidate)
             for batch in (load() for load in self.job.calibration.checks):
                 comparison.add(batch, before(batch), after(batch))
-            comparison.widen((b := load(), before(b)) for load in self.job.calibration.batches)
+            comparison.widen(self.job.calibration.batches, before)
             change = comparison.change(self.job.calibration.checks_description)
+        baseline, from_baseline = self.job.recipe.baseline, None
         if measure := self.user_measure:
             score = measure.score(native, copied=True) if native else score
+            score = score or measure.score(candidate.simulation())
             accuracy = accuracy or Accuracy("the caller's evaluate function", 0)
-            accuracy = dataclasses.replace(
-                accuracy, score=score or measure.score(candidate.simulation())
-            )
-        if accuracy and self.job.recipe.baseline is not None:
-            own = replace(
-                against.accuracy(accuracy.data), score=self._from_baseline(accuracy.score)
-            )
-            accuracy = replace(accuracy, baseline=own)
+            accuracy = replace(accuracy, score=score)
+            if baseline is not None:
+                own = measure.score(baseline).after
+                from_baseline = Score(own, score.after, own - score.after)
+        if accuracy and baseline is not None:
+            compared = replace(against.accuracy(accuracy.data), score=from_baseline)
+            accuracy = replace(accuracy, baseline=compared)
         return change, accuracy
-
-    def _from_baseline(self, score: Score | None) -> Score | None:
-        if score is None or self.user_measure is None:
-            return None
-        before = self.user_measure.score(self.job.recipe.baseline).after
-        return Score(before, score.after, before - score.after)
 
     @cached_property
     def _run_original(self) -> Run:
@@ -146,7 +141,7 @@ class PairedCounts:
         self.neither += int((~before & ~after).sum())
 
     def score(self) -> Score | None:
-        count = sum(getattr(self, field.name) for field in fields(self))
+        count = sum(astuple(self))
         if not count:
             return None
         # Agresti and Min's interval: half an image in each cell keeps it honest for small counts.
@@ -176,12 +171,15 @@ class Comparison:
             self._add_predictions(old_scores, new_scores, batch)
         self._spread.add(len(batch), comparable(before), comparable(after))
 
-    def widen(self, originals: Iterator[tuple[Batch, Any]]) -> None:
+    def widen(self, batches: Sequence[LazyBatch], original: Run) -> None:
         """Learn the outputs' spread from further inputs, where too few have been compared."""
         images = self.images
-        while images < ENOUGH_IMAGES and (further := next(originals, None)) is not None:
-            self._spread.add(len(further[0]), comparable(further[1]))
-            images += len(further[0])
+        for load in batches:
+            if images >= ENOUGH_IMAGES:
+                break
+            batch = load()
+            self._spread.add(len(batch), comparable(original(batch)))
+            images += len(batch)
 
     def _add_predictions(self, before: Tensor, after: Tensor, batch: Batch) -> None:
         self._classified += len(before)
@@ -205,9 +203,6 @@ class Comparison:
         top1, top5 = (hits.score() for hits in self._top.values())
         return Accuracy(data, self.images, top1, top5, None, *self._predictions())
 
-    def top1(self) -> Score | None:
-        return self._top[1].score()
-
     def swing(self) -> float:
         """A smooth estimate of the share of predictions that change, to which every image adds."""
         return self._swing / max(self._classified, 1)
@@ -215,15 +210,11 @@ class Comparison:
     def _predictions(self) -> tuple[float | None, float | None]:
         if not self._classified:
             return None, None
-        divergence = _finite(max(self._divergence, 0) / self._classified)
-        return self._agreeing / self._classified, divergence
+        divergence = max(self._divergence, 0) / self._classified
+        return self._agreeing / self._classified, divergence if math.isfinite(divergence) else None
 
 
 def _lead(scores: Tensor, classes: Tensor) -> Tensor:
     """The probability of each image's given class, against its strongest rival alone."""
     rivals = scores.scatter(1, classes, -math.inf).amax(1, keepdim=True)
     return (scores.gather(1, classes) - rivals).sigmoid()
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

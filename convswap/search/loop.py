@@ -8,7 +8,7 @@ Errors are squared, over the variance of the outputs.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from convswap.compress.compressed import CompressedModel
 from convswap.compress.data.evaluation import CONFIRMATION_PART, SEARCH_PART, UserMeasure
@@ -43,27 +43,6 @@ class Confirmation(NamedTuple):
     expected: float = 0.0  # its drop, in the light of all its images
 
 
-class Judge(Protocol):
-    limit: float
-    metric: str
-
-    def limit_in_points(self) -> float:
-        """The limit as a percentage of the whole scale."""
-
-    def weigh(self, model: CompressedModel) -> Verdict: ...
-
-    def confirm(self, model: CompressedModel, verdict: Verdict) -> Confirmation: ...
-
-
-def judge_for(evaluator: Evaluator, max_drop: float) -> Judge:
-    """By the user's measure if there is one, else by the evaluation data."""
-    evaluator.job.make_evaluation_repeatable()
-    if evaluator.user_measure:
-        return MeasureJudge(evaluator.user_measure, float(max_drop))
-    evaluator.searched = True
-    return DataJudge(evaluator, float(max_drop))
-
-
 def within(drop: float, limit: float) -> bool:
     return drop <= limit + _ROUNDING
 
@@ -75,9 +54,7 @@ class MeasureJudge:
 
     def __init__(self, measure: UserMeasure, limit: float) -> None:
         self._measure, self.limit = measure, limit
-
-    def limit_in_points(self) -> float:
-        return 100 * self.limit / (abs(self._measure.score(None).before) or 1)
+        self.limit_in_points = 100 * limit / (abs(measure.before) or 1)  # of the whole scale
 
     def weigh(self, model: CompressedModel) -> Verdict:
         score = self._measure.score(model.simulation())
@@ -102,11 +79,10 @@ class DataJudge:
         if not data.divisible:
             raise InputError("max_drop needs more evaluation images, to hold some back")
         self._evaluator, self._data, self.limit = evaluator, data, limit
+        self.limit_in_points = limit
         # Without labels, every changed prediction counts as lost.
-        self.metric = "top-1" if self._compare(original, SEARCH_PART).top1() else "agreement"
-
-    def limit_in_points(self) -> float:
-        return self.limit
+        labelled = self._compare(original, SEARCH_PART).accuracy("").top1
+        self.metric = "top-1" if labelled else "agreement"
 
     def weigh(self, model: CompressedModel) -> Verdict:
         comparison = self._compare(model, SEARCH_PART)
@@ -132,8 +108,9 @@ class DataJudge:
         return Confirmation(accuracy, next(iter(over), ""), expected)
 
     def _drop(self, comparison: Comparison) -> float:
-        top1 = comparison.top1() if self.metric == "top-1" else None
-        return top1.drop if top1 else 100 * (1 - (comparison.accuracy("").agreement or 0))
+        accuracy = comparison.accuracy("")
+        top1 = accuracy.top1 if self.metric == "top-1" else None
+        return top1.drop if top1 else 100 * (1 - (accuracy.agreement or 0))
 
     def _expected(self, comparison: Comparison) -> float:
         """The counted drop and the one that the scores foretell, each weighted by its precision.
@@ -148,9 +125,10 @@ class DataJudge:
 
     def _foretold(self, comparison: Comparison) -> tuple[float, float]:
         """The drop that the change in scores suggests, and the standard error of a counted one."""
-        if (divergence := comparison.accuracy("").kl_divergence) is None:
+        accuracy = comparison.accuracy("")
+        if (divergence := accuracy.kl_divergence) is None:
             return math.inf, 0.0
-        if (top1 := comparison.top1()) and top1.drop_interval:
+        if (top1 := accuracy.top1) and top1.drop_interval:
             low, high = top1.drop_interval
             return self._correction * _POINTS_PER_NAT * divergence, (high - low) / 3.92
         one_image = 100 / comparison.images
@@ -162,6 +140,18 @@ class DataJudge:
         if not comparison.images:
             raise InputError("max_drop needs more readable evaluation images, to hold some back")
         return comparison
+
+
+Judge = MeasureJudge | DataJudge
+
+
+def judge_for(evaluator: Evaluator, max_drop: float) -> Judge:
+    """By the user's measure if there is one, else by the evaluation data."""
+    evaluator.job.make_evaluation_repeatable()
+    if evaluator.user_measure:
+        return MeasureJudge(evaluator.user_measure, float(max_drop))
+    evaluator.searched = True
+    return DataJudge(evaluator, float(max_drop))
 
 
 _ERROR_PER_POINT = 0.2  # a first guess, from ImageNet classifiers
@@ -198,7 +188,7 @@ class Trial:
 
 
 def first_error(judge: Judge) -> float:
-    return max(_ERROR_PER_POINT * judge.limit_in_points(), _LEAST_GUESS)
+    return max(_ERROR_PER_POINT * judge.limit_in_points, _LEAST_GUESS)
 
 
 class Searcher:

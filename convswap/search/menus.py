@@ -46,13 +46,13 @@ class PruningSearch:
     ) -> tuple[Trial | None, Search]:
         """There is no trial if none was both clearly faster than `base` and within the limit."""
         job, judge = self.job, self.judge
-        self.pruner.expect_error(first_error(judge))
+        errors = self.pruner.errors(first_error(judge))
         free = [layer for layer in job.layers(job.original) if not layer.exemption]
 
         def stopwatch(model: nn.Module) -> Mapping[int, LayerSeconds]:
             return timer.layer_seconds(with_zeros_of(model, base))
 
-        self.menus = sparsity_menus(job.original, free, self.pruner.errors(), stopwatch, kernels)
+        self.menus = sparsity_menus(job.original, free, errors, stopwatch, kernels)
         searcher = Searcher(self._offer, judge, self.start)
         least = min((each.error for menu in self.menus.values() for each in menu[1:]), default=0)
         best = searcher.run(max(searcher.share_left * first_error(judge), least))
@@ -106,10 +106,8 @@ class PruningSearch:
         points = [SearchPoint(amount, self.start.measured, whole, 1.0, True, chosen is None)]
         for one in sorted(trials, key=lambda one: self.amounts[one.offer.error]):
             # Layers timed alone may add up to more than the whole.
-            own, expected = (
-                max(whole - scale * one.offer.gain, min(seconds) / 4),
-                one.verdict.expected,
-            )
+            own = max(whole - scale * one.offer.gain, min(seconds) / 4)
+            expected = one.verdict.expected
             points.append(
                 SearchPoint(
                     self.amounts[one.offer.error],

@@ -36,11 +36,7 @@ from convswap.search import precisions_to_try
 from convswap.search.candidates import Candidates, on_plan_of
 from convswap.search.costs import damage_warnings, example_cost, measure_gains
 from convswap.search.evaluator import Evaluator
-from convswap.search.half import (
-    half_within_loss,
-    in_half,
-    weights_named,
-)
+from convswap.search.half import half_within_loss, in_half, weights_named
 from convswap.search.int8 import Int8Step
 from convswap.search.loop import judge_for
 from convswap.search.pruning import prune_original, pruning_goal
@@ -52,7 +48,7 @@ _MUCH = 0.01  # of the arithmetic
 _IN_FLOAT32 = "in float32"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Form:
     """The model in one precision, after its slow layers have gone back to float32."""
 
@@ -61,6 +57,10 @@ class _Form:
     fast: OptimizedModel
     wide: Compilation  # the same weights before rounding
     seconds: float  # that rounding took
+    # `_compare` fills these in, if any layer is narrow.
+    native: nn.Module | None = None  # a spare copy on its kernels
+    change: OutputChange | None = None
+    accuracy: Accuracy | None = None
 
 
 def optimize_narrow(
@@ -78,8 +78,8 @@ def optimize_narrow(
             job.make_evaluation_repeatable()
         forms, pruning = _forms(evaluator, precisions, candidates)
         exact = candidates.baseline(job.original)
-        chosen, alternatives, assessed = _compare(evaluator, forms, exact, candidates)
-        summary, steps = _describe(job, chosen, *assessed)
+        chosen, alternatives = _compare(evaluator, forms, exact, candidates)
+        summary, steps = _describe(job, chosen)
     if pruning and chosen.quantized.source is job.original and chosen is not forms[0]:
         pruning = None  # an unpruned form beat what the search found
     starts = [(each, exact) for each in pruning_steps(pruning)]
@@ -135,11 +135,10 @@ def _forms(
         starts.append(candidates.compiled(evaluator.original, _IN_FLOAT32))
     for start, precision in itertools.product(starts, halves):
         began = time.perf_counter()
-        half = (
-            half_within_loss(job, start, precision, judge)
-            if judge
-            else in_half(job, start, precision)
-        )
+        if judge:
+            half = half_within_loss(job, start, precision, judge)
+        else:
+            half = in_half(job, start, precision)
         forms.append(_fastest(precision, half, start, candidates, time.perf_counter() - began))
     return forms, pruning
 
@@ -198,31 +197,29 @@ def _decisions(swap: Compilation) -> list[LayerDecision]:
 
 def _compare(
     evaluator: Evaluator, forms: Sequence[_Form], exact: nn.Module, candidates: Candidates
-) -> tuple[_Form, tuple[Alternative, ...], tuple[Any, ...]]:
-    """The fastest form, every form's time and cost, and what `_describe` needs of the winner."""
+) -> tuple[_Form, tuple[Alternative, ...]]:
+    """The fastest form, and every form's time and cost."""
     models = {str(number): each for number, each in enumerate([exact, *(f.fast for f in forms)])}
     job, (base, *times) = evaluator.job, time_models(models, candidates.examples[0]).values()
     gains = [each.speedup_over(base).median for each in times]
     best = gains.index(max(gains))
     changed = [bool(f.quantized.layers) or f.quantized.source is not job.original for f in forms]
     rows = [Alternative("float32", "exact", base.median, 1.0, chosen=not changed[best])]
-    assessments = []
     for number, (form, gain) in enumerate(zip(forms, gains, strict=True)):
-        quantized, native, change, accuracy = form.quantized, None, None, None
+        quantized = form.quantized
         if quantized.layers:
-            native = on_plan_of(candidates.compiled(quantized), quantized)
+            description = _layers_in(quantized)
+            form.native = on_plan_of(candidates.compiled(quantized), quantized)
             with building_at_once(), clamping(False):
-                change, accuracy = evaluator.assess(quantized, native=native)
-        assessments.append((native, change, accuracy))
-        description = (
-            _layers_in(quantized) if quantized.layers else f"not used: {_reasons(quantized)}"
-        )
+                form.change, form.accuracy = evaluator.assess(quantized, native=form.native)
+        else:
+            description = f"not used: {_reasons(quantized)}"
         description += ", pruned" * (quantized.source is not job.original)
-        row = Alternative(form.precision, description, None, None, change, accuracy)
+        row = Alternative(form.precision, description, None, None, form.change, form.accuracy)
         if changed[number]:
             row = replace(row, seconds=base.median / gain, gain=gain, chosen=number == best)
         rows.append(row)
-    return forms[best], tuple(rows), assessments[best]
+    return forms[best], tuple(rows)
 
 
 def _layers_in(quantized: CompressedModel) -> str:
@@ -238,14 +235,9 @@ def _reasons(quantized: CompressedModel) -> str:
     return "; ".join(dict.fromkeys(quantized.exemptions.values()))
 
 
-def _describe(
-    job: CompressionJob,
-    form: _Form,
-    native: nn.Module | None,
-    change: OutputChange | None,
-    accuracy: Accuracy | None,
-) -> tuple[QuantizationSummary, list[LossyStep]]:
-    """With one step, or none if every layer is in float32."""
+def _describe(job: CompressionJob, form: _Form) -> tuple[QuantizationSummary, list[LossyStep]]:
+    """The form's summary and its step. There is no step if every layer is in float32."""
+    native, change, accuracy = form.native, form.change, form.accuracy
     calibration, quantized, precision = job.calibration, form.quantized, form.precision
     layers = tuple(
         LayerPrecision(

@@ -73,10 +73,10 @@ def test_streamed_moments_equal_float64_ones(centred, groups, taps):
     moments = Moments()
     for inputs, targets in zip(x.split(700, 1), y.split(700, 1), strict=True):
         moments.add(inputs, targets)
-    moments.finish(centred)
+    data = moments.finish(centred)
     x, y = (v.double() - centred * v.double().mean(1, keepdim=True) for v in (x, y))
-    torch.testing.assert_close(moments.inputs, (x.mT @ x / 3000).float())
-    torch.testing.assert_close(moments.cross, (y.mT @ x / 3000).float())
+    torch.testing.assert_close(data.inputs.blocks, (x.mT @ x / 3000).float())
+    torch.testing.assert_close(data.cross, (y.mT @ x / 3000).float())
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(64, 200), (200, 64), (70, 70), (3, 200)])

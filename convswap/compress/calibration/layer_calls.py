@@ -32,7 +32,7 @@ class LayerCall:
         function: Any, args: Any, kwargs: Any, result_shape: Sequence[int] = ()
     ) -> LayerCall | None:
         """None for any other torch function, and for a call with nothing to compute."""
-        if (kind := _KINDS.get(function)) is None:
+        if (kind := LAYER_CALLS.get(function)) is None:
             return None
         arguments = dict(zip(kind.names, args, strict=False)) | (kwargs or {})
         return kind(function, arguments, result_shape) if arguments["input"].numel() else None
@@ -140,7 +140,7 @@ class _VolumeCall(LayerCall):
         return self._patches(self.input.transpose(-4, -3).flatten(0, -4), pixels)
 
 
-_KINDS: dict[Any, type[LayerCall]] = {
+LAYER_CALLS: dict[Any, type[LayerCall]] = {
     **dict.fromkeys((F.linear, F.conv1d, F.conv2d), LayerCall),
     **dict.fromkeys((F.conv_transpose1d, F.conv_transpose2d), _TransposedCall),
     F.conv3d: _VolumeCall,

@@ -13,7 +13,7 @@ from convswap.compress.calibration.layer_calls import LayerCall, phases_of, samp
 from convswap.compress.calibration.outputs import OutputSpread
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.regression import Moments, Regression
-from convswap.compress.calibration.tape import Handler
+from convswap.compress.data.sampling import leading
 from convswap.compress.job import CompressionJob
 from convswap.ir.filters import Phases, to_filters
 
@@ -58,10 +58,8 @@ class InputStatistics:
         self._uses.add((call.groups, call.phases == self.phases))
         if self._uses != {(call.groups, True)}:
             return
-        x, y = (
-            call.as_map(call.input).float(),
-            call.filtered(torch.empty(()).expand(call.result_shape)),
-        )
+        x = call.as_map(call.input).float()
+        y = call.filtered(torch.empty(()).expand(call.result_shape))
         by_pixel = x.permute(0, 2, 3, 1).flatten(1, 2)
         self._extremes.append(torch.stack([-by_pixel.amin(1), by_pixel.amax(1)], dim=1))
         self.output_pixels += y[:, 0].numel()
@@ -98,9 +96,8 @@ class InputStatistics:
     def take_blocks(self) -> list[Block]:
         blocks, self._adopted = self._adopted, []
         for taps in () if blocks else self._taps:
-            moments = self._moments.pop(0)
-            moments.finish(centred=False)
-            blocks.append(Block(taps.flatten(), moments.inputs, moments.count))
+            data = self._moments.pop(0).finish(centred=False)
+            blocks.append(Block(taps.flatten(), data.inputs.blocks, data.count))
         return blocks
 
 
@@ -111,31 +108,24 @@ class Observation:
     """The statistics of the named weights' layers. Either call `run`, or give it to a walk."""
 
     def __init__(self, job: CompressionJob, recorded: RecordedModel, names: Iterable[str]) -> None:
-        self._job, self._recorded, model, size = (
-            job,
-            recorded,
-            recorded.model,
-            job.signature.batch_size,
-        )
-        self.batches, self.spread = job.calibration.batches_for(_IMAGES, size), OutputSpread()
-        self.images = sum(job.calibration.sizes[: self.batches]) or self.batches * size
+        self._progress, self._recorded = job.progress, recorded
+        self.batches = leading(job.calibration.batches, _IMAGES)
+        self.images = sum(batch.images for batch in self.batches)
+        self.spread = OutputSpread()
         self.generator = torch.Generator().manual_seed(job.seed)
-        weights = {name: model.get_parameter(name) for name in names}
-        self.layers = {
-            name: InputStatistics(weight, self.images, self.generator, phases_of(model, name))
-            for name, weight in weights.items()
-        }
-        self._by_weight = {id(weights[name]): each for name, each in self.layers.items()}
-
-    @property
-    def handlers(self) -> dict[int, Handler]:
-        return {key: each.note for key, each in self._by_weight.items()}
+        self.layers: dict[str, InputStatistics] = {}
+        self._by_weight: dict[int, InputStatistics] = {}
+        for name in names:
+            weight, phases = recorded.model.get_parameter(name), phases_of(recorded.model, name)
+            self.layers[name] = InputStatistics(weight, self.images, self.generator, phases)
+            self._by_weight[id(weight)] = self.layers[name]
+        self.handlers = {key: each.note for key, each in self._by_weight.items()}
 
     def run(self) -> Observation:
-        for done, load in enumerate(self._job.calibration.batches[: self.batches], 1):
+        for done, load in enumerate(self.batches, 1):
             batch = load()
             self.spread.add(len(batch), self._recorded.outputs(batch, self.handlers))
-            self._job.progress("Calibrating", done, self.batches)
+            self._progress("Calibrating", done, len(self.batches))
         return self
 
     def adopt(self, weight: Tensor, regression: Regression) -> None:

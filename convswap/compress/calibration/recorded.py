@@ -120,9 +120,8 @@ def rough_playback_suits(tape: Tape, values: dict[Slot, Tensor]) -> bool:
             rough.advance(position)
             wanted = exact.run_next()
             error = (rough.run_next() - wanted).square_().mean()
-            variance = (
-                (wanted - wanted.mean((0, *range(2, wanted.dim())), keepdim=True)).square_().mean()
-            )
+            mean = wanted.mean((0, *range(2, wanted.dim())), keepdim=True)
+            variance = (wanted - mean).square_().mean()
             if not error <= _MOST_ERROR * variance:
                 return False
         spread = OutputSpread()

@@ -43,8 +43,8 @@ class Moments:
         if sum(samples.shape[1] for samples in self._waiting) >= _ROWS_PER_PRODUCT:
             self._flush()
 
-    def finish(self, centred: bool) -> None:
-        """Set the results: second moments are about the means if `centred`, else about zero."""
+    def finish(self, centred: bool) -> Regression:
+        """The second moments, about the means if `centred` and else about zero. Call it once."""
         self._flush()
         assert self._origin is not None
         taps, offset = self._taps, self._sum / self.count
@@ -57,11 +57,15 @@ class Moments:
         if not centred:
             second.baddbmm_(mean, mean[:, :taps].mT)
             squares += mean[:, taps:] ** 2
-        self.inputs = second[:, :taps]  # [group, tap, tap]
-        self.cross = second[:, taps:]  # [group, output, tap]
-        self.target_squares = squares.clamp_min(0)  # [group, output, 1]
-        self.input_mean, self.target_mean = mean[:, :taps], mean[:, taps:]
-        del self._products
+        return Regression(
+            Covariance(second[:, :taps]),
+            second[:, taps:],
+            squares.clamp_min(0),
+            mean[:, :taps],
+            mean[:, taps:],
+            self.count,
+            centred,
+        )
 
     def _flush(self) -> None:
         if not self._waiting:
@@ -188,18 +192,7 @@ class Regression:
         moments = Moments()
         for inputs, targets in samples:
             moments.add(inputs.float(), targets)
-        if moments.count < 2:
-            return None
-        moments.finish(centred)
-        return cls(
-            Covariance(moments.inputs),
-            moments.cross,
-            moments.target_squares,
-            moments.input_mean,
-            moments.target_mean,
-            moments.count,
-            centred,
-        )._if_finite()
+        return moments.finish(centred)._if_finite() if moments.count >= 2 else None
 
     @classmethod
     def by_frequency(
@@ -210,10 +203,10 @@ class Regression:
         """
         width = rows.shape[2] // len(waves)
         blocks, cross = rows.new_zeros(len(waves), width, width), torch.zeros_like(rows)
-        outputs, origin, total = Moments(), None, rows.new_zeros(())
+        moments, origin, total = Moments(), None, rows.new_zeros(())
         for inputs, targets in _joined(samples):
             own = product(inputs, rows.to(inputs.dtype)).float()
-            outputs.add(own.transpose(0, 2), targets.transpose(0, 2))  # each channel on its own
+            moments.add(own.transpose(0, 2), targets.transpose(0, 2))  # each channel on its own
             if origin is None:  # sums about a rough mean keep their precision
                 origin = inputs.float().mean(1, keepdim=True) * centred
             offsets = inputs - origin
@@ -221,9 +214,9 @@ class Regression:
             frequencies = by_frequency(offsets, waves)
             blocks.baddbmm_(frequencies.mT, frequencies)
             cross += (targets - own).to(inputs.dtype).mT @ offsets.to(inputs.dtype)
-        if origin is None or outputs.count < 2:
+        if origin is None or moments.count < 2:
             return None
-        outputs.finish(centred)
+        outputs = moments.finish(centred)
         count, shape = outputs.count, (1, -1, 1)
         offset, target_mean = total / count, outputs.target_mean.reshape(shape)
         blocks /= count
@@ -235,8 +228,8 @@ class Regression:
         covariance = Covariance(blocks, waves)
         own_cross = covariance.times(rows)
         # The targets' spread is put on the approximation's scale, by what it makes of `rows`.
-        ratio = (outputs.target_squares / outputs.inputs).nan_to_num(1.0, 1.0).reshape(shape)
-        squares = ratio * (own_cross * rows).sum(2, keepdim=True)
+        ratio = (outputs.target_squares / outputs.inputs.blocks).nan_to_num(1.0, 1.0)
+        squares = ratio.reshape(shape) * (own_cross * rows).sum(2, keepdim=True)
         mean = (origin + offset).mT
         cross += own_cross
         return cls(covariance, cross, squares, mean, target_mean, count, centred)._if_finite()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -30,6 +30,7 @@ from convswap.compress.calibration.regression import product
 from convswap.compress.calibration.tape import AtenCall, Playback
 from convswap.compress.data.batches import Batch
 from convswap.ir.precision import Quantization
+from convswap.support.progress import Progress
 
 LEVELS = np.linspace(0, 1, 201)  # the sparsities at which a layer's error is estimated
 _SAMPLES_PER_BATCH = 1024
@@ -61,19 +62,20 @@ def from_weights(weight: Tensor, groups: int) -> Sensitivity:
 def measure(
     recorded: RecordedModel,
     names: Sequence[str],
-    batches: Sequence[Callable[[], Batch]],
+    batches: Sequence[Batch],
     seed: int,
-    advance: Callable[[], None],
+    progress: Progress,
 ) -> dict[str, Sensitivity]:
     """The sensitivities of those named layers that the batches reach."""
     generator = torch.Generator().manual_seed(seed)
     layers = {name: _LayerStatistics(recorded.weight(name), generator) for name in names}
-    loaded = [load() for load in batches]
-    spread = _output_spread(recorded, [layer.weight for layer in layers.values()], loaded, seed)
-    for batch in loaded:
+    spread = _output_spread(recorded, [layer.weight for layer in layers.values()], batches, seed)
+    for done, batch in enumerate(batches, 1):
         playback = recorded.playback(*recorded.start(batch), {})
-        _watch_gradients(playback, list(layers.values()), spread, len(batch), generator)
-        advance()
+        with torch.enable_grad():
+            outputs = _watched_outputs(playback, layers.values())
+            _backpropagate_noise(outputs, spread, len(batch), generator)
+        progress("Measuring sensitivity", done, len(batches))
     reached = {name: layer for name, layer in layers.items() if layer.usable()}
     gains = [layer.gain() for layer in reached.values() if layer.gain() > 0]
     typical = float(np.median(gains)) if gains else 1.0
@@ -121,27 +123,19 @@ def _backpropagate_noise(
         projection.backward()
 
 
-def _watch_gradients(
-    playback: Playback,
-    layers: Sequence[_LayerStatistics],
-    spread: OutputSpread,
-    images: int,
-    generator: torch.Generator,
-) -> None:
+def _watched_outputs(playback: Playback, layers: Iterable[_LayerStatistics]) -> list[Tensor]:
+    """Finish the playback while each layer watches its calls. Empty if autograd refuses one."""
     tape = playback.tape
     watchers = {position: layer for layer in layers for position in tape.convolutions(layer.weight)}
-    anchor = torch.zeros((), requires_grad=True)
-    with torch.enable_grad():
-        try:
-            for position in sorted(watchers):
-                playback.advance(position)
-                call, layer = tape.calls[position], watchers[position]
-                x = playback.resolve(call.args[0]).detach()
-                playback.run_next(functools.partial(layer.watch, x, call, anchor))
-            outputs = playback.finish()
-        except RuntimeError:  # an operation that autograd refuses
-            return
-        _backpropagate_noise(outputs, spread, images, generator)
+    try:
+        for position in sorted(watchers):
+            playback.advance(position)
+            call = tape.calls[position]
+            x = playback.resolve(call.args[0]).detach()
+            playback.run_next(functools.partial(watchers[position].watch, x, call))
+        return playback.finish()
+    except RuntimeError:
+        return []
 
 
 class _LayerStatistics:
@@ -155,7 +149,7 @@ class _LayerStatistics:
         self._gradient_energy = weight.new_zeros(len(weight))
         self._coherent = self._incoherent = 0.0
 
-    def watch(self, x: Tensor, call: AtenCall, anchor: Tensor, y: Tensor) -> Tensor:
+    def watch(self, x: Tensor, call: AtenCall, y: Tensor) -> Tensor:
         if not y.numel():
             return y
         self._groups, self._calls = call.args[8], self._calls + 1
@@ -184,7 +178,7 @@ class _LayerStatistics:
             self._incoherent += float(energy @ error.square().mean((0, 2, 3)).float())
 
         if not y.requires_grad:
-            y = y + anchor
+            y = y + torch.zeros((), requires_grad=True)
         y.register_hook(note_gradient)
         return y
 
@@ -267,9 +261,9 @@ def measure_rounding(
     generator: torch.Generator,
 ) -> tuple[dict[str, RoundingSensitivity], list[list[Tensor]]]:
     """Given rounded weights and their inputs' bytes by name. Also the float model's outputs."""
-    model, anchor = recorded.model, torch.zeros((), requires_grad=True)
+    model = recorded.model
     samples = {
-        name: _RoundingEffects(weight - model.get_parameter(name), quantization, anchor)
+        name: _RoundingEffects(weight - model.get_parameter(name), quantization)
         for name, (weight, quantization) in rounded.items()
     }
     handlers = {id(model.get_parameter(name)): each.watch for name, each in samples.items()}
@@ -287,14 +281,15 @@ def measure_rounding(
 
 
 class _RoundingEffects:
-    def __init__(self, error: Tensor, quantization: Quantization, anchor: Tensor) -> None:
-        self._error, self._quantization, self._anchor = error, quantization, anchor
+    def __init__(self, error: Tensor, quantization: Quantization) -> None:
+        self._error, self._quantization = error, quantization
         self._effects = {"input": 0.0, "weight": 0.0}
         self._local = RoundingSensitivity()
         self._of_one_step: list[Tensor] = []
 
     def watch(self, call: LayerCall) -> Tensor:
-        x = call.input + self._anchor  # so that the gradient leaves out the tensor's other readers
+        # The sum is a new tensor, whose gradient leaves out the input's other readers.
+        x = call.input + torch.zeros((), requires_grad=True)
         y, plain = call.run(input=x), x.detach()
         errors = {
             "input": self._quantization.round(plain, call.channel_axis).sub_(plain),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from convswap.compress.calibration.layer_calls import LayerCall
+from convswap.compress.calibration.layer_calls import LAYER_CALLS, LayerCall
 
 aten = torch.ops.aten
-_LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d)
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -91,17 +91,12 @@ class Tape:
             if args and isinstance(args[0], Tensor) and args[0] in recorder.slots:
                 self.norms[recorder.slots[args[0]]] = module
 
-        hooks = [
-            module.register_forward_pre_hook(note_norm)
-            for module in model.modules()
-            if isinstance(getattr(module, "running_mean", None), Tensor)
-        ]
-        try:
-            with layers, _OutsideInferenceMode(), recorder:
+        with ExitStack() as hooks:
+            for module in model.modules():
+                if isinstance(getattr(module, "running_mean", None), Tensor):
+                    hooks.enter_context(module.register_forward_pre_hook(note_norm))
+            with layers, recorder:
                 outputs = run()
-        finally:
-            for hook in hooks:
-                hook.remove()
         self.outputs = [recorder.slots[output] for output in outputs if output in recorder.slots]
         self.calls = recorder.calls
         self.layer_calls = layers.calls  # by the position at which each begins
@@ -132,6 +127,11 @@ class Tape:
             for position in self.constant_readers[id(weight)]
             if self.calls[position].is_conv and self.calls[position].args[1] is weight
         ]
+
+    def output_pixels(self, weight: Tensor) -> list[int]:
+        """For each convolution with this weight, the pixels in one image of its result."""
+        results = (self.calls[position].results[0] for position in self.convolutions(weight))
+        return [self.shapes[slot][2:].numel() for slot in results if slot]
 
     def only_reader(self, slot: Slot | None) -> AtenCall | None:
         readers = self.readers[slot] if slot else []
@@ -231,16 +231,6 @@ class Playback:
         return operand
 
 
-class _OutsideInferenceMode(TorchFunctionMode):
-    """Under `inference_mode`, torch calls other operators, on tensors that autograd refuses."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.is_inference_mode_enabled():
-            return func(*args, **(kwargs or {}))
-        with torch.inference_mode(False), torch.no_grad():
-            return func(*args, **(kwargs or {}))
-
-
 class _LayerRecorder(TorchFunctionMode):
     def __init__(self, recorder: _AtenRecorder, filters: Mapping[int, Tensor]) -> None:
         super().__init__()
@@ -248,9 +238,13 @@ class _LayerRecorder(TorchFunctionMode):
         self.calls: dict[int, FunctionCall] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Under `inference_mode`, torch calls other operators, on tensors that autograd refuses.
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.__torch_function__(func, types, args, kwargs)
         position = len(self._recorder.calls)
         result = (self._linear if func is F.linear else func)(*args, **(kwargs or {}))
-        if func in _LAYERS:
+        if func in LAYER_CALLS:
             refer = self._recorder.refer
             named = {name: refer(value) for name, value in (kwargs or {}).items()}
             self.calls[position] = FunctionCall(

@@ -4,7 +4,7 @@ Batches stay paused between layers, so each crosses each network once. As the ac
 with depth, more batches join, within a fixed amount of memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from convswap.compress.calibration.observer import Observation
 from convswap.compress.calibration.outputs import comparable
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.tape import Playback
-from convswap.compress.data.batches import Batch
+from convswap.compress.data.sampling import LazyBatch
 
 MEMORY = 1 << 30
 
@@ -29,10 +29,7 @@ class PausedBatch:
 
 class LayerWalk:
     def __init__(
-        self,
-        recorded: RecordedModel,
-        batches: Sequence[Callable[[], Batch]],
-        observer: Observation | None = None,
+        self, recorded: RecordedModel, batches: Sequence[LazyBatch], observer: Observation | None
     ) -> None:
         """An observer learns from the walk what would otherwise take another pass."""
         self.replaced: dict[int, Tensor] = {}  # the changed network's tensors, by the original's id
@@ -40,7 +37,7 @@ class LayerWalk:
         self._waiting = list(reversed(batches))
         self._paused_batches: list[PausedBatch] = []
         self._observer = observer
-        self._to_show = min(observer.batches, len(batches)) if observer else 0
+        self._to_show = len(observer.batches) if observer else 0
 
     def admit(self, weight: Tensor, images: int) -> int:
         """Start batches until there are enough for this layer, and say how many images run."""
@@ -62,11 +59,8 @@ class LayerWalk:
     def visits(self, weight: Tensor) -> Iterator[PausedBatch]:
         """Every batch, paused just before each of its convolutions with this weight."""
         for paused in list(self._paused_batches):
-            ahead = [
-                at
-                for at in paused.original.tape.convolutions(weight)
-                if at >= paused.original.position
-            ]
+            positions = paused.original.tape.convolutions(weight)
+            ahead = [at for at in positions if at >= paused.original.position]
             for position in ahead:
                 if not self._advance(paused, position):
                     break
@@ -111,6 +105,5 @@ class LayerWalk:
     @staticmethod
     def _bytes(paused: PausedBatch, weight: Tensor) -> int:
         tape = paused.original.tape
-        return 2 * tape.paused_bytes(
-            min(tape.convolutions(weight), default=paused.original.position)
-        )
+        start = min(tape.convolutions(weight), default=paused.original.position)
+        return 2 * tape.paused_bytes(start)

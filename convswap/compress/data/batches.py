@@ -34,6 +34,10 @@ class Batch(Example):
     def __len__(self) -> int:
         return self.batch
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         return cast(Batch, super().map(function))
 
@@ -85,11 +89,11 @@ class Signature:
 
     def __init__(self, example: Batch, model: nn.Module) -> None:
         self.example = example
-        self.takes_pictures = takes_pictures(example)
         self._batched = example.batched
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._names = [*names, *(f"argument {n + 1}" for n in range(len(names), len(example.args)))]
+        names += [f"argument {n + 1}" for n in range(len(names), len(example.args))]
+        self._arguments = dict(zip(names, example.args, strict=False)) | example.kwargs
         # Those that vary as images do, yet were missing from some data and so are the example's.
         self.borrowed: dict[str, None] = {}
         # Other arguments may have the example's batch size, and so may the model's own code.
@@ -118,16 +122,14 @@ class Signature:
             batched = self._batched and tensor.shape[:1] == (count,)
             return tensor[torch.arange(images) % count] if batched else tensor
 
-        values = {n: given[n] if n in given else map_tensors(fit, v) for n, v in self._arguments()}
-        args = tuple(values.pop(name) for name in self._names[: len(self.example.args)])
+        arguments = self._arguments.items()
+        values = {n: given[n] if n in given else map_tensors(fit, v) for n, v in arguments}
+        args = tuple(values.pop(name) for name in list(values)[: len(self.example.args)])
         return replace(self.example, args=args, kwargs=values)
-
-    def _arguments(self) -> list[tuple[str, Any]]:
-        return [*zip(self._names, self.example.args, strict=False), *self.example.kwargs.items()]
 
     def note_borrowed(self, given: Container[str] = ()) -> None:
         """For data that has only the `given` arguments, or else only the image."""
-        for name, value in self._arguments():
+        for name, value in self._arguments.items():
             others = (t for t in flatten(value)[0] if given or t is not self.example.image)
             if name not in given and any(t.is_floating_point() and t.dim() > 1 for t in others):
                 self.borrowed[name] = None
@@ -154,7 +156,7 @@ class Signature:
         if not isinstance(first, Tensor):
             return False
         labelled = len(data) == 2 and isinstance(second, Tensor) and second.dim() < first.dim() - 1
-        few = len(data) <= len(self._arguments()) + 1
+        few = len(data) <= len(self._arguments) + 1
         return labelled or (few and self._fills_arguments((first, second)))
 
     def _read_item(self, item: Any, what: str) -> Iterator[Batch]:
@@ -184,7 +186,7 @@ class Signature:
 
     def _arguments_in(self, item: Any, what: str) -> tuple[dict[str, Any], Any]:
         """The model's arguments by name, and the labels. Anything else in the item is dropped."""
-        names = [name for name, _ in self._arguments()]
+        names = list(self._arguments)
         if isinstance(item, dict):
             labels = next((item[key] for key in _LABEL_KEYS if key in item), None)
             inputs = {key: value for key, value in item.items() if key not in _LABEL_KEYS}
@@ -200,28 +202,21 @@ class Signature:
             return dict(zip(names, images, strict=False)), labels
         if not isinstance(item, tuple | list) or not item:
             return {names[0]: item}, None
-        count = 1
+        positional, count = len(self.example.args), 1
         if self._fills_arguments(item):
-            count = min(
-                len(self.example.args) if len(self.example.args) > 1 else len(names), len(item)
-            )
+            count = min(positional if positional > 1 else len(names), len(item))
         first, labels = item[0], item[count] if len(item) > count else None
         if isinstance(first, dict):
             return self._arguments_in(first, what)[0], labels
-        if (
-            isinstance(first, tuple | list)
-            and count == 1
-            and len(first) == len(self.example.args) > 1
-        ):
+        if isinstance(first, tuple | list) and count == 1 and len(first) == positional > 1:
             return dict(zip(names, first, strict=False)), labels
         return dict(zip(names, item[:count], strict=False)), labels
 
     def _fills_arguments(self, item: tuple[Any, ...] | list[Any]) -> bool:
         """Whether the item's second entry is the model's second argument, and not a label."""
-        arguments = self._arguments()
-        if min(len(item), len(arguments)) < 2:
+        if min(len(item), len(self._arguments)) < 2:
             return False
-        given, expected = item[1], arguments[1][1]
+        given, expected = item[1], list(self._arguments.values())[1]
         if not isinstance(expected, Tensor):
             return len(self.example.args) > 1 and type(given) is type(expected)
         # A dataset's items have no batch axis.

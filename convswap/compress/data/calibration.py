@@ -1,7 +1,5 @@
 """The inputs that pruning learns from, each batch made or read only when it is needed."""
 
-import bisect
-import itertools
 import os
 import random
 from collections.abc import Callable, Container, Sequence
@@ -15,12 +13,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from convswap.compress.data.batches import Batch, Signature
+from convswap.compress.data.batches import Batch, Signature, takes_pictures
 from convswap.compress.data.pictures import ImageFolder, Photographs, collage, read_picture
 from convswap.compress.data.preprocessing import Preprocessing
-from convswap.compress.data.sampling import Sample, sample
+from convswap.compress.data.sampling import LazyBatch, Sample, sample
 from convswap.support.errors import InputError
-from convswap.support.text import option
+from convswap.support.text import counted, option
 
 T = TypeVar("T")
 _MOST_IMAGES = 1024
@@ -32,13 +30,12 @@ class Calibration:
     kind: str
     source: str  # in words
     images: int = 0  # distinct ones
-    batches: list[Callable[[], Batch]] = field(default_factory=list)
-    checks: list[Callable[[], Batch]] = field(default_factory=list)  # for measuring the change
+    batches: list[LazyBatch] = field(default_factory=list)
+    checks: list[LazyBatch] = field(default_factory=list)  # for measuring the change
     checks_description: str = ""
     warnings: list[str] = field(default_factory=list)
     # A folder's images, each once and as it would be evaluated.
     originals: list[Callable[[], Tensor]] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)  # of `batches`, unless they are all full
     fingerprints: set[bytes] = field(default_factory=set)  # of the user's inputs in `batches`
     # The user's inputs that have been read so far, by a key for each batch or picture.
     read: dict[object, int] = field(default_factory=dict)
@@ -48,11 +45,6 @@ class Calibration:
         """Complete only after the steps have read what they need."""
         count = sum(self.read.values())
         return f"{count} of {self.source}" if self.kind in ("folder", "data") else self.source
-
-    def batches_for(self, images: int, batch_size: int) -> int:
-        """How many of the first batches hold that many images."""
-        totals = itertools.accumulate(self.sizes or [batch_size] * len(self.batches))
-        return min(bisect.bisect_left(list(totals), images) + 1, len(self.batches))
 
 
 def open_calibration(
@@ -64,23 +56,21 @@ def open_calibration(
     evaluated: Container[bytes] = (),
 ) -> Calibration:
     """Inputs whose fingerprints are `evaluated` are left out, up to half of them all."""
-    if isinstance(source, str) and source == "none":
+    if not isinstance(source, str | os.PathLike | None):
+        drawn = sample(source, signature, _MOST_IMAGES, cleanup)
+        return _from_sample(drawn, preprocessing, evaluated)
+    if source == "none":
         return no_calibration(signature)
-    if not signature.takes_pictures and (source is None or isinstance(source, str | os.PathLike)):
+    if not takes_pictures(signature.example):
         raise InputError(
             "pictures cannot calibrate a model of sequences or volumes: pass tensors from Python "
             "as calibration, or 'none' to prune by magnitude alone"
         )
-    if source is None or isinstance(source, str | os.PathLike):
-        signature.note_borrowed()
-    if source is None or (isinstance(source, str) and source == "builtin"):
+    signature.note_borrowed()
+    if source is None or source == "builtin":
         return _builtin(signature, preprocessing, seed, chosen=source is not None)
-    if isinstance(source, str | os.PathLike):
-        folder = ImageFolder(source, "calibration")
-        known = require_known(preprocessing, folder)
-        return _from_folder(folder, signature, known, seed, evaluated)
-    drawn = sample(source, signature, _MOST_IMAGES, cleanup)
-    return _from_sample(drawn, preprocessing, evaluated)
+    folder = ImageFolder(source, "calibration")
+    return _from_folder(folder, signature, require_known(preprocessing, folder), seed, evaluated)
 
 
 def _unshared(
@@ -98,7 +88,7 @@ def no_calibration(signature: Signature) -> Calibration:
     return Calibration(
         "none",
         "none",
-        checks=[lambda: signature.example],
+        checks=[LazyBatch(lambda: signature.example, len(signature.example))],
         checks_description="example input" + "s" * (len(signature.example) > 1),
     )
 
@@ -125,7 +115,7 @@ def _builtin(
     misfit = ""
     if preprocessing is None or preprocessing.channels != 3:
         channels = shape[-3] if len(shape) > 2 else 0
-        misfit = f"it takes {channels} input channel{'s' * (channels != 1)}, not RGB"
+        misfit = f"it takes {counted(channels, 'input channel')}, not RGB"
     elif not preprocessing.known:
         misfit = f"its preprocessing is unknown ({option('mean')} and {option('std')} state it)"
     complaint = f"The built-in photographs do not suit this model: {misfit}."
@@ -210,15 +200,15 @@ def _from_folder(
 
 def _batches_of(
     view: Callable[[int], Tensor], indices: range, signature: Signature
-) -> list[Callable[[], Batch]]:
+) -> list[LazyBatch]:
     size = signature.batch_size
 
-    def maker(start: int) -> Callable[[], Batch]:
+    def load(start: int) -> Batch:
         # The last batch is filled up, in case the model takes only one batch size.
         chosen = [indices[(start + offset) % len(indices)] for offset in range(size)]
-        return lambda: signature.with_images(torch.stack([view(index) for index in chosen]))
+        return signature.with_images(torch.stack([view(index) for index in chosen]))
 
-    return [maker(start) for start in range(0, len(indices), size)]
+    return [LazyBatch(partial(load, start), size) for start in range(0, len(indices), size)]
 
 
 def _from_sample(
@@ -228,26 +218,25 @@ def _from_sample(
         raise InputError("the calibration data is empty")
     stored, warnings = _unshared(drawn.batches, [b.fingerprints for b in drawn.batches], evaluated)
     images, read = sum(each.images for each in stored), dict[object, int]()
-    warnings += variety_warnings([each.load for each in stored], images, preprocessing)
+    warnings += variety_warnings(stored, images, preprocessing)
     if not drawn.complete:
         warnings.append(f"The calibration data was read only as far as {drawn.total} inputs.")
 
     def load(number: int) -> Batch:
         read[number] = stored[number].images
-        return stored[number].load()
+        return stored[number]()
 
-    batches: list[Callable[[], Batch]] = [partial(load, number) for number in range(len(stored))]
+    batches = [LazyBatch(partial(load, number), each.images) for number, each in enumerate(stored)]
     enough = max(_MOST_HELD_OUT // stored[0].images, 1)
     fitted = len(batches) - (held_out := min(len(batches) // 16, enough))
     return Calibration(
         "data",
-        f"the caller's {drawn.total} input{'s' * (drawn.total > 1)}",
+        f"the caller's {counted(drawn.total, 'input')}",
         images,
         batches[:fitted],
         batches[fitted:] or batches[:enough],
         "held-out calibration inputs" if held_out else "calibration inputs",
         warnings,
-        sizes=[each.images for each in stored[:fitted]],
         fingerprints={each for batch in stored[:fitted] for each in batch.fingerprints},
         read=read,
     )
@@ -262,7 +251,7 @@ _CONSEQUENCE = f"{_FLATTERED} Check how the images are stored and scaled."
 
 
 def variety_warnings(
-    batches: Sequence[Callable[[], Batch]], count: int, preprocessing: Preprocessing | None
+    batches: Sequence[LazyBatch], count: int, preprocessing: Preprocessing | None
 ) -> list[str]:
     """Judged on a sample of `batches`, which hold `count` inputs that should all differ."""
     step = -(-len(batches) // _SAMPLED_BATCHES)

@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from convswap.compress.data.calibration import require_known
 from convswap.compress.data.classes import label_images, read_classes
 from convswap.compress.data.pictures import ImageFolder
 from convswap.compress.data.preprocessing import Preprocessing
-from convswap.compress.data.sampling import spool
+from convswap.compress.data.sampling import spool_folder, store
 from convswap.frontend.module.wrapper import plain_copy
 from convswap.report.steps import Score
 from convswap.support.errors import InputError
@@ -89,27 +89,30 @@ class EvaluationData:
         # Shuffled, so that either half has every kind of image.
         paths = random.Random(0).sample(folder.paths, len(folder.paths))
 
-        def loader(start: int) -> Callable[[], Batch | None]:
-            def load() -> Batch | None:
-                pictures = {path: folder.read(path) for path in paths[start : start + size]}
-                read = {path: prepare(picture) for path, picture in pictures.items() if picture}
-                if not read:
-                    return None
-                known = torch.tensor([labels.get(path, NO_LABEL) for path in read])
-                return signature.with_images(torch.stack(list(read.values())), known)
+        def load(start: int) -> Batch | None:
+            pictures = {path: folder.read(path) for path in paths[start : start + size]}
+            read = {path: prepare(picture) for path, picture in pictures.items() if picture}
+            if not read:
+                return None
+            known = torch.tensor([labels.get(path, NO_LABEL) for path in read])
+            return signature.with_images(torch.stack(list(read.values())), known)
 
-            return load
-
-        self._loaders = [loader(start) for start in range(0, len(paths), size)]
+        self._loaders = [partial(load, start) for start in range(0, len(paths), size)]
 
     def make_repeatable(self, cleanup: ExitStack) -> None:
-        """Allow `batches` to be called often, and for parts."""
+        """Allow `batches` to be called often, and for parts. A stream goes to temporary files."""
         self.repeatable = True
-        if self._stream is not None:
-            loaders, sizes = spool(self._stream, cleanup, _MOST_SPOOLED_IMAGES, _MOST_SPOOLED_BYTES)
-            if next(self._stream, None) is not None:
-                self._warnings.append(f"Only the first {sum(sizes)} evaluation inputs were used.")
-            self._loaders, self._stream = list(loaders), None
+        if self._stream is None:
+            return
+        folder, images, size = spool_folder(cleanup), 0, 0
+        for number, batch in enumerate(self._stream):
+            if images >= _MOST_SPOOLED_IMAGES or size >= _MOST_SPOOLED_BYTES:
+                self._warnings.append(f"Only the first {images} evaluation inputs were used.")
+                break
+            self._loaders.append(store(batch, folder / f"{number}.pt"))
+            images += len(batch)
+            size += batch.nbytes
+        self._stream = None
 
     def preview(self) -> set[bytes]:
         """The fingerprints of its first inputs."""
@@ -166,7 +169,7 @@ class EvaluationData:
         batch = self._loaders[number]()
         if batch is not None and self.repeatable and self._held_bytes < _MOST_HELD_BYTES:
             self._held[number] = batch
-            self._held_bytes += sum(tensor.nbytes for tensor in batch.tensors)
+            self._held_bytes += batch.nbytes
         return batch
 
     def warnings(self) -> list[str]:
@@ -188,14 +191,12 @@ class UserMeasure:
 
     def __init__(self, evaluate: Callable[[nn.Module], float], original: nn.Module) -> None:
         self._evaluate = evaluate
-        self._before = self._measure(plain_copy(original))
+        self.before = self._measure(plain_copy(original))
 
-    def score(self, changed: nn.Module | None, *, copied: bool = False) -> Score:
-        """None stands for the original. A model that is already `copied` is passed as it is."""
-        after = self._before
-        if changed is not None:
-            after = self._measure(changed if copied else plain_copy(changed))
-        return Score(self._before, after, self._before - after)
+    def score(self, changed: nn.Module, *, copied: bool = False) -> Score:
+        """A model that is already `copied` is passed as it is."""
+        after = self._measure(changed if copied else plain_copy(changed))
+        return Score(self.before, after, self.before - after)
 
     def _measure(self, model: nn.Module) -> float:
         result = self._evaluate(model)

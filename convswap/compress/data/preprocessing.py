@@ -152,7 +152,7 @@ class Preprocessing:
         return view.flip(2) if rng.random() < 0.5 else view
 
     def _tensor(self, picture: Image.Image) -> Tensor:
-        pixels = np.array(picture.convert("RGB" if self.channels == 3 else "L"), dtype=np.float32)
+        pixels = np.array(picture.convert(_mode(self.channels)), dtype=np.float32)
         return self._normalise(torch.from_numpy(np.atleast_3d(pixels)) / 255)
 
     def _normalise(self, pixels: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """An even sample from all of the caller's data, which may be sorted, huge or a one-shot stream."""
 
+import bisect
+import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from convswap.compress.data.batches import Batch, Signature, as_plain_tensor
 from convswap.support.errors import InputError
@@ -25,26 +27,29 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
-class Stored:
-    """One batch of the sample."""
+class LazyBatch:
+    """A batch of a known size, which is made or read only when this is called."""
 
     load: Callable[[], Batch]
-    fingerprints: list[bytes]  # one for each input
     images: int
+    fingerprints: Sequence[bytes] = ()  # one for each input, if it is the caller's
+
+    def __call__(self) -> Batch:
+        return self.load()
 
 
 @dataclass(frozen=True)
 class Sample:
-    batches: list[Stored]  # any first few are spread over all the data
+    batches: list[LazyBatch]  # any first few are spread over all the data
     total: int  # inputs that it was drawn from
     complete: bool  # False if a stream went on beyond those
 
 
 def sample(data: Any, signature: Signature, most: int, cleanup: ExitStack) -> Sample:
-    """Of about `most` inputs, kept in a temporary folder."""
+    """Draw about `most` inputs, and keep them in a temporary folder."""
     data, skipped = _thinned(data, signature, most)
     folder, stream = spool_folder(cleanup), signature.read(data, "calibration")
-    kept: dict[int, Stored] = {}
+    kept: dict[int, LazyBatch] = {}
     sizes: dict[int, int] = {}
     every, total, complete = 1, 0, True
     for number, batch in enumerate(stream):
@@ -57,22 +62,21 @@ def sample(data: Any, signature: Signature, most: int, cleanup: ExitStack) -> Sa
         if not all(tensor.isfinite().all() for tensor in batch.tensors):
             raise InputError("the calibration data holds NaN or infinite values")
         load = store(replace(batch, labels=None), folder / f"{number}.pt")
-        kept[number] = Stored(load, batch.fingerprints(), len(batch))
-        sizes[number] = sum(tensor.nbytes for tensor in batch.tensors)
+        kept[number] = LazyBatch(load, len(batch), batch.fingerprints())
+        sizes[number] = batch.nbytes
         images = sum(each.images for each in kept.values())
         if len(kept) > 1 and (images > 2 * most or sum(sizes.values()) > _MOST_BYTES):
             every *= 2
             for dropped in [each for each in kept if each % every]:
                 del kept[dropped], sizes[dropped]
                 (folder / f"{dropped}.pt").unlink()
-    return Sample(list(_first(_spread(list(kept.values())), most)), total + skipped, complete)
+    return Sample(leading(_spread(list(kept.values())), most), total + skipped, complete)
 
 
-def _first(batches: Sequence[Stored], images: int) -> Iterator[Stored]:
-    for batch in batches:
-        if images > 0:
-            yield batch
-        images -= batch.images
+def leading(batches: Sequence[LazyBatch], images: int) -> list[LazyBatch]:
+    """The fewest first batches that hold this many images, or else all of them."""
+    totals = list(itertools.accumulate(batch.images for batch in batches))
+    return list(batches[: bisect.bisect_left(totals, images) + 1])
 
 
 def _spread(items: Sequence[T]) -> list[T]:
@@ -85,17 +89,12 @@ def _thinned(data: Any, signature: Signature, most: int) -> tuple[Any, int]:
     """Only the wanted items of a dataset, so that no others are decoded, and the number left."""
     if type(data) is DataLoader and _is_indexed(data.dataset) and data.batch_sampler is not None:
         indices = [index for batch in data.batch_sampler for index in batch]
-        chosen = sorted(_spread(range(len(indices)))[:most])
-        size = data.batch_size or signature.batch_size
-        batches = [
-            [indices[i] for i in chosen[at : at + size]] for at in range(0, len(chosen), size)
-        ]
-        settings = {
-            name: getattr(data, name) for name in ("collate_fn", "num_workers", "worker_init_fn")
-        }
-        return DataLoader(data.dataset, batch_sampler=batches, **settings), len(indices) - len(
-            chosen
-        )
+        chosen = [indices[at] for at in sorted(_spread(range(len(indices)))[:most])]
+        batches = BatchSampler(chosen, data.batch_size or signature.batch_size, drop_last=False)
+        names = ("collate_fn", "num_workers", "worker_init_fn")
+        settings = {name: getattr(data, name) for name in names}
+        thinned = DataLoader(data.dataset, batch_sampler=batches, **settings)
+        return thinned, len(indices) - len(chosen)
     if _is_indexed(data):
         chosen = sorted(_spread(range(len(data)))[:most])
         return map(data.__getitem__, chosen), len(data) - len(chosen)
@@ -108,20 +107,6 @@ def _is_indexed(data: Any) -> bool:
         and isinstance(data, Sized)
         and not isinstance(data, IterableDataset)
     )
-
-
-def spool(
-    source: Iterable[Batch], cleanup: ExitStack, most_images: int, most_bytes: int
-) -> tuple[list[Callable[[], Batch]], list[int]]:
-    """A loader for each of the first batches, and their sizes. `cleanup` removes the files."""
-    folder, loaders, sizes, stored_bytes = spool_folder(cleanup), [], [], 0
-    for index, batch in enumerate(source):
-        loaders.append(store(batch, folder / f"{index}.pt"))
-        sizes.append(len(batch))
-        stored_bytes += sum(tensor.nbytes for tensor in batch.tensors)
-        if sum(sizes) >= most_images or stored_bytes >= most_bytes:
-            break
-    return loaders, sizes
 
 
 def spool_folder(cleanup: ExitStack) -> Path:

@@ -92,7 +92,7 @@ class Tradeoff:
     """A layer that can take zeros: the error that they cause, and the time that they save."""
 
     layer: NamedConv
-    pixels: Sequence[float]  # in the output of each of its calls
+    pixels: Sequence[int]  # in the output of each of its calls
     errors: np.ndarray  # at each of LEVELS
     kernels: KernelCosts = FLOAT_COSTS
 

@@ -1,6 +1,5 @@
 """One model and its calibration data, ready to be pruned by any amount."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +12,12 @@ from torch import Tensor, nn
 from convswap.compress.calibration import sensitivity
 from convswap.compress.calibration.observer import Observation
 from convswap.compress.calibration.walk import LayerWalk
+from convswap.compress.data.sampling import leading
 from convswap.compress.job import CompressionJob
 from convswap.compress.prune import budget
 from convswap.compress.prune.budget import KernelCosts, gains_from_zeros
 from convswap.compress.prune.refinement import refine
-from convswap.compress.prune.refit import LayerFit, Refit, by_magnitude, scarcity
+from convswap.compress.prune.refit import LayerFit, by_magnitude, scarcity
 from convswap.compress.prune.solver import Effort, Pattern, Quota
 from convswap.compress.weights import NamedConv, sparsity
 from convswap.frontend.module.wrapper import plain_copy
@@ -54,7 +54,7 @@ _REFINED_FROM = 0.6  # below this sparsity there is too little to regain for the
 class _Solved:
     """A layer's statistics, and its latest reconstruction from them."""
 
-    fit: LayerFit | None
+    fit: LayerFit | None = None
     quota: Quota | None = None
     replaced: Mapping[int, Tensor] | None = None
 
@@ -70,9 +70,10 @@ class Pruner:
         """Each walk also gathers what quantising the `observed` weights will need."""
         self._job, self._kernels, self._observed = job, kernels, observed
         self._observation: Observation | None = None
-        self._model, self._layers, self._calibration = job.original, layers, job.calibration
-        self._seed, self._progress, self._signature = job.seed, job.progress, job.signature
+        self._layers, self._calibration = layers, job.calibration
+        self._free = [layer for layer in layers if not layer.exemption]
         self._effort = BUILTIN_EFFORT if job.calibration.kind == "builtin" else FULL_EFFORT
+        self._sensitivity_data = leading(job.calibration.batches, self._effort.sensitivity_images)
         self._recorded = job.record(job.original)
         self._refined = self._timed = False
         self._solved: dict[str, _Solved] = {}
@@ -92,45 +93,36 @@ class Pruner:
 
     def unobserved(self) -> list[str]:
         """Layers that the model never convolves with as they are, so that data cannot help."""
-        return [
-            layer.name
-            for layer in self._layers
-            if not layer.exemption and not self._positions(layer)
-        ]
-
-    def most(self) -> float:
-        """The amount at which every layer that may be pruned is empty."""
-        zeros = sum(layer.zeros if layer.exemption else layer.size for layer in self._layers)
-        return zeros / sum(layer.size for layer in self._layers)
+        return [layer.name for layer in self._free if not self._positions(layer)]
 
     def prune(self, goal: float | Pattern) -> nn.Module:
-        free = [layer for layer in self._layers if not layer.exemption]
         amount = goal.sparsity if isinstance(goal, Pattern) else goal
         if self._calibration.batches and amount - sparsity(self._layers) >= _ROUGH_FROM:
             self._recorded.allow_rough_playback()
-        quotas: dict[str, Quota]
+        quotas: Mapping[str, Quota]
         if isinstance(goal, Pattern):
-            quotas = {layer.name: goal for layer in free}
+            quotas = {layer.name: goal for layer in self._free}
         else:
-            quotas = dict(self._divide(goal, free))
+            quotas = self._divide(goal)
         replaced = self._walk(quotas, remember=False) if quotas else {}
         refined = {}
         if replaced and amount >= _REFINED_FROM and self._effort is FULL_EFFORT:
-            refined = self._refine(free, replaced, amount)
+            weights = [self._weight(layer) for layer in self._free]
+            refined = refine(self._job, self._recorded, weights, replaced, amount)
         self._refined = bool(refined)
-        return self._written(replaced | refined) if replaced else self._model
+        return self._written(replaced | refined) if replaced else self._job.original
 
-    def expect_error(self, error: float) -> None:
-        """Say roughly what the candidates' error will be, before asking for `errors`."""
-        if self._calibration.batches and error >= _ROUGH_FROM_ERROR:
+    def errors(self, expected: float) -> dict[str, np.ndarray]:
+        """Each layer's error at each of LEVELS, for the layers in which zeros might pay.
+
+        Errors are squared, over the outputs' variance. `expected` is roughly a candidate's total.
+        """
+        if self._calibration.batches and expected >= _ROUGH_FROM_ERROR:
             self._recorded.allow_rough_playback()
-
-    def errors(self) -> dict[str, np.ndarray]:
-        """At each of LEVELS, squared and over the outputs' variance, where zeros might pay."""
         return {
-            layer.name: self._tradeoff(layer).errors / max(self._sensitivity_batches, 1)
-            for layer in self._layers
-            if not layer.exemption and self._positions(layer) and gains_from_zeros(layer.conv)
+            layer.name: self._tradeoff(layer).errors / max(len(self._sensitivity_data), 1)
+            for layer in self._free
+            if self._positions(layer) and gains_from_zeros(layer.conv)
         }
 
     def candidate(self, zeros: Mapping[str, int], afresh: bool) -> nn.Module:
@@ -140,27 +132,30 @@ class Pruner:
             return self._written(self._walk(zeros, remember=True))
         replaced: dict[int, Tensor] = {}
         for layer in self._in_order(zeros):
-            solved = self._solved.setdefault(layer.name, _Solved(None))
+            solved = self._solved.setdefault(layer.name, _Solved())
             if zeros[layer.name] > layer.zeros or (replaced and solved.fit):
                 replaced |= self._solve(layer, solved, zeros[layer.name])
         return self._written(replaced)
 
     def _written(self, replaced: Mapping[int, Tensor]) -> nn.Module:
-        pruned = plain_copy(self._model)
+        pruned = plain_copy(self._job.original)
         self._recorded.write(replaced, pruned)
         return pruned
 
-    def _divide(self, amount: float, free: Sequence[NamedConv]) -> dict[str, int]:
+    def _divide(self, amount: float) -> dict[str, int]:
         """The zeros for each layer, or nothing if the model has enough."""
-        zeros = math.ceil(round(amount * sum(layer.size for layer in self._layers), 6))
+        free, size = self._free, sum(layer.size for layer in self._layers)
+        zeros = math.ceil(round(amount * size, 6))
         if zeros <= sum(layer.zeros for layer in self._layers):
             return {}
-        if amount >= self.most():
+        kept_zeros = sum(layer.zeros for layer in self._layers if layer.exemption)
+        most = (kept_zeros + sum(layer.size for layer in free)) / size
+        if amount >= most:
             raise InputError(
                 f"cannot prune {amount:.1%} of the weights: even emptying every layer that is "
-                f"not kept reaches only {self.most():.1%}"
+                f"not kept reaches only {most:.1%}"
             )
-        zeros -= sum(layer.zeros for layer in self._layers if layer.exemption)
+        zeros -= kept_zeros
         # Zeros would look free in a layer that was not seen to run, so it takes just its share.
         share = zeros / sum(layer.size for layer in free)
         seen = [layer for layer in free if self._positions(layer)]
@@ -175,7 +170,8 @@ class Pruner:
         return quotas | {t.layer.name: count for t, count in zip(tradeoffs, counts, strict=True)}
 
     def _tradeoff(self, layer: NamedConv) -> budget.Tradeoff:
-        pixels, errors = self._pixels(layer), self._sensitivities[layer.name].errors
+        pixels = self._recorded.tape.output_pixels(self._weight(layer))
+        errors = self._sensitivities[layer.name].errors
         if self._calibration.batches and pixels:
             # A layer fitted on few pixels does worse on other images than its own suggest.
             shortage = scarcity(layer.conv.out_channels, self._calibration.images * sum(pixels))
@@ -188,44 +184,44 @@ class Pruner:
         if self._observed and self._recorded.tape.reusable:
             observer = self._observation = Observation(self._job, self._recorded, self._observed)
         walk = LayerWalk(self._recorded, self._calibration.batches, observer)
-        generator = torch.Generator().manual_seed(self._seed)
+        generator = torch.Generator().manual_seed(self._job.seed)
         self._solved = {}
         for done, layer in enumerate(self._in_order(quotas)):
-            self._progress("Pruning", done, len(quotas))
-            quota, solved = quotas[layer.name], _Solved(None)
+            self._job.progress("Pruning", done, len(quotas))
+            quota, solved = quotas[layer.name], _Solved()
             observable = self._calibration.batches and self._positions(layer)
             # A layer that takes no zeros can still make up for earlier errors.
             changes = quota != layer.zeros or (observable and walk.replaced)
             if observable and (changes or remember):
-                refit = self._refit(walk, layer, quota, generator)
-                solved = _Solved(refit.observe())
-                if solved.fit and observer:
-                    observer.adopt(solved.fit.weight, solved.fit.data)
-                if solved.fit is None and changes:
-                    replaced = refit.without_fit(quota, self._sensitivities[layer.name])
-                    solved = _Solved(None, quota, replaced)
+                fit = self._new_fit(layer, quota, generator)
+                fit.observe(walk)
+                if fit.data:
+                    solved.fit = fit
+                    if observer:
+                        observer.adopt(fit.weight, fit.data)
+                elif changes:
+                    masked = fit.mask(walk, quota, self._sensitivities[layer.name])
+                    solved = _Solved(None, quota, masked)
             if changes:
                 walk.replaced |= self._solve(layer, solved, quota)
             if remember:
                 self._solved[layer.name] = solved
         walk.finish()
-        self._progress("Pruning", len(quotas), len(quotas))
+        self._job.progress("Pruning", len(quotas), len(quotas))
         return walk.replaced
 
-    def _refit(
-        self, walk: LayerWalk, layer: NamedConv, quota: Quota, generator: torch.Generator
-    ) -> Refit:
-        effort, weight = self._effort, self._recorded.weight(layer.name)
+    def _new_fit(self, layer: NamedConv, quota: Quota, generator: torch.Generator) -> LayerFit:
+        effort, weight = self._effort, self._weight(layer)
         if quota == layer.zeros:  # a small correction needs no exact covariance
             effort = replace(effort, most_exact_taps=BUILTIN_EFFORT.most_exact_taps)
-        return Refit(walk, self._recorded.tape, weight, effort, self._calibration.images, generator)
+        return LayerFit(self._recorded.tape, weight, effort, self._calibration.images, generator)
 
     def _solve(self, layer: NamedConv, solved: _Solved, quota: Quota) -> Mapping[int, Tensor]:
         if solved.replaced is None or solved.quota != quota:
-            weight, measured = self._recorded.weight(layer.name), self._sensitivities[layer.name]
+            weight, measured = self._weight(layer), self._sensitivities[layer.name]
             solved.quota, quota = quota, self._placed(layer, quota)
             if solved.fit:
-                solved.replaced = solved.fit.prune(quota, measured, self._effort)
+                solved.replaced = solved.fit.prune(quota, measured)
             else:
                 solved.replaced = {id(weight): by_magnitude(weight, quota, measured)}
         return solved.replaced
@@ -240,49 +236,18 @@ class Pruner:
     def _in_order(self, names: Mapping[str, Quota]) -> list[NamedConv]:
         return sorted((layer for layer in self._layers if layer.name in names), key=self._positions)
 
-    def _refine(
-        self, free: Sequence[NamedConv], replaced: dict[int, Tensor], amount: float
-    ) -> dict[int, Tensor]:
-        weights = [self._recorded.weight(layer.name) for layer in free]
-        generator = torch.Generator().manual_seed(self._seed)
-        return refine(
-            self._recorded,
-            self._signature,
-            self._calibration,
-            weights,
-            replaced,
-            amount,
-            generator,
-            self._progress,
-        )
-
-    @property
-    def _sensitivity_batches(self) -> int:
-        images = self._effort.sensitivity_images
-        return self._calibration.batches_for(images, self._signature.batch_size)
-
     @cached_property
     def _sensitivities(self) -> dict[str, sensitivity.Sensitivity]:
-        free = {layer.name: layer for layer in self._layers if not layer.exemption}
-        batches = self._calibration.batches[: self._sensitivity_batches]
-        done = itertools.count(1)
-        measured = sensitivity.measure(
-            self._recorded,
-            list(free),
-            batches,
-            self._seed,
-            lambda: self._progress("Measuring sensitivity", next(done), len(batches)),
-        )
-        return {
-            name: measured.get(name)
-            or sensitivity.from_weights(self._recorded.weight(name), layer.conv.groups)
-            for name, layer in free.items()
-        }
+        job, names = self._job, [layer.name for layer in self._free]
+        batches = [load() for load in self._sensitivity_data]
+        found = sensitivity.measure(self._recorded, names, batches, job.seed, job.progress)
+        for layer in self._free:
+            if layer.name not in found:
+                found[layer.name] = sensitivity.from_weights(self._weight(layer), layer.conv.groups)
+        return found
+
+    def _weight(self, layer: NamedConv) -> Tensor:
+        return self._recorded.weight(layer.name)
 
     def _positions(self, layer: NamedConv) -> list[int]:
-        return self._recorded.tape.convolutions(self._recorded.weight(layer.name))
-
-    def _pixels(self, layer: NamedConv) -> list[float]:
-        tape = self._recorded.tape
-        outputs = [tape.calls[position].results[0] for position in self._positions(layer)]
-        return [tape.shapes[slot][2:].numel() for slot in outputs if slot]
+        return self._recorded.tape.convolutions(self._weight(layer))

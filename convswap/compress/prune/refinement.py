@@ -1,5 +1,7 @@
 """Refitting a classifier's last blocks together, by gradient descent under fixed masks."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +14,8 @@ from convswap.compress.calibration.outputs import OutputSpread
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.calibration.tape import Playback, Slot, Tape, aten
 from convswap.compress.calibration.walk import MEMORY
-from convswap.compress.data.batches import Signature
 from convswap.compress.data.calibration import Calibration
+from convswap.compress.job import CompressionJob
 from convswap.compress.prune.budget import interpolate
 from convswap.support.errors import InputError
 from convswap.support.progress import Progress
@@ -92,30 +94,21 @@ _IMAGES_FOR_SPREAD = 128
 _PUSH = 0.2  # towards a class, as a share of the feature map's norm
 
 
-@dataclass(frozen=True)
-class TailInputs:
-    """What enters the tail in each network, for the same images."""
-
-    tail: Tail
-    original: Tensor
-    pruned: Tensor
-    spread: OutputSpread  # of the scores
-
-
-def gather_tail_inputs(
+def _gather_samples(
+    job: CompressionJob,
     recorded: RecordedModel,
-    signature: Signature,
-    calibration: Calibration,
     weights: Sequence[Tensor],
     replaced: Mapping[int, Tensor],
-    batch: int,
-) -> TailInputs | None:
-    """None unless the model takes this batch size and has a tail with some of the `weights`."""
+    dtype: torch.dtype,
+    generator: torch.Generator,
+) -> SyntheticSamples | None:
+    """None unless the model takes the schedule's batch size and has some `weights` in a tail."""
+    batch = _SCHEDULES[dtype].batch
     originals: list[Tensor] = []
     tail, pruneds, spread = None, [], OutputSpread()
-    for images in _image_batches(calibration, batch):
+    for images in _image_batches(job.calibration, batch):
         try:
-            tape, values = recorded.start(signature.with_images(images))
+            tape, values = recorded.start(job.signature.with_images(images))
         except InputError:  # the model takes only one batch size
             return None
         tail = tail or find_tail(tape)
@@ -130,7 +123,10 @@ def gather_tail_inputs(
         full = 4 * len(originals) * pruneds[0].nbytes > MEMORY
         if full or len(originals) * batch >= _MOST_IMAGES:
             break
-    return TailInputs(tail, torch.cat(originals), torch.cat(pruneds), spread) if tail else None
+    if tail is None:
+        return None
+    entries = [torch.cat(originals), torch.cat(pruneds)]
+    return SyntheticSamples(tail, entries, spread, replaced, dtype, generator)
 
 
 def _image_batches(calibration: Calibration, size: int) -> Iterator[Tensor]:
@@ -152,32 +148,42 @@ class SyntheticSamples:
 
     def __init__(
         self,
-        maps: TailInputs,
+        tail: Tail,
+        entries: Sequence[Tensor],
+        spread: OutputSpread,
         replaced: Mapping[int, Tensor],
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> None:
-        self._dtype, self._generator, self._spread = dtype, generator, maps.spread
-        self._tail, self._entries = maps.tail, (maps.original, maps.pruned)
-        self._batch = maps.tail.tape.shapes[maps.tail.entry][0]
-        self._original = maps.tail.constants({}, dtype)
-        self._pruned = maps.tail.constants(replaced, dtype)
-        self._floor = maps.original.amin((0, 2, 3), keepdim=True)  # zero, after a ReLU
+        """`entries` are the tail's inputs in the original network and in the pruned one."""
+        self._dtype, self._generator, self._spread = dtype, generator, spread
+        self.tail, self._entries = tail, entries
+        self._batch = tail.tape.shapes[tail.entry][0]
+        self._original = tail.constants({}, dtype)
+        self._pruned = tail.constants(replaced, dtype)
+        self._floor = entries[0].amin((0, 2, 3), keepdim=True)  # zero, after a ReLU
 
     def draw(self, pushed: bool) -> tuple[Tensor, Tensor, Tensor]:
         original, pruned = self._blend()
         if pushed:
             moved = (original + self._push(original)).maximum(self._floor)
             original, pruned = moved, (pruned + moved - original).maximum(self._floor)
-        return pruned, *self._tail.run(original.to(self._dtype), self._original)
+        return pruned, *self.tail.run(original.to(self._dtype), self._original)
 
     def loss(self, sample: tuple[Tensor, Tensor, Tensor], weights: Mapping[int, Tensor]) -> Tensor:
         entry, wanted_map, wanted_scores = sample
         cast = {key: weight.to(self._dtype) for key, weight in weights.items()}
-        last_map, scores = self._tail.run(entry.to(self._dtype), self._pruned | cast)
+        last_map, scores = self.tail.run(entry.to(self._dtype), self._pruned | cast)
         return _distance(last_map, wanted_map) + _distance(
             self._standard(scores), self._standard(wanted_scores)
         )
+
+    def slopes(self, weights: Mapping[int, Tensor], pushed: bool) -> Sequence[Tensor]:
+        """The gradient of the loss on a new sample, for each of the weights."""
+        sample = self.draw(pushed)
+        with torch.enable_grad():
+            loss = self.loss(sample, weights)
+            return torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
 
     def _standard(self, scores: Tensor) -> Tensor:
         scores = self._spread.standardise(0, scores, self._batch)
@@ -195,7 +201,7 @@ class SyntheticSamples:
     def _push(self, entry: Tensor) -> Tensor:
         with torch.enable_grad():
             leaf = entry.detach().to(self._dtype).requires_grad_()
-            scores = self._standard(self._tail.run(leaf, self._original)[1])
+            scores = self._standard(self.tail.run(leaf, self._original)[1])
             classes = torch.randint(scores.shape[1], (self._batch, 1), generator=self._generator)
             (slope,) = torch.autograd.grad(scores.gather(1, classes.to(leaf.device)).sum(), leaf)
         return _PUSH * _norms(entry) / _norms(slope.float()).clamp_min(1e-20) * slope
@@ -217,9 +223,6 @@ class DescentSchedule:
     steps_by_sparsity: Mapping[float, int]
     rate: float  # Adam's, as a share of the typical surviving weight
 
-    def steps(self, sparsity: float) -> int:
-        return round(interpolate(self.steps_by_sparsity, sparsity))
-
 
 # float32 affords fewer inputs, and gains more from them in smaller steps.
 _SCHEDULES = {
@@ -231,28 +234,22 @@ _CHECKED = 64  # inputs that decide whether the result is kept
 
 
 def refine(
+    job: CompressionJob,
     recorded: RecordedModel,
-    signature: Signature,
-    calibration: Calibration,
     weights: Sequence[Tensor],
     replaced: Mapping[int, Tensor],
     sparsity: float,
-    generator: torch.Generator,
-    progress: Progress,
 ) -> dict[int, Tensor]:
     """Better values for some of the pruned `weights`, or none if the model does not allow it."""
     weights = [weight for weight in weights if replaced.get(id(weight), weight).any()]
+    generator = torch.Generator().manual_seed(job.seed)
     for dtype in _precisions(weights[0].device) if weights else []:
-        schedule = _SCHEDULES[dtype]
-        maps = gather_tail_inputs(
-            recorded, signature, calibration, weights, replaced, schedule.batch
-        )
-        if maps is None:
+        samples = _gather_samples(job, recorded, weights, replaced, dtype, generator)
+        if samples is None:
             break
-        start = {id(w): replaced.get(id(w), w) for w in weights if maps.tail.owns(w)}
-        samples = SyntheticSamples(maps, replaced, dtype, generator)
+        start = {id(w): replaced.get(id(w), w) for w in weights if samples.tail.owns(w)}
         if _differentiable(samples, start):
-            return _descend(samples, start, schedule, schedule.steps(sparsity), progress)
+            return _descend(samples, start, _SCHEDULES[dtype], sparsity, job.progress)
     return {}
 
 
@@ -263,28 +260,20 @@ def _precisions(device: torch.device) -> list[torch.dtype]:
 def _differentiable(samples: SyntheticSamples, start: Mapping[int, Tensor]) -> bool:
     """The blocks may hold an operation that autograd, or the samples' precision, refuses."""
     try:
-        _slopes(samples, {key: w.clone().requires_grad_() for key, w in start.items()}, pushed=True)
+        samples.slopes({key: w.clone().requires_grad_() for key, w in start.items()}, pushed=True)
     except RuntimeError:
         return False
     return True
-
-
-def _slopes(
-    samples: SyntheticSamples, weights: Mapping[int, Tensor], pushed: bool
-) -> Sequence[Tensor]:
-    sample = samples.draw(pushed)
-    with torch.enable_grad():
-        loss = samples.loss(sample, weights)
-        return torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
 
 
 def _descend(
     samples: SyntheticSamples,
     start: dict[int, Tensor],
     schedule: DescentSchedule,
-    steps: int,
+    sparsity: float,
     progress: Progress,
 ) -> dict[int, Tensor]:
+    steps = round(interpolate(schedule.steps_by_sparsity, sparsity))
     masks = {key: weight != 0 for key, weight in start.items()}
     weights = {key: start[key].clone().requires_grad_() for key in masks}
     typical = {key: float(start[key][mask].square().mean().sqrt()) for key, mask in masks.items()}
@@ -295,7 +284,7 @@ def _descend(
     )
     for step in range(steps):
         progress("Refining", step, steps)
-        slopes = _slopes(samples, weights, pushed=step % 2 == 0)
+        slopes = samples.slopes(weights, pushed=step % 2 == 0)
         for (key, weight), slope in zip(weights.items(), slopes, strict=True):
             # The fused optimiser needs each gradient laid out like its weight.
             weight.grad = torch.mul(slope, masks[key], out=torch.empty_like(weight))

@@ -1,8 +1,6 @@
 """Pruning one layer, so that on the pruned network's inputs it gives the original's outputs."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +13,7 @@ from convswap.compress.calibration.layer_calls import (
     patches,
     sample_pixels,
 )
-from convswap.compress.calibration.regression import Regression, cosine_waves
+from convswap.compress.calibration.regression import Regression, Samples, cosine_waves
 from convswap.compress.calibration.sensitivity import Sensitivity
 from convswap.compress.calibration.tape import Slot, Tape, aten
 from convswap.compress.calibration.walk import LayerWalk, PausedBatch
@@ -46,100 +44,87 @@ def by_magnitude(weight: Tensor, quota: Quota, sensitivity: Sensitivity) -> Tens
     return as_weight(rows.where(survivors(scores, rows != 0, quota), 0), weight)
 
 
-@dataclass(frozen=True)
 class LayerFit:
-    """What the walk saw at one layer. It serves any number of zeros."""
+    """What a walk saw at one layer, from which the layer can be pruned by any number of zeros."""
 
-    weight: Tensor
-    data: Regression
-    offset: tuple[Tensor, int] | None
-    aims_at_sum: bool
-    doubt: float
-
-    def prune(self, quota: Quota, sensitivity: Sensitivity, effort: Effort) -> dict[int, Tensor]:
-        """The new weights, and the offset that goes with them, by the ids of the old."""
-        rows = as_rows(self.weight, len(self.data.cross))
-        rows = reconstruct(rows, self.data, sensitivity.importance, quota, effort, self.doubt)
-        return self.matched(as_weight(rows, self.weight), rows)
-
-    def matched(self, weight: Tensor, rows: Tensor) -> dict[int, Tensor]:
-        """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
-        squares = (self.data.inputs.times(rows) * rows).sum(2, keepdim=True)
-        scale = (self.data.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
-        if self.aims_at_sum:
-            scale = scale**_RESCALING_POWER_FOR_SUMS
-        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
-        replaced = {id(self.weight): weight.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))}
-        if self.offset is not None:
-            tensor, sign = self.offset
-            shift = self.data.target_mean - scale * (rows @ self.data.input_mean)
-            replaced[id(tensor)] = tensor + sign * shift.flatten()
-        return replaced
-
-
-class Refit:
     def __init__(
         self,
-        walk: LayerWalk,
         tape: Tape,
         weight: Tensor,
         effort: Effort,
         distinct_images: int,
         generator: torch.Generator,
     ) -> None:
-        self._walk, self._weight, self._generator = walk, weight, generator
-        calls = [tape.calls[position] for position in tape.convolutions(weight)]
-        self._groups, self._offset = calls[0].args[8], _offset(tape, weight)
-        self._aims_at_sum = False
+        self.weight, self._effort, self._generator = weight, effort, generator
+        self.data: Regression | None = None
+        self._groups = tape.calls[tape.convolutions(weight)[0]].args[8]
+        self._offset, self._aims_at_sum = _offset(tape, weight), False
+        self._pixels = sum(tape.output_pixels(weight))
+        self._doubt = min(scarcity(len(weight), distinct_images * self._pixels), 1) ** 3
         taps, channels = weight[0].numel(), weight.shape[1]
         self._by_frequency = self._groups == 1 and taps > max(effort.most_exact_taps, channels)
         entries = taps * (channels if self._by_frequency else self._groups * taps)
         self._too_wide = entries > _LARGEST_COVARIANCE
-        pixels = sum(tape.shapes[call.results[0]][2:].numel() for call in calls if call.results[0])
-        self._doubt = min(scarcity(len(weight), distinct_images * pixels), 1) ** 3
-        samples = effort.samples_per_tap * taps
-        if self._by_frequency:
-            samples = math.ceil(samples * _SAMPLES_BY_FREQUENCY)
-        samples = max(samples, effort.least_samples)
-        images = min(max(math.ceil(samples / pixels), effort.images // 4), effort.images)
-        self._share = min(samples / (pixels * max(walk.admit(weight, images), 1)), 1)
 
-    def observe(self) -> LayerFit | None:
-        """None if the layer is too wide to be fitted, or the data is of no use."""
-        if self._too_wide:
-            return None
-        samples, centred = self._patches_and_targets(), self._offset is not None
+    def observe(self, walk: LayerWalk) -> None:
+        """Set `data`, unless the layer is too wide to be fitted or the samples are of no use."""
+        effort, weight = self._effort, self.weight
+        count = effort.samples_per_tap * weight[0].numel()
         if self._by_frequency:
-            waves = cosine_waves(*as_map(self._weight).shape[2:]).to(self._weight.device)
-            data = Regression.by_frequency(samples, centred, as_rows(self._weight, 1), waves)
+            count = math.ceil(count * _SAMPLES_BY_FREQUENCY)
+        count = max(count, effort.least_samples)
+        images = min(max(math.ceil(count / self._pixels), effort.images // 4), effort.images)
+        self._share = min(count / (self._pixels * max(walk.admit(weight, images), 1)), 1)
+        if self._too_wide:
+            return
+        samples, centred = self._patches_and_targets(walk), self._offset is not None
+        if self._by_frequency:
+            waves = cosine_waves(*as_map(weight).shape[2:]).to(weight.device)
+            self.data = Regression.by_frequency(samples, centred, as_rows(weight, 1), waves)
         else:
-            data = Regression.exact(samples, centred)
-        return None if data is None else self._fit(data)
+            self.data = Regression.exact(samples, centred)
 
-    def without_fit(self, quota: Quota, sensitivity: Sensitivity) -> dict[int, Tensor]:
-        """A mask by magnitude, and the original's statistics if they can be measured."""
-        masked = by_magnitude(self._weight, quota, sensitivity)
+    def prune(self, quota: Quota, sensitivity: Sensitivity) -> dict[int, Tensor]:
+        """The new weights, and the offset that goes with them, by the ids of the old."""
+        assert self.data is not None
+        rows, importance = as_rows(self.weight, self._groups), sensitivity.importance
+        rows = reconstruct(rows, self.data, importance, quota, self._effort, self._doubt)
+        return self._matched(self.data, as_weight(rows, self.weight), rows)
+
+    def mask(self, walk: LayerWalk, quota: Quota, sensitivity: Sensitivity) -> dict[int, Tensor]:
+        """Without `data`: prune by magnitude, and match the statistics if they can be measured."""
+        masked = by_magnitude(self.weight, quota, sensitivity)
         if self._too_wide:
-            samples = self._outputs_and_targets(masked)
+            samples = self._outputs_and_targets(walk, masked)
             if outputs := Regression.exact(samples, self._offset is not None):
-                return self._fit(outputs).matched(masked, masked.new_ones(len(masked), 1, 1))
-        return {id(self._weight): masked}
+                return self._matched(outputs, masked, masked.new_ones(len(masked), 1, 1))
+        return {id(self.weight): masked}
 
-    def _fit(self, data: Regression) -> LayerFit:
-        return LayerFit(self._weight, data, self._offset, self._aims_at_sum, self._doubt)
+    def _matched(self, data: Regression, weight: Tensor, rows: Tensor) -> dict[int, Tensor]:
+        """Give each output channel the mean and spread of its target; it is `rows` times inputs."""
+        squares = (data.inputs.times(rows) * rows).sum(2, keepdim=True)
+        scale = (data.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
+        if self._aims_at_sum:
+            scale = scale**_RESCALING_POWER_FOR_SUMS
+        scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
+        replaced = {id(self.weight): weight.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))}
+        if self._offset is not None:
+            tensor, sign = self._offset
+            shift = data.target_mean - scale * (rows @ data.input_mean)
+            replaced[id(tensor)] = tensor + sign * shift.flatten()
+        return replaced
 
-    def _patches_and_targets(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for paused in self._walk.visits(self._weight):
+    def _patches_and_targets(self, walk: LayerWalk) -> Samples:
+        for paused in walk.visits(self.weight):
             call = paused.changed.tape.calls[paused.changed.position]
             pixels, targets = self._targets(paused)
             inputs = patches(paused.changed.resolve(call.args[0]), call.args, pixels)
             yield inputs, targets.unflatten(1, (self._groups, -1)).transpose(0, 1)
 
-    def _outputs_and_targets(self, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for paused in self._walk.visits(self._weight):
-            x, _, _, *rest = paused.changed.resolve(
-                paused.changed.tape.calls[paused.changed.position].args
-            )
+    def _outputs_and_targets(self, walk: LayerWalk, weight: Tensor) -> Samples:
+        for paused in walk.visits(self.weight):
+            call = paused.changed.tape.calls[paused.changed.position]
+            x, _, _, *rest = paused.changed.resolve(call.args)
             pixels, targets = self._targets(paused)
             outputs = at_pixels(aten.convolution(x.float(), weight, None, *rest), pixels)
             yield outputs.T.unsqueeze(2), targets.T.unsqueeze(2)

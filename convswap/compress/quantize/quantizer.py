@@ -16,10 +16,10 @@ from convswap.compress.calibration.observer import InputStatistics, Observation
 from convswap.compress.calibration.outputs import comparable
 from convswap.compress.calibration.sensitivity import RoundingSensitivity, measure_rounding
 from convswap.compress.compressed import CompressedModel
+from convswap.compress.data.sampling import leading
 from convswap.compress.job import CompressionJob
 from convswap.compress.quantize.ranges import Reach, with_sensitivities
 from convswap.compress.quantize.rounding import UNBOUNDED, WeightRounding
-from convswap.ir.filters import to_filters
 from convswap.ir.precision import Quantization, QuantizedLayer
 
 TOO_COARSE = "{} would change the outputs too much"
@@ -52,12 +52,19 @@ class Quantizer:
         self._exemptions = {name: reason for name, reason in weights.items() if reason}
         seen = seen or Observation(job, self._recorded, candidates(weights)).run()
         self._generator, self._spread = seen.generator, seen.spread
-        samples = job.calibration.batches_for(_SAMPLE_IMAGES, job.signature.batch_size)
-        loaders = job.calibration.batches[: seen.batches + samples][-samples:]
+        count = len(leading(job.calibration.batches, _SAMPLE_IMAGES))
+        loaders = job.calibration.batches[: len(seen.batches) + count][-count:]
         self.samples = [load() for load in loaders]
         self._expected: list[list[Tensor]] = []  # the float model's outputs on them
-        self._work: dict[str, Work] = {}
-        self._roundings = self._prepare(self._usable(seen))
+        for name, each in list(seen.layers.items()):
+            if obstacle := each.obstacle():
+                self._exemptions[name] = obstacle
+                del seen.layers[name]
+        self._roundings = self._prepare(seen.layers)
+        self._work = {
+            name: Work.of(self._roundings[name].filters, each.output_pixels / seen.images)
+            for name, each in seen.layers.items()
+        }
         self._fastest = {name: rounding.runs[0] for name, rounding in self._roundings.items()}
         self._rounded: dict[tuple[str, int], tuple[Tensor, QuantizedLayer]] = {}
         self._inputs: dict[str, Quantization] = {}  # with their sensitivities
@@ -130,19 +137,6 @@ class Quantizer:
 
     def _weight(self, name: str) -> Tensor:
         return self._recorded.model.get_parameter(name)
-
-    def _usable(self, observation: Observation) -> dict[str, InputStatistics]:
-        seen = observation.layers
-        for name, each in list(seen.items()):
-            if obstacle := each.obstacle():
-                self._exemptions[name] = obstacle
-                del seen[name]
-            else:
-                self._work[name] = Work.of(
-                    to_filters(self._weight(name), each.phases),
-                    each.output_pixels / observation.images,
-                )
-        return seen
 
     def _prepare(self, seen: dict[str, InputStatistics]) -> dict[str, WeightRounding]:
         # Layers that read one tensor saw the same extremes.
