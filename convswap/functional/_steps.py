@@ -20,7 +20,7 @@ from torch import Tensor
 
 from convswap.backends.cpu.loading import NativeRoutine
 from convswap.backends.devices import backend_for
-from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
+from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine, density_of
 from convswap.backends.torch import FLOATS
 from convswap.backends.torch.fft import FftOps, channel_sums, fitting_tiles
 from convswap.backends.torch.fft.geometry import WHOLE_IMAGE, Geometry
@@ -203,9 +203,13 @@ def run(
 
     def pack(constants: list[Tensor]) -> Packed:
         weight = to_dense(*constants[: len(weight_parts)])
-        return _pack(
-            name, spec, options, weight, None if bias is None else constants[-1], constants
+        method, tiling = _choose(name, spec, options, weight)
+        choice = Choice(method.name, method.method, tiling)
+        step = backend_for(spec.device).build(
+            choice, spec, weight, None if bias is None else constants[-1]
         )
+        size = sum(each.nbytes for each in constants) + _packed_bytes(method, step, spec, tiling)
+        return Packed(method, step, constants, size)
 
     problem = (name, spec, x.device, bias is None, tuple(options.items()))
     constants = [each.detach() for each in (*weight_parts, bias) if each is not None]
@@ -228,27 +232,17 @@ def fft_tiling(spec: ConvSpec, options: Tiling) -> Tiling | None:
     return {"tile": tile, "channel_sum": channel_sums(spec)[0], **options}
 
 
-def _pack(
-    name: str,
-    spec: ConvSpec,
-    options: Tiling,
-    weight: Tensor,
-    bias: Tensor | None,
-    constants: list[Tensor],
-) -> Packed:
-    backend = backend_for(spec.device)
-    methods, reason = backend.accepting(name, spec, options)
+def _choose(
+    name: str, spec: ConvSpec, options: Tiling, weight: Tensor
+) -> tuple[Implementation, Tiling]:
+    """The best guess, as nothing is timed. A kernel is preferred to torch operations."""
+    methods, reason = backend_for(spec.device).accepting(name, spec, options)
     if not methods:
         raise InputError(f"{name} cannot run this convolution: {reason}")
     method = min(methods, key=lambda each: each.method == "ops")
     if isinstance(method, FftOps):
-        tiling = fft_tiling(spec, options) or options
-    else:
-        density = int(weight.count_nonzero()) / weight.numel()
-        tiling = {**method.tilings(spec, density)[0], **options}
-    step = backend.build(Choice(method.name, method.method, tiling), spec, weight, bias)
-    size = sum(each.nbytes for each in constants) + _packed_bytes(method, step, spec, tiling)
-    return Packed(method, step, constants, size)
+        return method, fft_tiling(spec, options) or options
+    return method, {**method.tilings(spec, density_of(weight))[0], **options}
 
 
 def _packed_bytes(method: Implementation, step: Routine, spec: ConvSpec, tiling: Tiling) -> int:
@@ -256,7 +250,7 @@ def _packed_bytes(method: Implementation, step: Routine, spec: ConvSpec, tiling:
     if isinstance(step, NativeRoutine):
         return sum(constant.nbytes for constant in step.packed.constants)
     if isinstance(method, FftOps):
-        return Geometry.of(spec, tiling).spectra_bytes
+        return Geometry(spec, tiling).spectra_bytes
     return 8 * math.prod(spec.weight_shape)
 
 

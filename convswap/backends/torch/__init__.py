@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.backends.implementation import Routine
+from convswap.backends.implementation import Implementation, Routine
 from convswap.ir.activations import Activation
+from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
 
 MEMORY_FORMATS = {"nchw": torch.contiguous_format, "channels_last": torch.channels_last}
@@ -15,6 +16,18 @@ FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 # Some images, and some rows of each.
 Piece = tuple[slice, slice]
+
+
+class TorchOps(Implementation):
+    """An algorithm written in torch operations, which run on any device."""
+
+    method = "ops"
+
+    def decline(self, spec: ConvSpec) -> str | None:
+        return None if spec.dtype in FLOATS else f"does not run in {spec.dtype}"
+
+    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
+        return [{}]
 
 
 def finish_in_place(biased: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
@@ -30,10 +43,6 @@ def split_padding(spec: ConvSpec) -> tuple[Pair, Callable[[Tensor], Tensor]]:
     rows, columns = min(top, bottom), min(left, right)
     rest = (left - columns, right - columns, top - rows, bottom - rows)
     return (rows, columns), (lambda x: F.pad(x, rest)) if any(rest) else (lambda x: x)
-
-
-def decline_unless_float(spec: ConvSpec) -> str | None:
-    return None if spec.dtype in FLOATS else f"does not run in {spec.dtype}"
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

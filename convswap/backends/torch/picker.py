@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
+from convswap.backends.implementation import MEMORY_BOUND, Routine
 from convswap.backends.torch import (
     Piece,
-    decline_unless_float,
+    TorchOps,
     piecewise_routine,
     split_into_pieces,
     working_dtype,
@@ -25,18 +25,15 @@ from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec, Pair
 
 
-class Picker(Implementation):
-    name, method, rank = "picker", "ops", 2
+class Picker(TorchOps):
+    name, rank = "picker", 2
 
     def decline(self, spec: ConvSpec) -> str | None:
         entry_bytes = 2 * torch.int32.itemsize + working_dtype(spec.dtype).itemsize
         size = math.prod(spec.kernel) * math.prod(spec.out_size) * entry_bytes
         if size > MEMORY_BOUND:
             return f"its picker matrices need {size >> 20} MiB, over {MEMORY_BOUND >> 20} MiB"
-        return decline_unless_float(spec)
-
-    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        return [{}]
+        return super().decline(spec)
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
         dtype = working_dtype(spec.dtype)

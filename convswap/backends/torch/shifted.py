@@ -4,16 +4,16 @@ x(r, s) is a shifted, strided view of the padded input. Where a tap has few chan
 are stacked into one product, since each product costs a pass over the output.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convswap.backends.implementation import MEMORY_BOUND, Implementation, Routine
+from convswap.backends.implementation import MEMORY_BOUND, Routine
 from convswap.backends.torch import (
     Piece,
-    decline_unless_float,
+    TorchOps,
     piecewise_routine,
     split_into_pieces,
     working_dtype,
@@ -66,94 +66,75 @@ def pixels_per_piece(spec: ConvSpec) -> int:
     return MEMORY_BOUND // pixel_bytes
 
 
-def shifted_sum_routine(
-    spec: ConvSpec, bias: Tensor | None, stacks: Sequence[tuple[list[Pair], Accumulate]]
-) -> Routine:
-    """The step that feeds each stack's shifted views to its product."""
-    dtype = working_dtype(spec.dtype)
-    height, width = spec.out_size
-    rows_per_piece = pixels_per_piece(spec) // width
-
-    def shifted(padded: Tensor, rows: slice, tap: Pair) -> Tensor:
-        top, left = (tap[axis] * spec.dilation[axis] for axis in (0, 1))
-        return padded[..., top :: spec.stride[0], left :: spec.stride[1]][..., rows, :width]
-
-    def convolve(x: Tensor) -> Iterator[tuple[Piece, Tensor]]:
-        for images, rows in split_into_pieces(len(x), height, rows_per_piece):
-            if rows.start == 0:
-                padded = spec.pad(x[images]).to(dtype).transpose(0, 1)
-                padded = padded.unflatten(0, (spec.groups, -1))
-            shape = (spec.out_channels, images.stop - images.start, rows.stop - rows.start, width)
-            y = padded.new_zeros(shape)
-            sums = y.view(spec.groups, spec.out_channels // spec.groups, -1)
-            for taps, accumulate in stacks:
-                stacked = torch.cat([shifted(padded, rows, tap) for tap in taps], 1)
-                accumulate(sums, stacked.flatten(2).contiguous())
-            yield (images, rows), y.transpose(0, 1)
-
-    return piecewise_routine(spec, bias, convolve)
-
-
 def _stack_depth(spec: ConvSpec) -> int:
     return max(_STACKED_CHANNELS // spec.in_channels, 1)
 
 
-class ShiftOps(Implementation):
-    name, method, last_resort = "shift", "ops", True
-
-    def decline(self, spec: ConvSpec) -> str | None:
-        return decline_unless_float(spec)
-
-    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        return [{}]
+class ShiftOps(TorchOps):
+    name, last_resort = "shift", True
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
-        stacks = [(taps, _dense_product(matrix)) for taps, matrix in tap_stacks(spec, weight)]
-        return shifted_sum_routine(spec, bias, stacks)
+        """The routine feeds each stack's shifted views to its product."""
+        stacks = [(taps, self.product(matrix)) for taps, matrix in tap_stacks(spec, weight)]
+        dtype = working_dtype(spec.dtype)
+        height, width = spec.out_size
+        rows_per_piece = pixels_per_piece(spec) // width
+
+        def shifted(padded: Tensor, rows: slice, tap: Pair) -> Tensor:
+            top, left = (tap[axis] * spec.dilation[axis] for axis in (0, 1))
+            return padded[..., top :: spec.stride[0], left :: spec.stride[1]][..., rows, :width]
+
+        def convolve(x: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+            for images, rows in split_into_pieces(len(x), height, rows_per_piece):
+                if rows.start == 0:
+                    padded = spec.pad(x[images]).to(dtype).transpose(0, 1)
+                    padded = padded.unflatten(0, (spec.groups, -1))
+                shape = (
+                    spec.out_channels,
+                    images.stop - images.start,
+                    rows.stop - rows.start,
+                    width,
+                )
+                y = padded.new_zeros(shape)
+                sums = y.view(spec.groups, spec.out_channels // spec.groups, -1)
+                for taps, accumulate in stacks:
+                    stacked = torch.cat([shifted(padded, rows, tap) for tap in taps], 1)
+                    accumulate(sums, stacked.flatten(2).contiguous())
+                yield (images, rows), y.transpose(0, 1)
+
+        return piecewise_routine(spec, bias, convolve)
+
+    def product(self, matrix: Tensor) -> Accumulate:
+        if matrix.shape[2] == 1:
+            return lambda sums, stacked: sums.addcmul_(matrix, stacked)
+        return lambda sums, stacked: sums.baddbmm_(matrix, stacked)
 
 
-def _dense_product(matrix: Tensor) -> Accumulate:
-    if matrix.shape[2] == 1:
-        return lambda sums, stacked: sums.addcmul_(matrix, stacked)
-    return lambda sums, stacked: sums.baddbmm_(matrix, stacked)
+class EllrOps(ShiftOps):
+    """The same sum with sparse products: each output row is a weighted sum of input rows.
 
+    That is what `embedding_bag` computes, several times faster than torch's CSR product.
+    """
 
-# Sparse convolution in torch operations: each output row is a weighted sum of input rows.
-#
-# That is what `embedding_bag` computes, several times faster than torch's CSR product.
+    name = "ellr"
 
+    def product(self, matrix: Tensor) -> Accumulate:
+        kept = matrix != 0
+        group, _, column = kept.nonzero(as_tuple=True)
+        sources = (group * matrix.shape[2] + column).int()
+        row_nnz = kept.sum(2).flatten()
+        starts = (row_nnz.cumsum(0) - row_nnz).int()
+        values = matrix[kept]
 
-class EllrOps(Implementation):
-    name, method, last_resort = "ellr", "ops", True
+        def accumulate(sums: Tensor, stacked: Tensor) -> None:
+            rows = stacked.flatten(0, 1)
+            bags = F.embedding_bag(sources, rows, starts, mode="sum", per_sample_weights=values)
+            sums.add_(bags.view_as(sums))
 
-    def decline(self, spec: ConvSpec) -> str | None:
-        return decline_unless_float(spec)
-
-    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        return [{}]
-
-    def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
-        stacks = [(taps, _sparse_product(matrix)) for taps, matrix in tap_stacks(spec, weight)]
-        return shifted_sum_routine(spec, bias, stacks)
+        return accumulate
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
         return spec.multiply_adds * density
-
-
-def _sparse_product(matrix: Tensor) -> Accumulate:
-    kept = matrix != 0
-    group, _, column = kept.nonzero(as_tuple=True)
-    sources = (group * matrix.shape[2] + column).int()
-    row_nnz = kept.sum(2).flatten()
-    starts = (row_nnz.cumsum(0) - row_nnz).int()
-    values = matrix[kept]
-
-    def accumulate(sums: Tensor, stacked: Tensor) -> None:
-        rows = stacked.flatten(0, 1)
-        bags = F.embedding_bag(sources, rows, starts, mode="sum", per_sample_weights=values)
-        sums.add_(bags.view_as(sums))
-
-    return accumulate
 
 
 IMPLEMENTATIONS = [ShiftOps, EllrOps]

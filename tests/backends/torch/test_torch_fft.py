@@ -73,7 +73,7 @@ def test_transform_sizes():
 
 @pytest.mark.parametrize(("pixels", "size"), [(1, 1), (2, 3), (4, 5), (8, 9)])
 def test_small_maps_get_the_smallest_circular_size(pixels, size):
-    assert Geometry.of(replace(SAME, in_size=(pixels, pixels)), {}).size == (size, size)
+    assert Geometry(replace(SAME, in_size=(pixels, pixels)), {}).size == (size, size)
 
 
 @pytest.mark.parametrize("options", [{}, {"tile": 8}, *LOSSY], ids=str)
@@ -112,7 +112,7 @@ def test_compress_rate_is_a_low_pass_filter(rate, channel_sum):
 
 @pytest.mark.parametrize("size", [(16, 16), (35, 21), (12, 40)])
 def test_compress_rate_discards_that_share(size):
-    rings = Rings.of(*size, torch.device("cpu"))
+    rings = Rings(*size, torch.device("cpu"))
     kept = rings.multiplicity[: len(rings.compressed(60))].sum() / math.prod(size)
     assert 0.4 <= kept < 0.45
 

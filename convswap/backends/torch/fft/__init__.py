@@ -10,8 +10,8 @@ from functools import partial
 
 from torch import Tensor
 
-from convswap.backends.implementation import Implementation, Routine
-from convswap.backends.torch import decline_unless_float, piecewise_routine
+from convswap.backends.implementation import Routine
+from convswap.backends.torch import TorchOps, piecewise_routine
 from convswap.backends.torch.fft.geometry import WHOLE_IMAGE, Geometry
 from convswap.backends.torch.fft.pipeline import pipeline_for
 from convswap.ir.plan import Tiling
@@ -22,15 +22,15 @@ _TILES_TIMED = 3
 _MOST_DIRECT_CHANNELS = 8
 
 
-class FftOps(Implementation):
-    name, method, rank = "fft", "ops", 2
+class FftOps(TorchOps):
+    name, rank = "fft", 2
     lossy_options = ("compress_rate", "preserve_energy")
     options = (*lossy_options, "next_power2", "tile", "channel_sum")
 
     def decline(self, spec: ConvSpec) -> str | None:
-        if reason := decline_unless_float(spec):
+        if reason := super().decline(spec):
             return reason
-        return None if fitting_tiles(spec) else Geometry.of(spec, {}).over_bound()
+        return None if fitting_tiles(spec) else Geometry(spec, {}).over_bound()
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         sums = channel_sums(spec)
@@ -42,7 +42,7 @@ class FftOps(Implementation):
         return piecewise_routine(spec, bias, partial(pipeline.convolve, pipeline.pack(weight)))
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
-        geometry = Geometry.of(spec, tiling)
+        geometry = Geometry(spec, tiling)
         points = math.prod(geometry.size)
         # By the usual count a real transform takes 2.5 N log2(N) operations.
         transforms = (spec.in_channels + spec.out_channels) * 1.25 * points * math.log2(points)
@@ -55,7 +55,7 @@ def fitting_tiles(spec: ConvSpec, next_power2: bool = False) -> list[int]:
     """The tile sizes within the memory bound that differ in effect, likely fastest first."""
     distinct: dict[tuple[int, ...], tuple[float, int]] = {}
     for tile in _TILES:
-        geometry = Geometry.of(spec, {"tile": tile, "next_power2": next_power2})
+        geometry = Geometry(spec, {"tile": tile, "next_power2": next_power2})
         if geometry.over_bound() is None:
             distinct.setdefault((*geometry.size, geometry.tiles), (geometry.rough_cost(), tile))
     return [tile for _, tile in sorted(distinct.values())]

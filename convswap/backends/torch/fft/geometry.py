@@ -1,7 +1,5 @@
 """Where the transforms lie on the input, what they cost, and which frequencies they keep."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -70,52 +68,29 @@ def lay_out_axis(spec: ConvSpec, axis: int, tile: int, next_power2: bool) -> Axi
     return Axis(size, -(-outputs // per_tile), -before, used, per_tile, stride, taps, offsets)
 
 
-@dataclass(frozen=True)
 class Geometry:
     """The transforms of one convolution."""
 
-    spec: ConvSpec
-    rows: Axis
-    columns: Axis
-
-    @classmethod
-    def of(cls, spec: ConvSpec, tiling: Tiling) -> Geometry:
+    def __init__(self, spec: ConvSpec, tiling: Tiling) -> None:
         tile, next_power2 = int(tiling.get("tile", WHOLE_IMAGE)), bool(tiling.get("next_power2"))
-        return cls(spec, *(lay_out_axis(spec, axis, tile, next_power2) for axis in (0, 1)))
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.rows.size, self.columns.size
+        self.spec = spec
+        self.rows = lay_out_axis(spec, 0, tile, next_power2)
+        self.columns = lay_out_axis(spec, 1, tile, next_power2)
+        self.size = (self.rows.size, self.columns.size)
+        # Complex numbers in the half spectrum of one transform.
+        self.bins = self.rows.size * (self.columns.size // 2 + 1)
+        self.tiles = max(spec.batch, 1) * self.rows.count * self.columns.count  # in the whole batch
+        spectrum_bytes = self.bins * 2 * working_dtype(spec.dtype).itemsize
+        self.spectra_bytes = math.prod(spec.weight_shape[:2]) * spectrum_bytes
+        # The workspace for one row of tiles: pixels, spectra, and spectra reordered.
+        channels = spec.in_channels + spec.out_channels
+        self.band_bytes = 3 * self.columns.count * channels * spectrum_bytes
 
     @property
     def whole_image(self) -> bool:
         """Whether one transform, from the input's first pixel on, gives exactly the output."""
         starts_at_zero = self.rows.origin == self.columns.origin == 0
         return starts_at_zero and (self.rows.outputs, self.columns.outputs) == self.spec.out_size
-
-    @property
-    def bins(self) -> int:
-        """Complex numbers in the half spectrum of one transform."""
-        return self.rows.size * (self.columns.size // 2 + 1)
-
-    @property
-    def tiles(self) -> int:
-        """In the whole batch."""
-        return max(self.spec.batch, 1) * self.rows.count * self.columns.count
-
-    @property
-    def spectra_bytes(self) -> int:
-        return math.prod(self.spec.weight_shape[:2]) * self._spectrum_bytes
-
-    @property
-    def band_bytes(self) -> int:
-        """The workspace for one row of tiles: pixels, spectra, and spectra reordered."""
-        channels = self.spec.in_channels + self.spec.out_channels
-        return 3 * self.columns.count * channels * self._spectrum_bytes
-
-    @property
-    def _spectrum_bytes(self) -> int:
-        return self.bins * 2 * working_dtype(self.spec.dtype).itemsize
 
     def over_bound(self) -> str | None:
         for what, size in (("weight spectra", self.spectra_bytes), ("workspace", self.band_bytes)):
@@ -132,7 +107,6 @@ class Geometry:
         return transforms + weights * (0.05 * self.tiles + 0.5)
 
 
-@dataclass(frozen=True)
 class Rings:
     """The bins of a half spectrum, low frequencies first, and two lossy ways to drop high ones.
 
@@ -140,18 +114,15 @@ class Rings:
     which treats every direction alike and keeps the result real. Zero frequency is always kept.
     """
 
-    order: Tensor  # flat positions in the half spectrum
-    multiplicity: Tensor
-    ring_start: Tensor  # for each bin, the place in `order` where its ring begins
-
-    @classmethod
-    def of(cls, height: int, width: int, device: torch.device) -> Rings:
+    def __init__(self, height: int, width: int, device: torch.device) -> None:
         rows, columns = torch.arange(height, device=device), torch.arange(width // 2 + 1).to(device)
         # In integers, so that equal distances compare equal.
         distance = (rows.minimum(height - rows) * width)[:, None] ** 2 + (columns * height) ** 2
-        distance, order = distance.flatten().sort(stable=True)
-        counts = multiplicity(height, width, device)
-        return cls(order, counts[order], torch.searchsorted(distance, distance))
+        # `order` has flat positions in the half spectrum.
+        distance, self.order = distance.flatten().sort(stable=True)
+        self.multiplicity = multiplicity(height, width, device)[self.order]
+        # For each bin, the place in `order` where its ring begins.
+        self.ring_start = torch.searchsorted(distance, distance)
 
     def covering(self, amounts: Tensor, percent: float) -> Tensor:
         """Marks the fewest low rings that hold `percent` of `amounts`, given per bin in order."""

@@ -35,13 +35,13 @@ _CACHED_BYTES = 8 * 2**20
 class Pipeline:
     def __init__(self, spec: ConvSpec, tiling: Tiling, device: torch.device) -> None:
         self.spec = spec
-        self.geometry = Geometry.of(spec, tiling)
+        self.geometry = Geometry(spec, tiling)
         if reason := self.geometry.over_bound():
             raise InputError(f"fft cannot run this convolution: {reason}")
         self.direct = tiling.get("channel_sum") == "direct"
         compress_rate, self.preserve_energy = lossy_settings(tiling)
         if compress_rate or self.preserve_energy < 100:
-            self.rings = Rings.of(*self.geometry.size, device)
+            self.rings = Rings(*self.geometry.size, device)
         self.kept_bins = self.rings.compressed(compress_rate) if compress_rate else None
 
     def pack(self, weight: Tensor) -> Tensor:
@@ -213,7 +213,7 @@ class SmallMapPipeline(Pipeline):
 
 
 def pipeline_for(spec: ConvSpec, tiling: Tiling, device: torch.device) -> Pipeline:
-    geometry = Geometry.of(spec, tiling)
+    geometry = Geometry(spec, tiling)
     small = geometry.whole_image and math.prod(geometry.size) <= _MOST_POINTS
     one_product = spec.groups == 1 and tiling.get("channel_sum") != "direct"
     # Preserving energy needs every frequency of the input first.
