@@ -5,8 +5,8 @@ import gc
 import threading
 import warnings
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from importlib import metadata
 from typing import Any, Generic, TypeVar
 
@@ -47,7 +47,11 @@ class CudaBackend(Backend):
         return start.elapsed_time(end) / 1000
 
     def timer(self, routine: Routine, inputs: Sequence[Tensor], shared: dict[Any, Any]) -> Timer:
-        call = without_launch_cost(lambda: routine(*inputs), self.device.type)
+        """Leaves out the cost of launching, as a replayed graph or a queue of kernels would."""
+        call: Callable[[], object] = partial(routine, *inputs)
+        if gpu.can_capture(self.device):
+            with contextlib.suppress(RuntimeError):
+                call = Recording(call)
         # A recording holds addresses only, so the timer must keep the routine's weights alive.
         return Timer(lambda kept=routine: self.seconds(call), inputs)  # type: ignore[misc]
 
@@ -123,12 +127,14 @@ class Recording(Generic[Result]):
 
 
 def _capture(graph: torch.cuda.CUDAGraph, call: Callable[[], Result]) -> Result:
-    with _no_collection():
+    with contextlib.ExitStack() as afterwards:
+        # Collecting an old graph during a capture would invalidate the capture.
+        if gc.isenabled():
+            gc.disable()
+            afterwards.callback(gc.enable)
         graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            return call()
-        finally:
-            graph.capture_end()
+        afterwards.callback(graph.capture_end)
+        return call()
 
 
 def _forget_workspace() -> None:
@@ -141,14 +147,6 @@ def _forget_workspace() -> None:
     graph = torch.cuda.CUDAGraph()
     _capture(graph, torch.empty(1, device=torch.cuda.current_stream().device).zero_)
     graph.reset()
-
-
-def without_launch_cost(call: Callable[[], object], device: str) -> Callable[[], object]:
-    """For timing: `call` as it runs inside a replayed graph, or behind a queue of other kernels."""
-    if gpu.can_capture(device):
-        with contextlib.suppress(RuntimeError):
-            return Recording(call)
-    return call
 
 
 class Replay:
@@ -200,15 +198,3 @@ class Replay:
 def _side_stream(device: int) -> torch.cuda.Stream:
     """The default stream cannot be captured. Memory is cached per stream, so there is only one."""
     return torch.cuda.Stream(device)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting an old graph during a capture would invalidate the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,7 +1,6 @@
 """`shift` and `ellr` as Triton kernels: an implicit GEMM on tensor cores, and sparse rows."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +27,8 @@ class TritonShift(Implementation):
     def decline(self, spec: ConvSpec) -> str | None:
         if reason := launch.decline(spec):
             return reason
-        return "a depthwise layer has no matrix product" if _is_depthwise(spec) else None
+        depthwise = spec.groups == spec.in_channels > 1
+        return "a depthwise layer has no matrix product" if depthwise else None
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         outputs = spec.out_channels // spec.groups
@@ -88,10 +88,6 @@ def round_to_tf32(values: Tensor) -> Tensor:
     return rounded.masked_fill(values.isnan(), math.nan)
 
 
-def _is_depthwise(spec: ConvSpec) -> bool:
-    return spec.groups == spec.in_channels > 1
-
-
 def _depth(spec: ConvSpec) -> int:
     """The terms summed per step: 128 bytes of channels, or fewer if that divides them."""
     channels = spec.weight_shape[1]
@@ -104,15 +100,6 @@ _PIXELS = (32, 64, 128, 256)
 # Rows and pixels per program. More rows share more of the input in L1; fewer make more programs.
 _ROW_BLOCKS = ((16, 256), (8, 128), (4, 64))
 _UNROLL = 4
-
-
-class PackedRows(NamedTuple):
-    """The constants of `kernels.ellr_conv`, in the order of its arguments."""
-
-    values: Tensor
-    offsets: Tensor
-    starts: Tensor
-    channels: Tensor
 
 
 class TritonEllr(Implementation):
@@ -156,7 +143,7 @@ class TritonEllr(Implementation):
             "UNROLL": _UNROLL,
             "num_warps": rows,
         }
-        row_blocks = len(packed.starts) - 1
+        row_blocks = -(-spec.out_channels // rows)
 
         def run(x: Tensor, out: Tensor, residual: Tensor | None) -> None:
             grid = (-(-len(x) * plane // strip) * row_blocks,)
@@ -169,8 +156,11 @@ class TritonEllr(Implementation):
         return spec.multiply_adds * density
 
 
-def pack_rows(spec: ConvSpec, weight: Tensor, rows: int, run_length: int) -> PackedRows:
-    """Sort rows by length, pad each block of `rows` to its longest, and decode the columns."""
+def pack_rows(spec: ConvSpec, weight: Tensor, rows: int, run_length: int) -> tuple[Tensor, ...]:
+    """The values, offsets, starts and channels that `ellr_conv` takes.
+
+    Rows are sorted by length, and each block of `rows` is padded to its longest.
+    """
     sparse = ELLR.from_dense(weight)
     lengths, channels = sparse.row_nnz.sort(descending=True, stable=True)
     columns = sparse.col_idx[channels].long()
@@ -194,7 +184,7 @@ def pack_rows(spec: ConvSpec, weight: Tensor, rows: int, run_length: int) -> Pac
 
     values = interleave(sparse.values[channels].float(), 0)
     starts = F.pad(entries.cumsum(0), (1, 0))
-    return PackedRows(values, interleave(offsets.int(), -1), starts.int(), channels.int())
+    return values, interleave(offsets.int(), -1), starts.int(), channels.int()
 
 
 IMPLEMENTATIONS = [TritonEllr, TritonShift]

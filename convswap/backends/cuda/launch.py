@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -22,8 +22,9 @@ from convswap.support.errors import InputError
 # Half the range of int32, which leaves room for the lanes past the end of the last block.
 MOST_ELEMENTS = 2**30
 _MULTIPROCESSORS = 128
+_BLOCK = 1024  # elements for each program of the epilogue
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# The branches of `kernels._activate`.
+# The branches of `_triton._activate`.
 ACTIVATIONS = (
     *("identity", "relu", "clamp", "leaky_relu", "sigmoid", "silu"),
     *("hardsigmoid", "hardswish", "gelu", "gelu_tanh"),
@@ -81,42 +82,65 @@ def activation_arguments(activation: Activation) -> tuple[float, float, float]:
     return float(activation.low), float(activation.high), float(activation.slope)
 
 
-def batch_slices(spec: ConvSpec, batch: int) -> Iterator[slice]:
-    """Runs of images that 32-bit offsets can span."""
-    images = MOST_ELEMENTS // _image_elements(spec)
-    return (slice(first, first + images) for first in range(0, batch, images))
-
-
-def check_tensor(tensor: Tensor, shape: Sequence[int], spec: ConvSpec, on: torch.device) -> None:
-    if (tensor.shape, tensor.dtype, tensor.device) != (tuple(shape), spec.dtype, on):
-        raise InputError(
-            f"expected a {spec.dtype} tensor of shape {tuple(shape)} on {on}, "
-            f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-        )
-
-
 def launching_routine(
-    spec: ConvSpec, device: torch.device, layout: torch.memory_format, launch: Launch
+    spec: ConvSpec,
+    device: torch.device,
+    layout: torch.memory_format,
+    launch: Launch,
+    *,
+    in_place: bool = False,
 ) -> Routine:
-    """The step around `launch`. It compiles now, so that a failure is the builder's to report."""
-    in_shape, out_shape = spec.in_shape[1:], spec.out_shape[1:]
+    """The routine around `launch`. It compiles now, so that a failure is the builder's to report.
+
+    An `in_place` routine takes maps of the output's shape, and may overwrite them.
+    """
+    out_shape = spec.out_shape[1:]
+    in_shape = out_shape if in_place else spec.in_shape[1:]
+    most_images = MOST_ELEMENTS // _image_elements(spec)  # that 32-bit offsets can span
+
+    def checked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, spec.dtype, device):
+            raise InputError(
+                f"expected a {spec.dtype} tensor of shape {shape} on {device}, "
+                f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+            )
+        return tensor.contiguous(memory_format=layout)
 
     def step(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        check_tensor(x, (len(x), *in_shape), spec, device)
-        x = x.contiguous(memory_format=layout)
+        out = x = checked(x, (len(x), *in_shape))
         shape = (len(x), *out_shape)
         if residual is not None:
-            check_tensor(residual, shape, spec, device)
-            residual = residual.contiguous(memory_format=layout)
-        out = torch.empty(shape, dtype=spec.dtype, device=device, memory_format=layout)
+            residual = checked(residual, shape)
+        if not in_place:
+            out = torch.empty(shape, dtype=spec.dtype, device=device, memory_format=layout)
         with on_device(device):
-            for images in batch_slices(spec, len(x)):
-                launch(x[images], out[images], None if residual is None else residual[images])
+            for first in range(0, len(x), most_images):
+                images = slice(first, first + most_images)
+                part, addend = x[images], None if residual is None else residual[images]
+                launch(part, part if in_place else out[images], addend)
         return out
 
     shapes = [in_shape, out_shape][: 1 + spec.residual]
     step(*(torch.zeros((1, *shape), dtype=spec.dtype, device=device) for shape in shapes))
     return step
+
+
+def fused_epilogue(
+    spec: ConvSpec, bias: Tensor | None, device: torch.device, layout: torch.memory_format
+) -> Routine:
+    """A function of the unbiased output, which it may overwrite, and the residual."""
+    from convswap.backends.cuda._triton import epilogue
+
+    biases = float_bias(spec, bias, device)
+    plane = 1 if layout == torch.channels_last else math.prod(spec.out_size)
+    scalars = (spec.out_channels, plane, *activation_arguments(spec.activation))
+
+    def run(_: Tensor, out: Tensor, residual: Tensor | None) -> None:
+        count = out.numel()
+        grid = (-(-count // _BLOCK),)
+        epilogue[grid](out, residual, biases, count, *scalars, spec.activation.kind, _BLOCK)
+
+    return launching_routine(spec, device, layout, run, in_place=True)
 
 
 def _image_elements(spec: ConvSpec) -> int:
@@ -134,36 +158,3 @@ def _missing_software() -> str | None:
     if not Path(sysconfig.get_path("include", scheme), "Python.h").is_file():
         return "Triton needs Python.h (python3-dev) to build its launcher"
     return None
-
-
-_BLOCK = 1024
-
-
-def fused_epilogue(
-    spec: ConvSpec, bias: Tensor | None, device: torch.device, layout: torch.memory_format
-) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """A function of the unbiased output, which it may overwrite, and the residual."""
-    from convswap.backends.cuda._triton import epilogue
-
-    biases = float_bias(spec, bias, device)
-    plane = 1 if layout == torch.channels_last else math.prod(spec.out_size)
-    scalars = (spec.out_channels, plane, *activation_arguments(spec.activation))
-
-    def finish(y: Tensor, residual: Tensor | None) -> Tensor:
-        check_tensor(y, (len(y), *spec.out_shape[1:]), spec, device)
-        y = y.contiguous(memory_format=layout)
-        if residual is not None:
-            check_tensor(residual, y.shape, spec, device)
-            residual = residual.contiguous(memory_format=layout)
-        with on_device(device):
-            for images in batch_slices(spec, len(y)):
-                part, addend = y[images], None if residual is None else residual[images]
-                count = part.numel()
-                grid = (-(-count // _BLOCK),)
-                epilogue[grid](part, addend, biases, count, *scalars, spec.activation.kind, _BLOCK)
-        return y
-
-    # Compiled now, so that a failure is the builder's to report.
-    zeros = torch.zeros((1, *spec.out_shape[1:]), dtype=spec.dtype, device=device)
-    finish(zeros.clone(), zeros if spec.residual else None)
-    return finish

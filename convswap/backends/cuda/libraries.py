@@ -16,7 +16,6 @@ from torch import Tensor
 
 from convswap.backends import cuda as gpu
 from convswap.backends.cuda import launch
-from convswap.backends.cuda.launch import fused_epilogue
 from convswap.backends.implementation import Implementation, Routine
 from convswap.backends.torch import MEMORY_FORMATS, finish_in_place, split_padding
 from convswap.ir.activations import IDENTITY
@@ -72,7 +71,7 @@ class Cudnn(Implementation):
             return y.contiguous(memory_format=layout)
 
         if tiling.get("epilogue") == "triton" and launch.decline(spec) is None:
-            finish = fused_epilogue(spec, bias, weight.device, layout)
+            finish = launch.fused_epilogue(spec, bias, weight.device, layout)
             return lambda x, residual=None: finish(convolve(x, None), residual)
         if tiling.get("epilogue") == "cudnn" and spec.activation.kind == "relu":
             return _where_nan_survives(spec, weight, fused, separate)
