@@ -69,6 +69,7 @@ class Compiler(contextlib.AbstractContextManager["Compiler"]):
 class Backend:
     packages: tuple[str, ...] = ("convswap.backends.torch",)  # that list IMPLEMENTATIONS
     precisions: tuple[str, ...] = ()  # the narrow ones that it runs
+    weight_store: type[WeightStore] = WeightStore
     # Whether a call returns before its work is done, so that the host cannot time parts of it.
     asynchronous = True
     # Whether it has a kernel for every operator, so that a model may become one region, and export.
@@ -199,9 +200,6 @@ class Backend:
     ) -> Executable:
         """`routines` has every convolution. Other operations without one run their reference."""
         return Executable(flow, [torch_stage(flow, value, routines) for value in flow.operations])
-
-    def weight_store(self) -> WeightStore:
-        return WeightStore()
 
     def compiler(self, *, in_background: bool = False) -> Compiler:
         """One that uses every processor, or one that leaves them to the caller."""

@@ -54,6 +54,7 @@ def cpu_backend(target: Target | None = None) -> "CpuBackend":
 class CpuBackend(Backend):
     packages = (*Backend.packages, "convswap.backends.cpu.kernels")
     precisions = ("int8", "bfloat16")
+    weight_store = ConstantStore
     asynchronous = False
     generates_narrow_layers = has_general_layers = runs_whole_models = True
 
@@ -125,9 +126,6 @@ class CpuBackend(Backend):
             for each in stages_of(flow, routines, self.target)
         ]
         return Executable(flow, stages)
-
-    def weight_store(self) -> WeightStore:
-        return ConstantStore()
 
     def compiler(self, *, in_background: bool = False) -> Compiler:
         return _Compiling(CompilerThread() if in_background else CompilerPool(self.target.threads))

@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
@@ -21,16 +21,19 @@ from convswap.support.timer import NATIVE_SECONDS
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
+_forked = False
+_idle: list[queue.SimpleQueue] = []  # the job queue of each plain thread that no call is using
+
 
 def launch(worker: MachineCode, call: int, threads: int) -> None:
     """Return once every thread has. The team may be smaller than `threads`, never larger."""
     start = time.perf_counter()
     if threads == 1:
         _Worker(worker.address)(call, 0, 1)
-    elif not _forked and (pool := _torch_pool()):
-        pool.run(worker.address, call, threads)
+    elif not _forked and (run_on_pool := _torch_pool()):
+        run_on_pool(worker.address, call, threads)
     else:
-        _plain_pool.run(worker.address, call, threads)
+        _run_on_plain_threads(_Worker(worker.address), call, threads)
     if (launches := NATIVE_SECONDS.get()) is not None:
         launches.append(time.perf_counter() - start)
 
@@ -61,73 +64,60 @@ def waiting_functions() -> tuple[int, int]:
     return _address(ctypes.CDLL(None).usleep), _address(ctypes.CDLL(None).sched_yield)
 
 
-class _TorchPool:
-    """torch's own OpenMP threads. A second pool would spin against them."""
-
-    def __init__(self) -> None:
+@cache
+def _torch_pool() -> Callable[[int, int, int], None] | None:
+    """Launches on torch's OpenMP threads, if any. A second pool would spin against them."""
+    try:
         # Looking through torch's library finds its OpenMP runtime and no other package's.
         library = ctypes.CDLL(torch._C.__file__)
-        self._parallel = library.GOMP_parallel
-        self._parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        self._parallel.restype = None
-        self._queries = [
-            _address(library.omp_get_thread_num),
-            _address(library.omp_get_num_threads),
-        ]
-        b = Builder(host_target(), ["ptr"])
-        job = b.pointer_parameter(0, "i64")
-        thread, threads = (
-            b.emit(Int, "i64", f"sext {b.call(Value, 'i32', job[i].pointer())} to i64")
-            for i in (2, 3)
-        )
-        b.call(Value, "void", job[0].pointer(), job[1].pointer(), thread, threads)
-        self._entry = compile_source(b.source(), b.target)
-
-    def run(self, worker: int, call: int, threads: int) -> None:
-        job = (ctypes.c_int64 * 4)(worker, call, *self._queries)
-        self._parallel(self._entry.address, job, threads, 0)
-
-
-class _PlainPool:
-    """Python threads, which run in parallel because ctypes releases the interpreter lock."""
-
-    def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue] = []
-
-    def run(self, worker: int, call: int, threads: int) -> None:
-        # Members wait for each other at the end, so each needs a thread to itself.
-        helpers = [self._take() for _ in range(threads - 1)]
-        finished = [threading.Event() for _ in helpers]
-        for thread, jobs in enumerate(helpers, 1):
-            jobs.put((_Worker(worker), (call, thread, threads), finished[thread - 1]))
-        try:
-            _Worker(worker)(call, 0, threads)
-        finally:
-            for event in finished:
-                event.wait()
-            self._idle += helpers
-
-    def _take(self) -> queue.SimpleQueue:
-        with contextlib.suppress(IndexError):
-            return self._idle.pop()
-        jobs: queue.SimpleQueue = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=(jobs,), daemon=True, name="convswap").start()
-        return jobs
-
-    @staticmethod
-    def _serve(jobs: queue.SimpleQueue) -> None:
-        while True:
-            worker, arguments, finished = jobs.get()
-            worker(*arguments)
-            finished.set()
-
-
-@cache
-def _torch_pool() -> _TorchPool | None:
-    try:
-        return _TorchPool()
+        parallel = library.GOMP_parallel
+        queries = [_address(library.omp_get_thread_num), _address(library.omp_get_num_threads)]
     except (AttributeError, OSError):
         return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    b = Builder(host_target(), ["ptr"])
+    job = b.pointer_parameter(0, "i64")
+    thread, team = (
+        b.emit(Int, "i64", f"sext {b.call(Value, 'i32', job[i].pointer())} to i64") for i in (2, 3)
+    )
+    b.call(Value, "void", job[0].pointer(), job[1].pointer(), thread, team)
+    entry = compile_source(b.source(), b.target)
+
+    def run(worker: int, call: int, threads: int) -> None:
+        parallel(entry.address, (ctypes.c_int64 * 4)(worker, call, *queries), threads, 0)
+
+    return run
+
+
+def _run_on_plain_threads(worker: Callable[..., None], call: int, threads: int) -> None:
+    """Python threads run in parallel here, because ctypes releases the interpreter lock."""
+    # Members wait for each other at the end, so each needs a thread to itself.
+    helpers = [_take_thread() for _ in range(threads - 1)]
+    finished = [threading.Event() for _ in helpers]
+    for thread, jobs in enumerate(helpers, 1):
+        jobs.put((worker, (call, thread, threads), finished[thread - 1]))
+    try:
+        worker(call, 0, threads)
+    finally:
+        for event in finished:
+            event.wait()
+        _idle.extend(helpers)
+
+
+def _take_thread() -> queue.SimpleQueue:
+    with contextlib.suppress(IndexError):
+        return _idle.pop()
+    jobs: queue.SimpleQueue = queue.SimpleQueue()
+    threading.Thread(target=_serve, args=(jobs,), daemon=True, name="convswap").start()
+    return jobs
+
+
+def _serve(jobs: queue.SimpleQueue) -> None:
+    while True:
+        worker, arguments, finished = jobs.get()
+        worker(*arguments)
+        finished.set()
 
 
 def _address(function: object) -> int:
@@ -136,11 +126,11 @@ def _address(function: object) -> int:
 
 def _after_fork() -> None:
     """A child inherits OpenMP's record of its threads but not the threads, and would hang."""
-    global _forked, _plain_pool
-    _forked, _plain_pool = True, _PlainPool()
+    global _forked
+    _forked = True
+    _idle.clear()
 
 
-_forked, _plain_pool = False, _PlainPool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 

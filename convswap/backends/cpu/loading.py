@@ -79,7 +79,13 @@ class LoadedProgram:
             for call in calls
         ]
         self._table = np.array(rows, np.int64)
-        self._table_address = self._table.ctypes.data
+        # The words that are the same in every call of the sequencer.
+        self._call = array("q", bytes(8 * Call.TENSORS))
+        self._call[Call.KERNEL_CALLS] = self._table.ctypes.data
+        self._call[Call.KERNEL_CALL_COUNT] = len(rows)
+        self._call[Call.SCRATCH_SIZE] = self._scratch_bytes
+        self._call[Call.OPENING_CALLS] = self._arena.opening_calls
+        self._call[Call.OPENING_BYTES] = self._arena.opening_size
 
     def __call__(
         self,
@@ -138,21 +144,12 @@ class LoadedProgram:
         arena_size = self._arena.size * micro_batch
         arenas_size = round_up(arena_size * (threads if per_thread else 1), CACHE_LINE)
         workspace = _take_workspace(arenas_size + threads * self._scratch_bytes)
-        call = array("q", bytes(8 * Call.TENSORS))
-        call[Call.KERNEL_CALLS], call[Call.KERNEL_CALL_COUNT] = (
-            self._table_address,
-            len(self._table),
-        )
+        call = self._call[:]
         call[Call.BATCH], call[Call.MICRO_BATCH] = batch, micro_batch
-        call[Call.PER_THREAD], (call[Call.SLEEP], call[Call.YIELD]) = (
-            per_thread,
-            waiting_functions(),
-        )
+        call[Call.PER_THREAD] = per_thread
+        call[Call.SLEEP], call[Call.YIELD] = waiting_functions()
         call[Call.ARENA], call[Call.ARENA_SIZE] = workspace[1], arena_size
         call[Call.SCRATCH] = workspace[1] + arenas_size
-        call[Call.SCRATCH_SIZE] = self._scratch_bytes
-        call[Call.OPENING_CALLS] = self._arena.opening_calls
-        call[Call.OPENING_BYTES] = self._arena.opening_size
         call[Call.TICKS], call[Call.CLIPPING] = ticks, counters
         team = array("q", bytes(8 * counter_words(threads)))
         call[Call.COUNTERS] = team.buffer_info()[0]
