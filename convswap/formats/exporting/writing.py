@@ -192,9 +192,10 @@ def _stage(
     target: Target,
 ) -> Written:
     """Write the files into a temporary folder, and try them."""
-    sizes = []
+    sizes, calls = [], []
     for example in examples:
         places = _places(graph := _whole_graph(fast, example), outputs)
+        calls.append((example, places))
         try:
             sizes.append((wire(Fusion(graph.trace, graph.module), example, places), graph.plans))
         except InputError as refusal:
@@ -218,7 +219,7 @@ def _stage(
         cause = f"code cannot run from {tempfile.gettempdir()}. Set TMPDIR"
         return replace(written, warning=f"{unchecked}: {cause}.")
     errors = []
-    for example in examples:
+    for example, places in calls:
         try:
             found = check(fast, example, places, binding, bundle.target.threads)
         except ParityError:

@@ -160,6 +160,19 @@ def test_int8_on_volumes(tmp_path):
     assert_exports(fast, fast, tmp_path, data[:3])
 
 
+@torch.no_grad()
+def test_a_named_output_may_have_another_place_at_each_size(tmp_path):
+    def forward(self, x):
+        y = self.a(x)
+        return {"main": y} if x.shape[2] == 8 else {"extra": self.b(y), "main": y}
+
+    model, small, large = net(forward), torch.randn(1, 8, 8, 8), torch.randn(1, 8, 12, 12)
+    convswap.export(forced(model, small, shapes=[large.shape]), tmp_path, outputs=["main"])
+    with binding(tmp_path)["Model"]() as run:
+        for x in (small, large):
+            assert_same(torch.from_numpy(run(x)), model(x)["main"])
+
+
 def test_the_wider_limit_of_int8_still_catches_a_wrong_export(tmp_path, monkeypatch):
     fast = in_int8(randomised(nn.Sequential(nn.Conv2d(3, 8, 3), block())))
     monkeypatch.setattr(tables.Tables, "fill", lambda *_: None)
