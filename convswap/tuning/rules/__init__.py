@@ -35,7 +35,7 @@ class RuleSet:
 
     def propose(self, layer_name: str, spec: ConvSpec, sparsity: float) -> Proposal:
         """Exclusions come first, then the first pin that matches, then the rules."""
-        if any(names_layer(pattern, layer_name) for pattern in self.excluded):
+        if self.excludes(layer_name):
             return Proposal({"torch": {}}, excluded=True)
         for pin in self.pins:
             if any(names_layer(pattern, layer_name) for pattern in pin.layers):
@@ -53,6 +53,9 @@ class RuleSet:
                 proposed[name] = dict(nearest.options)
         return Proposal(proposed, ruled_out)
 
+    def excludes(self, layer_name: str) -> bool:
+        return any(names_layer(pattern, layer_name) for pattern in self.excluded)
+
     def unmatched(self, layer_names: Iterable[str]) -> list[str]:
         """Patterns of pins and exclusions that name no layer: most likely typing mistakes."""
         names = list(layer_names)
@@ -65,10 +68,10 @@ def load_rules(path: str | os.PathLike[str] | None = None) -> RuleSet:
     builtin = _builtin_rules()
     if path is None:
         return RuleSet(builtin)
-    rules, pins, excluded = read_rule_file(Path(path).expanduser(), implementation_names())
-    replaced = {rule.implementation for rule in rules}
+    own = read_rule_file(Path(path).expanduser(), implementation_names())
+    replaced = {rule.implementation for rule in own.rules}
     kept = tuple(rule for rule in builtin if rule.implementation not in replaced)
-    return RuleSet(kept + rules, pins, excluded)
+    return RuleSet(kept + own.rules, own.pins, own.excluded)
 
 
 def implementation_names() -> list[str]:
@@ -88,4 +91,4 @@ def _builtin_files() -> list[Path]:
 @cache
 def _builtin_rules() -> tuple[Rule, ...]:
     names = implementation_names()
-    return tuple(rule for path in _builtin_files() for rule in read_rule_file(path, names)[0])
+    return tuple(rule for path in _builtin_files() for rule in read_rule_file(path, names).rules)

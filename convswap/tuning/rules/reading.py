@@ -59,15 +59,16 @@ class Pin:
     options: Options
 
 
-def read_rule_file(
-    path: Path, implementations: Collection[str]
-) -> tuple[tuple[Rule, ...], tuple[Pin, ...], tuple[str, ...]]:
-    """Its rules, its pins, and the patterns of the layers that it excludes."""
+@dataclass(frozen=True)
+class RuleFile:
+    rules: tuple[Rule, ...]
+    pins: tuple[Pin, ...]
+    excluded: tuple[str, ...]
+
+
+def read_rule_file(path: Path, implementations: Collection[str]) -> RuleFile:
     with _located(f"rule file {path}"):
-        try:
-            document = tomllib.loads(read_typed_file(path))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"not valid TOML: {error}") from None
+        document = _read_toml(path)
         version = document.get("version", RULES_VERSION)
         if type(version) is not int or version != RULES_VERSION:
             raise InputError(f"this convswap reads version {RULES_VERSION}, not {version!r}")
@@ -79,7 +80,7 @@ def read_rule_file(
         for number, table in enumerate(_tables(document, "pin"), 1):
             with _located(f"pin {number}"):
                 pins.append(_parse_pin(table, implementations))
-        return tuple(rules), tuple(pins), _patterns(document, "exclude")
+        return RuleFile(tuple(rules), tuple(pins), _patterns(document, "exclude"))
 
 
 def check_options(
@@ -102,6 +103,13 @@ def _located(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_typed_file(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"not valid TOML: {error}") from None
 
 
 def _check_keys(table: Mapping[str, Any], allowed: Collection[str]) -> None:
