@@ -82,6 +82,7 @@ AFTER_CONV2D = {
     **functions(
         to_another_size=lambda y: y + F.interpolate(y[..., 1:, :3], y.shape[2:], mode="bilinear"),
         rejoined=lambda y: torch.cat([*y.chunk(2, 1), y[:, 4:].relu()], 1),
+        numpy_keywords=lambda y: torch.cat([y, y.mean(axis=1, keepdims=True)], axis=1),
         swapped_halves=lambda y: torch.cat(y.split(5, 1)[::-1], 1),
         picked=lambda y: (y[:, 2, None, -1] + y.narrow(2, -2, 1)[:, :, 0]).sum(1),
         squeezed=lambda y: y.amax((2, 3), keepdim=True).squeeze(3).unsqueeze(1).log_softmax(2),
@@ -177,6 +178,19 @@ def test_volumes(launches):
         launches.clear()
         assert_behaves(fast, model, x)
         assert len(launches) == 1
+
+
+@pytest.mark.parametrize(("divisor", "calls"), [(None, 1), (5, 2)])
+def test_a_3d_average_has_a_kernel_unless_its_divisor_is_given(divisor, calls, launches):
+    pool = nn.AvgPool3d(3, 2, 1, count_include_pad=False, divisor_override=divisor)
+    model, x = (
+        nn.Sequential(nn.Conv3d(2, 4, 1), pool, nn.Conv3d(4, 2, 1)),
+        torch.randn(2, 2, 5, 6, 7),
+    )
+    fast = forced(model.eval(), x)
+    launches.clear()
+    assert_behaves(fast, model, x)
+    assert len(launches) == calls
 
 
 @pytest.mark.parametrize("stride", [1, (2, 3, 1)])

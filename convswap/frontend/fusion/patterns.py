@@ -19,6 +19,7 @@ _ALIASES = {
     **dict.fromkeys(("divide", "true_divide", "truediv"), "div"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
 }
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which torch also takes
 
 
 def name_of_node(node: fx.Node) -> str:
@@ -32,9 +33,10 @@ def is_functional(node: fx.Node) -> bool:
 
 def arguments(node: fx.Node, **defaults: Any) -> dict[str, Any] | None:
     """The arguments after the first, by name. None if there are others than these."""
-    if not node.args or len(node.args) > len(defaults) + 1 or not set(node.kwargs) <= set(defaults):
+    named = {_NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
+    if not node.args or len(node.args) > len(defaults) + 1 or not set(named) <= set(defaults):
         return None
-    return {**defaults, **dict(zip(defaults, node.args[1:], strict=False)), **node.kwargs}
+    return {**defaults, **dict(zip(defaults, node.args[1:], strict=False)), **named}
 
 
 def shape(node: Any) -> tuple[int, ...]:

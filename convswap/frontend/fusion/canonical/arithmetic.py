@@ -83,8 +83,7 @@ def _glu(maps: Maps, node: fx.Node) -> Held:
 
 
 def _cat(maps: Maps, node: fx.Node) -> Held | None:
-    dim = given(node, **{"axis" if "axis" in node.kwargs else "dim": 0}).popitem()[1]
-    axis = image_axis(dim, len(shape(node)))
+    axis = image_axis(given(node, dim=0)["dim"], len(shape(node)))
     parts = _rejoined(maps, list(node.args[0]), axis)  # type: ignore[arg-type]
     if axis == 1 and parts == list(node.args[0]) and all(map(maps.is_plain, parts)):  # type: ignore[arg-type]
         return None
@@ -126,7 +125,7 @@ def reduced(maps: Maps, held: Held, kind: str, dims: Any, keep: Any) -> Held:
 
 
 def _reduce(maps: Maps, node: fx.Node) -> Held:
-    dims = given(node, **{"axis" if "axis" in node.kwargs else "dim": None}, keepdim=False)
+    dims = given(node, dim=None, keepdim=False)
     return reduced(maps, maps.held(node.args[0]), name_of_node(node), *dims.values())
 
 

@@ -136,7 +136,10 @@ def _cat(maps: Maps, node: fx.Node) -> Volume:
 def _pool(maps: Maps, node: fx.Node) -> Volume:
     """Within each plane, and then across the planes."""
     source, name = _dense(maps, node.args[0]), name_of_node(node).replace("3d", "2d")
-    kernel, stride, padding, *edges = given(node, **POOL_ARGUMENTS[name[:3]]).values()
+    found = given(node, **POOL_ARGUMENTS[name[:3]], divisor_override=None)
+    kernel, stride, padding, *edges, divisor = found.values()
+    if divisor is not None:
+        raise Unsupported
     kernel, stride, padding = _triple(kernel), _triple(stride or kernel), _triple(padding)
     batch, channels, depth, *plane = shape(node.args[0])
     new_depth, *new_plane = shape(node)[2:]
