@@ -47,7 +47,10 @@ def test_every_row_keeps_its_largest_weights_in_equally_many_quads(span, channel
         assert (own.where(kept, 9).amin(3) >= own.where(~kept, 0).amax(3)).all()
 
 
-def test_pruning_for_int8_gives_the_sparse_kernel_its_zeros():
+@pytest.mark.parametrize("fitted", [True, False])
+def test_pruning_for_int8_gives_the_sparse_kernel_its_zeros(fitted, monkeypatch):
+    if not fitted:  # as when its samples are of no use
+        monkeypatch.setattr(Regression, "exact", lambda *_: None)
     fast = in_int8(pointwise(), prune=0.6, force="ellr")
     counts = (
         (fast.state_dict()["2.weight"] != 0).view(64, -1, cpu_backend().sparse_int8()[0]).sum(2)

@@ -200,8 +200,8 @@ class Pruner:
                     if observer:
                         observer.adopt(fit.weight, fit.data)
                 elif changes:
-                    masked = fit.mask(walk, quota, self._sensitivities[layer.name])
-                    solved = _Solved(None, quota, masked)
+                    placed, measured = self._placed(layer, quota), self._sensitivities[layer.name]
+                    solved = _Solved(None, quota, fit.mask(walk, placed, measured))
             if changes:
                 walk.replaced |= self._solve(layer, solved, quota)
             if remember:
