@@ -4,10 +4,14 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from convswap.backends.devices import backend_for
 from convswap.backends.implementation import Routine, density_class, density_of
 from convswap.ir.ops.conv import Conv
 from convswap.ir.plan import PLAIN_TORCH, Candidate, Choice, LayerDecision, Tiling
+from convswap.ir.precision import QUAD
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import ParityError
@@ -31,13 +35,16 @@ class Layer:
     def __init__(self, conv: Conv, spec: ConvSpec, settings: TuningSettings) -> None:
         self.conv, self.spec, self._settings = conv, spec, settings
         self.backend = backend_for(spec.device)
-        self.density = density_of(conv.weights()[0])
+        weight, _ = conv.weights()
+        self.density = density_of(weight)
         self.trials: list[Candidate] = []
         self._built: dict[str, Routine] = {}
         self._propose()
         self._forced = self._required if self._required == settings.force else None
-        density = density_class(self.density)
-        self.key = repr((spec, density, self._proposals, self._required, settings.evict_bytes))
+        zeros = [density_class(self.density)]
+        if spec.operands == "int8" and zeros[0] < 1:
+            zeros += map(density_class, _sparse_work(weight, self.backend.sparse_int8()[0] or QUAD))
+        self.key = repr((spec, zeros, self._proposals, self._required, settings.evict_bytes))
 
     def _propose(self) -> None:
         proposal = self._settings.rules.propose(self.conv.name, self.spec, 1 - self.density)
@@ -184,3 +191,14 @@ class Layer:
         failures = [f"{c.implementation} {c.reason}" for c in candidates if c.failed_parity]
         declined = [self._note] if self._required is None and self._note else []
         return "; ".join([reason, *failures, *declined])
+
+
+def _sparse_work(weight: Tensor, span: int) -> tuple[float, float]:
+    """The shares of the work that the two sparse int8 kernels do, which depend on where zeros lie.
+
+    One skips empty blocks of four channels. The other follows the fullest row in each span.
+    """
+    kept = F.pad((weight != 0).movedim(1, -1), (0, -weight.shape[1] % span))
+    blocks = kept.unflatten(-1, (-1, QUAD)).any(-1).sum() * QUAD
+    fullest = kept.unflatten(-1, (-1, span)).sum(-1).amax(0).sum() * len(weight)
+    return int(blocks) / weight.numel(), int(fullest) / weight.numel()

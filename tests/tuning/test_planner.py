@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -15,6 +16,7 @@ from convswap.tuning import layer, search, trials
 from convswap.tuning.planner import Kind, RegionCall, cheapest_path, plan_regions
 from convswap.tuning.rules import load_rules
 from tests.cases.implementations import find
+from tests.cases.int8 import int8_layer
 from tests.cases.regions import bottleneck, conv
 
 SHAPE = (2, 32, 8, 8)
@@ -84,6 +86,28 @@ def test_timings_are_reused_until_something_changes(monkeypatch, set_threads):
     set_threads(1)
     plan(region)
     assert len(timed) == 3
+
+
+def test_int8_layers_share_timings_only_if_their_zeros_lie_alike():
+    op = conv((0,), 64, 64)
+
+    def key(kept):
+        integers = kept[..., None, None].long()
+        spec, weight, bias, _ = int8_layer(
+            op.spec((1, 64, 8, 8), torch.float32, "cpu"), integers=integers
+        )
+        alike = replace(op, weights=lambda: (weight, bias))
+        return layer.Layer(alike, spec, layer.TuningSettings(load_rules(None))).key
+
+    def quarter(columns):
+        return torch.rand(64 * columns).argsort().view(64, columns) < 16 * columns
+
+    def even_rows():
+        return torch.rand(64, 4, 16).argsort().flatten(1) < 4
+
+    in_blocks = quarter(16).repeat_interleave(4, 1)
+    assert len({key(quarter(64)), key(in_blocks), key(even_rows())}) == 3
+    assert key(even_rows()) == key(even_rows())
 
 
 @pytest.mark.parametrize(
