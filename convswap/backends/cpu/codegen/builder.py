@@ -20,6 +20,7 @@ from convswap.backends.cpu.codegen.values import (
     Int,
     Integers,
     Pointer,
+    V,
     Value,
     Vector,
     float_literal,
@@ -27,7 +28,6 @@ from convswap.backends.cpu.codegen.values import (
 )
 
 T = TypeVar("T")
-V = TypeVar("V", bound=Value)
 
 
 class Variable(Generic[V]):
@@ -124,6 +124,11 @@ class Builder:
         """A whole register of integers."""
         return Integers(self, f"<{32 * self.lanes // width} x i{width}>", "zeroinitializer")
 
+    def steps(self, step: int) -> Integers:
+        """Each lane's number times `step`."""
+        items = ", ".join(f"i32 {lane * step}" for lane in range(self.lanes))
+        return Integers(self, self.zeros().type, f"<{items}>")
+
     def spread(self, kind: type[V], scalar: Value) -> V:
         """`scalar` in every lane."""
         type_ = f"<{self.lanes} x {scalar.type}>"
@@ -163,8 +168,6 @@ class Builder:
 
     def mask(self, start: Index, stop: Index, step: int = 1) -> Flag | None:
         """The lanes with `start <= lane * step < stop`; None if known to be all of them."""
-        type_ = f"<{self.lanes} x i32>"
-        positions = f"<{', '.join(f'i32 {lane * step}' for lane in range(self.lanes))}>"
         bounds = []
         if isinstance(start, Int) or start > 0:
             bounds.append(("sge", start))
@@ -172,8 +175,8 @@ class Builder:
             bounds.append(("slt", stop))
         mask = None
         for predicate, bound in bounds:
-            narrow = self.emit(Value, "i32", f"trunc {self.integer(bound)} to i32")
-            instruction = f"icmp {predicate} {type_} {positions}, {self.spread(Value, narrow).name}"
+            limit = self.spread(Value, self.integer(bound).cast("trunc", Value, "i32"))
+            instruction = f"icmp {predicate} {self.steps(step)}, {limit.name}"
             side = self.emit(Flag, self.mask_type, instruction)
             mask = side if mask is None else mask & side
         return mask
@@ -199,6 +202,14 @@ class Builder:
             yield current
             counter.value = following = current + step
             self.repeat(body, following < stop)
+
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Cover `count` items as (first, length): a loop of whole pieces, then a shorter one."""
+        whole = count - count % size
+        for first in self.range(0, whole, size):
+            yield first, size
+        if whole < count:
+            yield whole, count - whole
 
     def label(self) -> str:
         """Start a block that `repeat` can go back to."""

@@ -115,8 +115,8 @@ def _signed_bytes(sums: Integers, inputs: Integers, weights: Integers) -> Intege
 
 
 def _bfloat16_pairs(sums: Integers, inputs: Integers, weights: Integers) -> Integers:
-    b, type_ = sums.builder, "<32 x bfloat>"
-    operands = (b.emit(Value, type_, f"bitcast {each} to {type_}") for each in (inputs, weights))
+    b = sums.builder
+    operands = (each.cast("bitcast", Value, "<32 x bfloat>") for each in (inputs, weights))
     name = "llvm.x86.avx512bf16.dpbf16ps.512"
     return b.call(Vector, b.vector_type, name, sums.as_floats(), *operands).bits()
 

@@ -132,10 +132,10 @@ class KernelBuilder(Builder):
         """The first item of that chunk, and its end."""
         return _part(count, self._thread * self._chunks + self._chunk, self._threads * self._chunks)
 
-    def share_grid(
+    def share_rows(
         self, rows: Index, columns: int, row_bytes: int, column_bytes: int
-    ) -> tuple[Int, Int, Int, Int]:
-        """This chunk's part of a grid: (first cell, end cell, first column, column count).
+    ) -> Iterator[tuple[Int, Index, Index]]:
+        """Loop over this chunk's part of a grid as (row, first column, end column).
 
         A thread must fetch `row_bytes` for each row that it touches and `column_bytes` for each
         column. Threads form as many teams as makes that traffic least. Each team takes a range of
@@ -158,21 +158,14 @@ class KernelBuilder(Builder):
         def cut(chunk: Int) -> Int:
             rounded = (first + (end - first) * chunk // self._chunks + unit // 2) // unit * unit
             inner = self.integer(self.min(self.max(rounded, first), end))
-            return self.select(
-                chunk.equals(0), first, self.select(chunk < self._chunks, inner, end)
-            )
+            at_start = chunk.equals(0)
+            return self.select(at_start, first, self.select(chunk < self._chunks, inner, end))
 
-        return cut(self._chunk), cut(self._chunk + 1), first_column, width
-
-    def share_rows(
-        self, rows: Index, columns: int, row_bytes: int, column_bytes: int
-    ) -> Iterator[tuple[Int, Index, Index]]:
-        """Loop over this chunk's part of a grid as (row, first column, end column)."""
-        first, end, first_column, width = self.share_grid(rows, columns, row_bytes, column_bytes)
-        with self.when(first < end):
-            for row in self.range(first // width, (end + width - 1) // width):
-                start = self.max(first - row * width, 0)
-                stop = self.min(end - row * width, width)
+        first_cell, end_cell = cut(self._chunk), cut(self._chunk + 1)
+        with self.when(first_cell < end_cell):
+            for row in self.range(first_cell // width, (end_cell + width - 1) // width):
+                start = self.max(first_cell - row * width, 0)
+                stop = self.min(end_cell - row * width, width)
                 yield row, first_column + start, first_column + stop
 
 

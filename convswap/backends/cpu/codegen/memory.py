@@ -77,9 +77,8 @@ class SharedArrays:
             if held is array or (held is not None and np.array_equal(_bits(held), _bits(array))):
                 placed[number] = held
         new = [number for number in range(len(arrays)) if number not in placed]
-        for number, copy in zip(
-            new, aligned_copies([arrays[number] for number in new]), strict=True
-        ):
+        copies = aligned_copies([arrays[number] for number in new])
+        for number, copy in zip(new, copies, strict=True):
             placed[number] = copy
             if keys[number] is not None:
                 self._held.setdefault(keys[number], copy)

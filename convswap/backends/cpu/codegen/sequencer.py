@@ -116,12 +116,8 @@ def sequencer_source(target: Target) -> str:
 
     def alone(number: Int, first: Int, images: Index, member: Int | None = None) -> None:
         with timed(number):
-            locate(
-                row := row_of(number),
-                call[Call.ARENA] + thread * call[Call.ARENA_SIZE],
-                first,
-                member,
-            )
+            row = row_of(number)
+            locate(row, call[Call.ARENA] + thread * call[Call.ARENA_SIZE], first, member)
             run(row, images, 0, 1, 0, 1)
 
     with _flushing_subnormals(b):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from convswap.backends.cpu.codegen.builder import Builder
 from convswap.backends.cpu.codegen.values import Flag, Integers, Pointer, Value, Vector
 
 _QUAD = 4  # floats in 128 bits, within which shuffles are cheapest
@@ -42,11 +41,6 @@ def pick(vectors: Sequence[Vector], places: Sequence[tuple[int, int]]) -> Vector
         sources = [lanes + lane if n == other else i for i, (n, lane) in enumerate(places)]
         picked = picked.shuffle(sources, vectors[other])
     return picked
-
-
-def steps(b: Builder, step: int) -> Integers:
-    items = ", ".join(f"i32 {lane * step}" for lane in range(b.lanes))
-    return Integers(b, b.zeros().type, f"<{items}>")
 
 
 def gather(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from convswap.backends.cpu.codegen.builder import Builder
 
 # Known while generating, or only at run time. Arithmetic on known numbers emits nothing.
 Index: TypeAlias = "int | Int"
+V = TypeVar("V", bound="Value")
 
 # Adding this to a small float leaves the nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
@@ -40,8 +41,27 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a run-time value cannot steer Python; use Builder.when")
 
+    def cast(self, operation: str, kind: type[V], type_: str) -> V:
+        return self.builder.emit(kind, type_, f"{operation} {self} to {type_}")
 
-class Flag(Value):
+
+class Lanes(Value):
+    """A value whose type is `<count x element>`."""
+
+    @property
+    def count(self) -> int:
+        return int(self.type[1:].partition(" ")[0])
+
+    def shuffle(self, lanes: Sequence[int], other: Self | None = None) -> Self:
+        """Pick lanes from `self` followed by `other`."""
+        picks = ", ".join(f"i32 {lane}" for lane in lanes)
+        second = self if other is None else other
+        instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
+        type_ = f"<{len(lanes)} {self.type.partition(' ')[2]}"
+        return self.builder.emit(type(self), type_, instruction)
+
+
+class Flag(Lanes):
     """One truth value, or one per lane."""
 
     def __and__(self, other: Flag) -> Flag:
@@ -52,8 +72,14 @@ class Flag(Value):
 
     def any(self) -> Flag:
         """Whether it holds in some lane."""
-        lanes = self.type[1:].partition(" ")[0]
-        return self.builder.call(Flag, "i1", f"llvm.vector.reduce.or.v{lanes}i1", self)
+        return self.builder.call(Flag, "i1", f"llvm.vector.reduce.or.v{self.count}i1", self)
+
+
+def _comparison(predicate: str) -> Callable[[Int, Index], Flag]:
+    def compare(left: Int, right: Index) -> Flag:
+        return left.builder.emit(Flag, "i1", f"icmp {predicate} {left}, {index_name(right)}")
+
+    return compare
 
 
 class Int(Value):
@@ -62,9 +88,6 @@ class Int(Value):
     def _apply(self, operation: str, left: Index, right: Index) -> Int:
         instruction = f"{operation} i64 {index_name(left)}, {index_name(right)}"
         return self.builder.emit(Int, "i64", instruction)
-
-    def _compare(self, predicate: str, other: Index) -> Flag:
-        return self.builder.emit(Flag, "i1", f"icmp {predicate} {self}, {index_name(other)}")
 
     def __add__(self, other: Index) -> Int:
         return self if other == 0 else self._apply("add nsw", self, other)
@@ -92,24 +115,12 @@ class Int(Value):
     def __mod__(self, other: Index) -> Int:
         return self._apply("urem", self, other)
 
-    def __lt__(self, other: Index) -> Flag:
-        return self._compare("slt", other)
-
-    def __le__(self, other: Index) -> Flag:
-        return self._compare("sle", other)
-
-    def __gt__(self, other: Index) -> Flag:
-        return self._compare("sgt", other)
-
-    def __ge__(self, other: Index) -> Flag:
-        return self._compare("sge", other)
-
-    def equals(self, other: Index) -> Flag:
-        return self._compare("eq", other)
-
-    def within(self, stop: int) -> Flag:
-        """Whether `0 <= self < stop`."""
-        return self._compare("ult", stop)
+    __lt__ = _comparison("slt")
+    __le__ = _comparison("sle")
+    __gt__ = _comparison("sgt")
+    __ge__ = _comparison("sge")
+    equals = _comparison("eq")
+    within = _comparison("ult")  # whether `0 <= self < stop`
 
     def split(self, size: int) -> tuple[Int, Index]:
         """`divmod`, with a known remainder where `size` is 1."""
@@ -119,7 +130,7 @@ class Int(Value):
         return Pointer(self.builder, self.builder.assign(f"inttoptr {self} to ptr"), element)
 
 
-class Vector(Value):
+class Vector(Lanes):
     """A register of float32 lanes. A product followed by a sum may be fused."""
 
     def _apply(self, operation: str, left: Vector | float, right: Vector | float) -> Vector:
@@ -218,8 +229,7 @@ class Vector(Value):
         return total
 
     def bits(self) -> Integers:
-        type_ = f"<{self.builder.lanes} x i32>"
-        return self.builder.emit(Integers, type_, f"bitcast {self} to {type_}")
+        return self.cast("bitcast", Integers, f"<{self.count} x i32>")
 
     def sum_lanes(self) -> Vector:
         """The sum of the lanes, in every lane."""
@@ -231,20 +241,26 @@ class Vector(Value):
             total = combine(total, total.shuffle([lane ^ 1 << level for lane in lanes]))
         return total
 
-    def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
-        """Pick lanes from `self` followed by `other`."""
-        picks = ", ".join(f"i32 {lane}" for lane in lanes)
-        second = self if other is None else other
-        instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
-        return self.builder.emit(Vector, self.type, instruction)
+
+def _lanewise(operation: str) -> Callable[[Integers, Integers | int], Integers]:
+    def apply(left: Integers, right: Integers | int) -> Integers:
+        instruction = f"{operation} {left}, {left.filled(right).name}"
+        return left.builder.emit(Integers, left.type, instruction)
+
+    return apply
 
 
-class Integers(Value):
+class Integers(Lanes):
     """A vector of integers, of any length and width. Arithmetic wraps around."""
 
-    @property
-    def count(self) -> int:
-        return int(self.type[1:].partition(" ")[0])
+    __add__ = _lanewise("add")
+    __sub__ = _lanewise("sub")
+    __mul__ = _lanewise("mul")
+    __and__ = _lanewise("and")
+    __or__ = _lanewise("or")
+    __xor__ = _lanewise("xor")
+    __lshift__ = _lanewise("shl")
+    __rshift__ = _lanewise("ashr")  # keeps the sign
 
     @property
     def width(self) -> int:
@@ -258,35 +274,6 @@ class Integers(Value):
         signed = (number + 2 ** (self.width - 1)) % 2**self.width - 2 ** (self.width - 1)
         return Integers(self.builder, self.type, f"splat (i{self.width} {signed})")
 
-    def _apply(self, operation: str, other: Integers | int) -> Integers:
-        instruction = f"{operation} {self}, {self.filled(other).name}"
-        return self.builder.emit(Integers, self.type, instruction)
-
-    def __add__(self, other: Integers | int) -> Integers:
-        return self._apply("add", other)
-
-    def __sub__(self, other: Integers | int) -> Integers:
-        return self._apply("sub", other)
-
-    def __mul__(self, other: Integers | int) -> Integers:
-        return self._apply("mul", other)
-
-    def __and__(self, other: Integers | int) -> Integers:
-        return self._apply("and", other)
-
-    def __or__(self, other: Integers | int) -> Integers:
-        return self._apply("or", other)
-
-    def __xor__(self, other: Integers | int) -> Integers:
-        return self._apply("xor", other)
-
-    def __lshift__(self, bits: int) -> Integers:
-        return self._apply("shl", bits)
-
-    def __rshift__(self, bits: int) -> Integers:
-        """Keeps the sign."""
-        return self._apply("ashr", bits)
-
     def nonzero(self) -> Flag:
         return self.builder.emit(Flag, f"<{self.count} x i1>", f"icmp ne {self}, zeroinitializer")
 
@@ -299,38 +286,27 @@ class Integers(Value):
         """The same, computed by now. Else LLVM regroups unrolled sums and runs out of registers."""
         if self.builder.target.x86_intrinsic("", "", "") is None:  # no register is this wide
             return self
-        return self.builder.emit(
-            Integers, self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})'
-        )
+        instruction = f'call {self.type} asm sideeffect "", "=v,0"({self})'
+        return self.builder.emit(Integers, self.type, instruction)
 
     def resized(self, width: int, *, signed: bool = False) -> Integers:
         """Each lane extended, or cut to its low bits."""
         if width == self.width:
             return self
         operation = "trunc" if width < self.width else "sext" if signed else "zext"
-        type_ = f"<{self.count} x i{width}>"
-        return self.builder.emit(Integers, type_, f"{operation} {self} to {type_}")
+        return self.cast(operation, Integers, f"<{self.count} x i{width}>")
 
     def regrouped(self, width: int) -> Integers:
         """The same bits, as lanes of another width."""
-        type_ = f"<{self.count * self.width // width} x i{width}>"
-        return self.builder.emit(Integers, type_, f"bitcast {self} to {type_}")
+        return self.cast("bitcast", Integers, f"<{self.count * self.width // width} x i{width}>")
 
     def as_floats(self) -> Vector:
         """The same bits."""
-        type_ = self.builder.vector_type
-        return self.builder.emit(Vector, type_, f"bitcast {self} to {type_}")
+        return self.cast("bitcast", Vector, self.builder.vector_type)
 
     def to_floats(self) -> Vector:
         """The same signed numbers."""
-        type_ = self.builder.vector_type
-        return self.builder.emit(Vector, type_, f"sitofp {self} to {type_}")
-
-    def shuffle(self, lanes: Sequence[int], other: Integers | None = None) -> Integers:
-        picks = ", ".join(f"i32 {lane}" for lane in lanes)
-        second = self if other is None else other
-        instruction = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
-        return self.builder.emit(Integers, f"<{len(lanes)} x i{self.width}>", instruction)
+        return self.cast("sitofp", Vector, self.builder.vector_type)
 
 
 class Pointer(Value):
@@ -350,7 +326,7 @@ class Pointer(Value):
         return Pointer(self.builder, self.name, element)
 
     def as_integer(self) -> Int:
-        return self.builder.emit(Int, "i64", f"ptrtoint {self} to i64")
+        return self.cast("ptrtoint", Int, "i64")
 
     def equals(self, other: Pointer) -> Flag:
         return self.builder.emit(Flag, "i1", f"icmp eq {self}, {other.name}")
@@ -361,8 +337,7 @@ class Pointer(Value):
         loaded = self.builder.emit(Int, self.element, instruction)
         if self.element == "i64":
             return loaded
-        extend = "zext" if self.element == "i16" else "sext"
-        return self.builder.emit(Int, "i64", f"{extend} {loaded} to i64")
+        return loaded.cast("zext" if self.element == "i16" else "sext", Int, "i64")
 
     def __setitem__(self, position: Index, value: Index) -> None:
         self.builder.do(f"store i64 {index_name(value)}, {self + position}")

@@ -168,7 +168,7 @@ def as_bfloat16(values: Sequence[Vector], *, natively: bool) -> Integers:
         return halves[0].shuffle(range(1, 2 * count, 2), halves[-1])
     name = f"llvm.x86.avx512bf16.cvtne{'2' * (len(values) - 1)}ps2bf16.512"
     rounded = b.call(Value, f"<{count} x bfloat>", name, *reversed(values))
-    return b.emit(Integers, f"<{count} x i16>", f"bitcast {rounded} to <{count} x i16>")
+    return rounded.cast("bitcast", Integers, f"<{count} x i16>")
 
 
 def plain_nan(value: Vector) -> Vector:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
@@ -78,24 +77,23 @@ class Section:
         # Zero for the last, partial vector of channels, which turns its missing planes' loads off.
         full = b.min(b.max(spec.in_channels - first_channel - b.lanes + 1, 0), 1)
 
-        def read_block(source: Pointer, target: Pointer, x: Index, count: int) -> None:
-            start, stop = -(left + x), b.min(width - left - x, count)
-            inside = b.mask(start, stop)
-            optional = b.mask(start, stop * full) if always < channels else None
-            pixels = [
-                (source + (x + c * height * width)).load(inside if c < always else optional, fill)
-                for c in range(channels)
-            ]
-            pixels += [b.splat(fill)] * (b.lanes - channels)
-            for i, vector in enumerate(transpose(pixels)[:count]):
-                (target + (x + i) * b.lanes).store(vector)
+        def read_row(source: Pointer, target: Pointer) -> None:
+            for x, count in b.pieces(columns, b.lanes):
+                start, stop = -(left + x), b.min(width - left - x, count)
+                inside = b.mask(start, stop)
+                optional = b.mask(start, stop * full) if always < channels else None
+                masks = [inside if c < always else optional for c in range(channels)]
+                pixels = [b.splat(fill)] * b.lanes
+                for c, mask in enumerate(masks):
+                    pixels[c] = (source + (x + c * height * width)).load(mask, fill)
+                for i, vector in enumerate(transpose(pixels)[:count]):
+                    (target + (x + i) * b.lanes).store(vector)
 
         for row in b.range(rows):
             y, target = self.input_top + row, window + row * (columns * b.lanes)
             for in_map in b.either(y.within(height)):
                 if in_map:
-                    source = planes + (y * width + left)
-                    _in_blocks(b, columns, lambda x, n: read_block(source, target, x, n))  # noqa: B023
+                    read_row(planes + (y * width + left), target)
                 else:
                     for x in b.range(columns):
                         (target + x * b.lanes).store(b.splat(fill))
@@ -117,19 +115,15 @@ class Section:
                 for column in range(side)
             ]
 
-        def read_block(row: Int, x: Index, count: int) -> None:
-            pixels = [
-                vector
-                for plane in range(min(b.lanes // side**2, spec.in_channels))
-                for y in range(side)
-                for vector in read_line(first_plane + plane, self.input_top + row * side + y, x)
-            ]
-            pixels += [b.splat(0.0)] * (b.lanes - len(pixels))
-            for i, vector in enumerate(transpose(pixels)[:count]):
-                (window + (row * columns + x + i) * b.lanes).store(vector)
-
         for row in b.range(rows):
-            _in_blocks(b, columns, partial(read_block, row))
+            for x, count in b.pieces(columns, b.lanes):
+                pixels: list[Vector] = []
+                for plane in range(min(b.lanes // side**2, spec.in_channels)):
+                    for y in range(side):
+                        pixels += read_line(first_plane + plane, self.input_top + row * side + y, x)
+                pixels += [b.splat(0.0)] * (b.lanes - len(pixels))
+                for i, vector in enumerate(transpose(pixels)[:count]):
+                    (window + (row * columns + x + i) * b.lanes).store(vector)
 
     def write(self, window: Pointer, first_channel: Index, bias: Vector | None) -> None:
         """Add the bias, apply the epilogue and store the pixels that exist."""
@@ -168,15 +162,6 @@ class Section:
 def balanced(count: int, most: int) -> int:
     """The size of the fewest equal pieces, none above `most`, that cover `count`."""
     return ceil_div(count, ceil_div(count, max(most, 1)))
-
-
-def _in_blocks(b: KernelBuilder, count: int, emit: Callable[[Index, int], None]) -> None:
-    """Cover `count` pixels with whole blocks of one vector's length, then a shorter one."""
-    whole = count - count % b.lanes
-    for x in b.range(0, whole, b.lanes):
-        emit(x, b.lanes)
-    if whole < count:
-        emit(whole, count - whole)
 
 
 _WIDEST_SEGMENT = 128

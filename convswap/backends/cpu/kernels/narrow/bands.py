@@ -8,7 +8,6 @@ has no edges.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -186,29 +185,18 @@ class Window:
         return whole
 
     def _copy(self, source: Pointer, copy: Pointer, size: int) -> None:
-        def piece(at: Index, count: int) -> None:
+        for at, count in self._b.pieces(size, self._b.target.vector_bytes):
             (copy + at).store_integers((source.of("i8") + at).load_integers(count, 8) ^ self._flip)
 
-        self._in_registers(size, piece)
-
     def _round(self, source: Pointer, copy: Pointer, size: int) -> None:
-        def piece(at: Index, count: int) -> None:
+        for at, count in self._b.pieces(size, self._b.target.vector_bytes):
             channels = [at // self._size + c for c in range(0, count // self._size, self._b.lanes)]
             values = [load_stored(source + c, self._source.element) for c in channels]
             if self._bytes is None:
                 store_floats((copy + at).of("i16"), torch.bfloat16, values, natively=True)
-                return
+                continue
             scaled = [
                 value * (self._gains + c).load() + (self._zeros + c).load()
                 for value, c in zip(values, channels, strict=True)
             ]
             self._bytes.store(copy + at, at, scaled, self._flip, self._counted_image)
-
-        self._in_registers(size, piece)
-
-    def _in_registers(self, size: int, piece: Callable[[Index, int], None]) -> None:
-        register = self._b.target.vector_bytes
-        for at in self._b.range(0, size - size % register, register):
-            piece(at, register)
-        if size % register:
-            piece(size - size % register, size % register)

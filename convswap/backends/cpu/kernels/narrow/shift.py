@@ -91,23 +91,13 @@ class _DenseSteps:
             block = replace(block, corners=[corner + skip for corner in block.corners])
         one_row = len(block.corners) == spec.out_size[1] and any(spec.padding)
         if self._dot.sum_width == 16:
-            self._add_in_runs(block)
+            for first, count in self._b.pieces(self._count, self._run):
+                with narrow_sums(block.sums) as narrow:
+                    self._add_unrolled(replace(block, sums=narrow), first, count)
         elif one_row and self._can_skip_padding:
             self._add_inside_map(block)
         else:
             self._add_steps(block, 0, self._count)
-
-    def _add_in_runs(self, block: Block) -> None:
-        b, whole = self._b, self._count - self._count % self._run
-
-        def add_run(first: Index, count: int) -> None:
-            with narrow_sums(block.sums) as narrow:
-                self._add_unrolled(replace(block, sums=narrow), first, count)
-
-        for first in b.range(0, whole, self._run):
-            add_run(first, self._run)
-        if whole < self._count:
-            add_run(whole, self._count - whole)
 
     def _add_inside_map(self, block: Block) -> None:
         """For a block that is a whole row. On maps that small, much of the work is padding."""

@@ -71,17 +71,10 @@ class Line:
     def write(self, compute: Callable[..., Vector], tables: Sequence[Pointer] = ()) -> None:
         """compute(value, its entry in each table) for the whole line. Tables are `per_channel`."""
         read = Pointer.load if self.side_by_side else Pointer.broadcast
-
-        def write_at(at: Index, mask: Flag | None) -> None:
-            self.store(
-                at, compute(self.load(at, mask), *(read(each + at) for each in tables)), mask
-            )
-
-        whole = self.length - self.length % self._step
-        for at in self.b.range(0, whole, self._step):
-            write_at(at, None)
-        if whole < self.length:
-            write_at(whole, self.b.mask(0, self.length - whole))
+        for at, count in self.b.pieces(self.length, self._step):
+            mask = self.b.mask(0, count) if count < self._step else None
+            value = compute(self.load(at, mask), *(read(each + at) for each in tables))
+            self.store(at, value, mask)
 
     def write_one(self, value: Vector) -> None:
         """For a result whose lines have a length of 1."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import ceil_div
-from convswap.backends.cpu.codegen.shuffles import gather, pick, steps, transpose
+from convswap.backends.cpu.codegen.shuffles import gather, pick, transpose
 from convswap.backends.cpu.codegen.values import Index, Int, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import Access
 from convswap.backends.cpu.kernels.generated import offset_of
@@ -59,7 +59,7 @@ def copy(
 
 def _load(b: KernelBuilder, source: Pointer, step: int, count: int) -> Vector:
     if step > _WIDEST_SHUFFLED_STEP:
-        return gather(source, steps(b, step), b.mask(0, count))
+        return gather(source, b.steps(step), b.mask(0, count))
     span = (count - 1) * step + 1
     parts = [(source + x).load(b.mask(0, span - x)) for x in range(0, span, b.lanes)]
     return pick(parts, [divmod(min(lane * step, span - 1), b.lanes) for lane in range(b.lanes)])

@@ -46,13 +46,6 @@ class _Tiling:
             for v in range(self.vectors)
         ]
 
-    def row_sets(self, count: int) -> Iterator[tuple[Index, int]]:
-        """Loop over `count` rows, as a first one and how many."""
-        whole = count - count % self.rows
-        yield from ((first, self.rows) for first in self._b.range(0, whole, self.rows))
-        if whole < count:
-            yield whole, count - whole
-
     def slots(self, panel: Pointer, row: Index) -> list[Pointer]:
         return [panel + (row * self.width + v * self._b.lanes) for v in range(self.vectors)]
 
@@ -97,7 +90,7 @@ def _matmul(op: MatMul, b: KernelBuilder) -> PackedKernel:
         )
         factors = b.input(0, image) + (offset(left.steps) + left.start)
         out, masks = b.output(image) + (offset(result.steps) + first), tiling.masks(first)
-        for row, count in tiling.row_sets(rows):
+        for row, count in b.pieces(rows, tiling.rows):
             sums = tiling.zeros(count)
             tiling.accumulate(sums, factors + row * left.steps[-2], left.steps[-2:], panel, terms)
             for i, totals in enumerate(sums):
@@ -120,7 +113,7 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
 
     def meet(first_key: Index, count: int) -> None:
         before = [each.value for each in largest]
-        for row, rows in tiling.row_sets(count):
+        for row, rows in b.pieces(count, tiling.rows):
             sums, key = tiling.zeros(rows), first_key + row
             tiling.accumulate(
                 sums, key_at + key * keys.steps[-1], keys.steps[:-3:-1], staged, depth
@@ -143,7 +136,7 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
             ):
                 slot.store(power)
                 weight.value += power
-        for row, rows in tiling.row_sets(features):
+        for row, rows in b.pieces(features, tiling.rows):
             places = [tiling.slots(waiting, row + i) for i in range(rows)]
             sums = [
                 [b.variable(p.load() * s) for p, s in zip(own, shrink, strict=True)]
@@ -166,11 +159,8 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
         largest, weights = (
             [b.variable(b.splat(n)) for _ in range(tiling.vectors)] for n in (_LOWEST, 0.0)
         )
-        whole = key_count - key_count % block
-        for first_key in b.range(0, whole, block):
-            meet(first_key, block)
-        if whole < key_count:
-            meet(whole, key_count - whole)
+        for first_key, count in b.pieces(key_count, block):
+            meet(first_key, count)
         # The largest score has a weight of 1, so only a query with no key at all has less.
         shares = [1.0 / (w.value.at_least(1.0) if op.zeros_if_masked else w.value) for w in weights]
         out, masks = b.output(image) + (offset(result.steps) + first), tiling.masks(first)

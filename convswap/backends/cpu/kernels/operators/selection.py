@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import ceil_div
-from convswap.backends.cpu.codegen.shuffles import gather, steps
+from convswap.backends.cpu.codegen.shuffles import gather
 from convswap.backends.cpu.codegen.values import Flag, Index, Integers, Pointer, Value, Vector
 from convswap.backends.cpu.kernels.access import per_channel
 from convswap.backends.cpu.kernels.operators import OperatorKernel
@@ -48,7 +48,7 @@ def _move(op: Move, b: KernelBuilder) -> PackedKernel:
     pieces = ceil_div(len(firsts), _PIECE)
     for image, row, piece in b.share_images(count, pieces):
         source, result = b.input(0, image), b.output(image) + row * length
-        rows_down = b.spread(Integers, b.emit(Value, "i32", f"trunc {b.integer(row)} to i32"))
+        rows_down = b.spread(Integers, b.integer(row).cast("trunc", Value, "i32"))
         for vector in b.range(piece * _PIECE, b.min((piece + 1) * _PIECE, len(firsts))):
             x = vector * b.lanes
             for whole in b.either(adjacent_table[vector] > 0):
@@ -94,7 +94,7 @@ def _top_k(op: TopK, b: KernelBuilder) -> PackedKernel:
 
 def _rank(op: TopK, line: Line) -> None:
     b = line.b
-    lane = steps(b, int(line.side_by_side)).to_floats()
+    lane = b.steps(int(line.side_by_side)).to_floats()
     last_key, last_place = b.variable(b.splat(math.inf)), b.variable(b.splat(-1.0))
 
     def candidate(at: Index, mask: Flag | None) -> tuple[Vector, Vector, Flag]:
@@ -102,7 +102,7 @@ def _rank(op: TopK, line: Line) -> None:
         # torch ranks NaN above everything.
         key = b.select(x.compare("uno", x), b.splat(math.inf), x)
         key = key if op.largest else -key
-        place = lane + b.spread(Vector, b.emit(Value, "float", f"sitofp {b.integer(at)} to float"))
+        place = lane + b.spread(Vector, b.integer(at).cast("sitofp", Value, "float"))
         later = key.compare("oeq", last_key.value) & place.compare("ogt", last_place.value)
         return key, place, key.compare("olt", last_key.value) | later
 
@@ -128,8 +128,8 @@ def _take(op: Take, b: KernelBuilder) -> PackedKernel:
         for x in b.range(0, width, b.lanes):
             at, mask = line * width + x, b.tail_mask(width, x)
             rows = (b.input(1, image) + at).load(mask).at_least_number(0.0).at_most(height - 1.0)
-            whole = b.emit(Integers, b.zeros().type, f"fptosi {rows} to {b.zeros().type}")
-            (b.output(image) + at).store(gather(plane + x, whole * width + steps(b, 1), mask), mask)
+            whole = rows.cast("fptosi", Integers, b.zeros().type)
+            (b.output(image) + at).store(gather(plane + x, whole * width + b.steps(1), mask), mask)
     return b.packed()
 
 

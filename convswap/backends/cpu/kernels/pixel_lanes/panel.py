@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from convswap.backends.cpu.codegen.builder import Builder
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div
-from convswap.backends.cpu.codegen.shuffles import gather, pick, steps
+from convswap.backends.cpu.codegen.shuffles import gather, pick
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
 from convswap.backends.cpu.kernels.pixel_lanes import StripLayout
 
@@ -142,7 +142,7 @@ class RowReader:
             so_far = parts.get(part, b.splat(0.0))
             source = rows[row] + offset
             if self._gathers:
-                parts[part] = gather(source, steps(b, self._step), mask, so_far)
+                parts[part] = gather(source, b.steps(self._step), mask, so_far)
             else:
                 parts[part] = source.load(mask, so_far)
         if self._gathers or self._step == 1:
