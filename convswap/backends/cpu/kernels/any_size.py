@@ -22,8 +22,7 @@ from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Int, Pointer
 from convswap.backends.cpu.kernels.channel_lanes import in_chunks, most_pixels
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import pad_axis
+from convswap.backends.cpu.kernels.generated import balanced, pad_axis
 from convswap.backends.cpu.loading import LoadedProgram
 from convswap.backends.cpu.program import Program
 from convswap.backends.implementation import Routine

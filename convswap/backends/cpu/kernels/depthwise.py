@@ -4,33 +4,39 @@
 
 Channels are in the lanes, so every tap is an aligned load. In a narrow group, a shuffle brings
 member j of each lane's group into that lane. Weights are [vector][row][member][column][lane].
-The method `strips` has pixels in the lanes instead.
+
+The method `strips` has pixels in the lanes instead, and so needs no transposes:
+
+    y[c, strip] = epilogue(bias[c] + sum over taps t of w[c, t] * x[c, strip + t])
+
+It stages nothing, as only one output channel reads each plane. A vector of input is loaded once for
+each column of the kernel, and added to every output row that it reaches.
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.values import Pointer, Vector
 from convswap.backends.cpu.kernels.channel_lanes.sections import (
     Run,
     SlidingLayout,
-    balanced,
     section_rows,
-    sliding_kernel,
+    slide,
 )
 from convswap.backends.cpu.kernels.generated import (
     Floats,
     Generated,
-    conv_builder,
+    balanced,
     distinct,
     pad_axis,
     store_result,
     tiling_number,
 )
-from convswap.backends.cpu.kernels.pixel_lanes import Grouping, StripLayout
+from convswap.backends.cpu.kernels.pixel_lanes import StripLayout
 from convswap.backends.cpu.kernels.pixel_lanes.panel import Strip
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
@@ -61,23 +67,21 @@ class Depthwise(Generated[SlidingLayout]):
         return distinct([{"run": balanced(spec.out_size[1], run), "rows": rows} for run in runs])
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> SlidingLayout:
-        run, rows = (
-            tiling_number(tiling, "run", 16),
-            tiling_number(tiling, "rows", spec.out_size[0]),
-        )
-        return SlidingLayout.fitting(spec, self.target, run, rows)
+        run = tiling_number(tiling, "run", 16)
+        rows = tiling_number(tiling, "rows", spec.out_size[0])
+        return SlidingLayout(spec, self.target.lanes, run, rows)
 
     def pack(self, layout: SlidingLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-        lanes = layout.target.lanes
+        lanes = self.target.lanes
         vectors = pad_axis(weight, 0, lanes).reshape(-1, lanes, *weight.shape[1:])
         return vectors.transpose(0, 3, 2, 4, 1), pad_axis(bias, 0, lanes)
 
-    def generate(self, layout: SlidingLayout) -> Kernel:
-        return sliding_kernel(layout, _convolve_run)
+    def generate(self, b: KernelBuilder, layout: SlidingLayout) -> None:
+        slide(b, layout, partial(_convolve_run, b, layout), fill=0.0)
 
 
 def _convolve_run(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
-    spec = layout.sections.spec
+    spec = layout.spec
     _, members, rows, columns = spec.weight_shape
     bias = (b.constant(1) + run.vector * b.lanes).load()
     sums = [b.variable(bias) for _ in range(layout.run)]
@@ -86,7 +90,7 @@ def _convolve_run(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vec
     first_row = b.max(row_step - 1 - top, 0) // row_step
     end_row = b.min(b.max(spec.in_size[0] - top + row_step - 1, 0) // row_step, rows)
     for r in b.range(first_row, end_row):
-        inputs = run.corner + r * (row_step * layout.sections.window[1] * b.lanes)
+        inputs = run.corner + r * (row_step * layout.window[1] * b.lanes)
         weights = b.constant(0) + (run.vector * rows + r) * (members * columns * b.lanes)
         for member in range(members):
             loaded: dict[int, Vector] = {}
@@ -123,56 +127,34 @@ class DepthwiseStrips(Generated[StripLayout]):
         return [{"vectors": self.layout(spec, {"vectors": longest}).vectors}]
 
     def layout(self, spec: ConvSpec, tiling: Tiling) -> StripLayout:
-        vectors = tiling_number(tiling, "vectors", 16)
-        return StripLayout(spec, self.target, vectors, 1, Grouping.DENSE, panel_bytes=0)
+        return StripLayout(spec, self.target, tiling_number(tiling, "vectors", 16))
 
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-        return pack(layout, weight, bias)
+        """With a row of zeros, which is read in place of rows that are padding."""
+        return weight, bias, np.zeros(layout.spec.in_size[1], np.float32)
 
-    def generate(self, layout: StripLayout) -> Kernel:
-        return generate(layout)
+    def generate(self, b: KernelBuilder, layout: StripLayout) -> None:
+        spec, (height, width) = layout.spec, layout.spec.kernel
+        all_weights, bias, zeros = map(b.constant, range(3))
+        for image, level, channel in b.share_images(layout.stack_strips, spec.in_channels):
+            plane = b.input(0, image) + channel * math.prod(spec.in_size)
+            weights = all_weights + channel * (height * width)
+            for stack in b.range(layout.stacks):
+                strip = Strip(b, layout, level * layout.stacks + stack)
+                rows = [strip.input_rows(plane, row, zeros) for row in layout.panel_rows]
+                sums = [(bias + channel).broadcast()] * layout.vectors
+                for s, reader in enumerate(strip.column_readers()):
+                    taps = [(weights + (r * width + s)).broadcast() for r in range(height)]
+                    for slot, sources in enumerate(rows):
+                        pixels = reader.read(sources)
+                        for tap, first in zip(taps, layout.first_slots, strict=True):
+                            if 0 <= slot - first < layout.vectors:
+                                sums[slot - first] = b.multiply_add(tap, pixels, sums[slot - first])
+                for vectors in strip.lengths():
+                    for v in range(vectors):
+                        start, mask = strip.output(v, vectors)
+                        at = channel * math.prod(spec.out_size) + start
+                        store_result(b, spec, image, at, sums[v], mask)
 
 
 IMPLEMENTATIONS = [Depthwise, DepthwiseStrips]
-
-
-# The depthwise kernel with pixels in the lanes, which needs no transposes.
-#
-#     y[c, strip] = epilogue(bias[c] + sum over taps t of w[c, t] * x[c, strip + t])
-#
-# Nothing is staged, as only one output channel reads each plane. A vector of input is loaded once
-# for each column of the kernel, and added to every output row that it reaches.
-
-
-def pack(layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-    """With a row of zeros, which is read in place of rows that are padding."""
-    return weight, bias, np.zeros(layout.spec.in_size[1], np.float32)
-
-
-def generate(layout: StripLayout) -> Kernel:
-    spec, b = layout.spec, conv_builder(layout.spec, layout.target)
-    all_weights, bias, zeros = map(b.constant, range(3))
-    input_rows, first_slots = layout.panel_rows
-    for image, level, channel in b.share_images(layout.stack_strips, spec.in_channels):
-        plane = b.input(0, image) + channel * math.prod(spec.in_size)
-        weights = all_weights + channel * math.prod(spec.kernel)
-        for stack in b.range(layout.stacks):
-            strip = Strip(b, layout, level * layout.stacks + stack)
-            rows = [strip.input_rows(plane, row, zeros) for row in input_rows]
-            sums = [(bias + channel).broadcast()] * layout.vectors
-            for s, reader in enumerate(strip.column_readers()):
-                taps = [
-                    (weights + (r * spec.kernel[1] + s)).broadcast() for r in range(spec.kernel[0])
-                ]
-                for slot, sources in enumerate(rows):
-                    pixels = reader.read(sources)
-                    for tap, v in zip(taps, (slot - first for first in first_slots), strict=True):
-                        if 0 <= v < layout.vectors:
-                            sums[v] = b.multiply_add(tap, pixels, sums[v])
-            for long in b.either(strip.is_long):
-                vectors = layout.vectors if long else layout.vectors - 1
-                for v in range(vectors):
-                    start, mask = strip.output(v, vectors)
-                    at = channel * math.prod(spec.out_size) + start
-                    store_result(b, spec, image, at, sums[v], mask)
-    return b.finish(overwrites=1 if spec.residual else None)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import Kernel
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.kernels.generated import Floats, Generated, distinct, tiling_number
@@ -30,7 +30,7 @@ class Strips(Generated[StripLayout]):
     most_rows: ClassVar[dict[Grouping, int]]
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
-        longest = StripLayout(spec, self.target, _MOST_VECTORS, 1, Grouping.DENSE, 0)
+        longest = StripLayout(spec, self.target, _MOST_VECTORS)
         if longest.channel_bytes > MAX_PANEL_BYTES:
             return "the kernel is too large for 16-bit offsets"
         return None
@@ -49,7 +49,7 @@ class Strips(Generated[StripLayout]):
             return self.tiling(spec, Grouping.SORTED, rows, vectors)
         if grouping.sorts:
             # Threads share out strips times chunks, which should come out even.
-            strips = max(spec.batch, 1) * spec.groups * layout.stacks * layout.stack_strips
+            strips = max(spec.batch, 1) * spec.groups * layout.strips
             threads = self.target.threads
             step = 1 if strips >= 8 * threads else threads // math.gcd(strips, threads)
             chunk_sets = ceil_div(layout.row_sets, round_up(ceil_div(outputs, _SORTED_ROWS), step))
@@ -80,8 +80,8 @@ class Strips(Generated[StripLayout]):
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return packing.pack(layout, weight, bias)
 
-    def generate(self, layout: StripLayout) -> Kernel:
-        return kernel.generate(layout)
+    def generate(self, b: KernelBuilder, layout: StripLayout) -> None:
+        kernel.generate(b, layout)
 
 
 def _most_vectors(rows: int, target: Target) -> int:

@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
-from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Vector
 from convswap.backends.cpu.kernels.channel_lanes.sections import Section, Sections
-from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transformed
-from convswap.backends.cpu.kernels.generated import (
-    Floats,
-    Generated,
-    conv_builder,
-    distinct,
-    pad_axis,
-)
+from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transform, Transformed
+from convswap.backends.cpu.kernels.generated import Floats, Generated, distinct, pad_axis
 from convswap.backends.implementation import MEMORY_BOUND
 from convswap.ir.plan import Tiling
-from convswap.ir.spec import ConvSpec, Pair
+from convswap.ir.spec import ConvSpec
 from convswap.support.errors import InputError
 
 # Even, with small prime factors. Longer transforms compile slowly and spill their registers.
@@ -75,9 +68,8 @@ def dft(values: list[Complex], sign: int) -> list[Complex]:
         return values
     if size == 2:
         return [values[0] + values[1], values[0] - values[1]]
-    radix = (
-        4 if size % 4 == 0 and size > 4 else next(p for p in range(2, size + 1) if size % p == 0)
-    )
+    least_factor = next(p for p in range(2, size + 1) if size % p == 0)
+    radix = 4 if size % 4 == 0 and size > 4 else least_factor
     if radix == size:
         return _odd_dft(values, sign)
     parts = [dft(values[first::radix], sign) for first in range(radix)]
@@ -110,52 +102,38 @@ def whole_size(spec: ConvSpec, axis: int) -> int:
     return max(min(before + size, reach), reach - before, reach - spec.span[axis] + 1)
 
 
-@dataclass(frozen=True)
-class RealFourier:
+class RealFourier(Transform):
     """Point `k * rows + j` is frequency k along a row and j down a column.
 
     Two real rows go through one complex transform, as its real and imaginary parts.
     """
 
-    spec: ConvSpec
-    in_size: Pair
-    parts: int = 2
-    phases: int = 1
+    parts = 2
+    widest_segment = 64
 
-    @property
-    def out_size(self) -> Pair:
-        spec = self.spec
-        rows, columns = (
-            spec.out_size[axis]
-            if size >= whole_size(spec, axis)
-            else (size - spec.span[axis]) // spec.stride[axis] + 1
-            for axis, size in enumerate(self.in_size)
-        )
-        return rows, columns
+    def __init__(self, spec: ConvSpec, tiling: Tiling) -> None:
+        rows, columns = tiling.get("rows"), tiling.get("columns")
+        if rows not in _sizes(spec, 0) or columns not in _sizes(spec, 1):
+            raise InputError(f"no generated FFT of size {rows!r} x {columns!r} suits this kernel")
+        self.spec, self.in_size = spec, (int(str(rows)), int(str(columns)))
+        self.out_size = self._outputs(0), self._outputs(1)
+        self.frequencies = self.in_size[1] // 2 + 1  # along a row; the others are their conjugates
+        self.points = self.in_size[0] * self.frequencies
 
-    @property
-    def frequencies(self) -> int:
-        """Along a row. The others are their conjugates."""
-        return self.in_size[1] // 2 + 1
-
-    @property
-    def points(self) -> int:
-        return self.in_size[0] * self.frequencies
+    def _outputs(self, axis: int) -> int:
+        spec, size = self.spec, self.in_size[axis]
+        if size >= whole_size(spec, axis):
+            return spec.out_size[axis]
+        return (size - spec.span[axis]) // spec.stride[axis] + 1
 
     def weight_matrix(self) -> NDArray:
         """Conjugated, which makes the product a correlation, and with both transforms' scales."""
-        down, along = (
-            np.exp(2j * np.pi * np.outer(range(count), range(0, span, step)) / size)
-            for count, size, span, step in zip(
-                (self.in_size[0], self.frequencies),
-                self.in_size,
-                self.spec.span,
-                self.spec.dilation,
-                strict=True,
-            )
-        )
+        spec, (rows, columns) = self.spec, self.in_size
+        ys, xs = (range(0, spec.span[axis], spec.dilation[axis]) for axis in (0, 1))
+        down = np.exp(2j * np.pi * np.outer(range(rows), ys) / rows)
+        along = np.exp(2j * np.pi * np.outer(range(self.frequencies), xs) / columns)
         matrix = np.einsum("jr,ks->kjrs", down, along).reshape(self.points, -1)
-        matrix /= 2 * math.prod(self.in_size)
+        matrix /= 2 * rows * columns
         return np.stack([matrix.real, matrix.imag], 1).reshape(2 * self.points, -1)
 
     def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
@@ -220,25 +198,21 @@ class TiledFourier(Transformed):
 
     name = "fft"
     rank = 4
-    widest_segment = 64
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         if spec.groups != 1:
             return "generated tiles need groups of 1, or a depthwise layer"
-        return None if self._shapes(spec) else _NO_TILE
+        return None if _cheapest_shapes(spec, self) else _NO_TILE
 
     def transform(self, spec: ConvSpec, tiling: Tiling) -> RealFourier:
-        return _transform(spec, tiling)
+        return RealFourier(spec, tiling)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         cache = self.target.l2_bytes
-        return [self.tiling(spec, shape, 2, cache) for shape in self._shapes(spec)[:3]]
-
-    def _shapes(self, spec: ConvSpec) -> list[Tiling]:
-        return _cheapest_shapes(spec, self, lambda shape: self.weight_bytes(spec, shape))
+        return [self.tiling(spec, shape, 2, cache) for shape in _cheapest_shapes(spec, self)[:3]]
 
 
-class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
+class DepthwiseFourier(Generated[RealFourier]):
     """Each channel's spectrum is multiplied by its own weights, as [vector][plane][lane]."""
 
     name = "fft"
@@ -251,27 +225,25 @@ class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
         return None if self.tilings(spec, 1.0) else _NO_TILE
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        channels = round_up(spec.in_channels, self.target.lanes)
-        return _cheapest_shapes(spec, self, lambda s: 8 * _transform(spec, s).points * channels)[:2]
+        return _cheapest_shapes(spec, self)[:2]
 
-    def layout(self, spec: ConvSpec, tiling: Tiling) -> tuple[RealFourier, Target]:
-        return _transform(spec, tiling), self.target
+    def weight_bytes(self, spec: ConvSpec, shape: Tiling) -> int:
+        return 8 * RealFourier(spec, shape).points * round_up(spec.in_channels, self.target.lanes)
 
-    def pack(
-        self, layout: tuple[RealFourier, Target], weight: Floats, bias: Floats
-    ) -> tuple[NDArray, ...]:
-        transform, lanes = layout[0], layout[1].lanes
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> RealFourier:
+        return RealFourier(spec, tiling)
+
+    def pack(self, transform: RealFourier, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
+        lanes = self.target.lanes
         taps = torch.from_numpy(pad_axis(weight, 0, lanes)).flatten(1).double()
         planes = (taps @ torch.from_numpy(transform.weight_matrix()).T).float().numpy()
-        return planes.reshape(-1, lanes, planes.shape[1]).transpose(0, 2, 1), pad_axis(
-            bias, 0, lanes
-        )
+        vectors = planes.reshape(-1, lanes, planes.shape[1])
+        return vectors.transpose(0, 2, 1), pad_axis(bias, 0, lanes)
 
-    def generate(self, layout: tuple[RealFourier, Target]) -> Kernel:
-        transform, spec = layout[0], layout[0].spec
-        b = conv_builder(spec, layout[1])
-        sections = Sections(spec, transform.out_size, transform.in_size)
-        window = b.scratch(max(sections.input_floats(b.lanes), sections.output_floats(b.lanes)))
+    def generate(self, b: KernelBuilder, transform: RealFourier) -> None:
+        spec = transform.spec
+        sections = Sections(spec, b.lanes, transform.out_size, transform.in_size)
+        window = b.scratch(max(sections.input_floats, sections.output_floats))
         spectrum = Grid(b.scratch(2 * transform.points * b.lanes), b.lanes)
         vectors = ceil_div(spec.in_channels, b.lanes)
         for image, number, vector in b.share_images(sections.per_image, vectors):
@@ -285,18 +257,10 @@ class DepthwiseFourier(Generated[tuple[RealFourier, Target]]):
                 spectrum.at(plane + 1).store(x * v + y * u)
             transform.inverse(b, spectrum, Grid(window, sections.size[1] * b.lanes))
             section.write(window, vector * b.lanes, (b.constant(1) + vector * b.lanes).load())
-        return b.finish(overwrites=1 if spec.residual else None)
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
-        transform = _transform(spec, tiling)
-        return 4 * transform.points * _tiles(transform) * spec.in_channels
-
-
-def _transform(spec: ConvSpec, tiling: Tiling) -> RealFourier:
-    rows, columns = tiling.get("rows"), tiling.get("columns")
-    if rows not in _sizes(spec, 0) or columns not in _sizes(spec, 1):
-        raise InputError(f"no generated FFT of size {rows!r} x {columns!r} suits this kernel")
-    return RealFourier(spec, (int(str(rows)), int(str(columns))))
+        transform = RealFourier(spec, tiling)
+        return 4 * transform.points * transform.tiles * spec.in_channels
 
 
 def _sizes(spec: ConvSpec, axis: int) -> Sequence[int]:
@@ -306,35 +270,22 @@ def _sizes(spec: ConvSpec, axis: int) -> Sequence[int]:
     return [size for size in _SIZES if min(spec.span[axis], whole) <= size <= largest]
 
 
-def _tiles(transform: RealFourier) -> int:
-    return transform.spec.batch * math.prod(
-        map(ceil_div, transform.spec.out_size, transform.out_size)
-    )
-
-
-def _cheapest_shapes(
-    spec: ConvSpec, implementation: Generated, weight_bytes: Callable[[Tiling], int]
-) -> list[Tiling]:
+def _cheapest_shapes(spec: ConvSpec, method: TiledFourier | DepthwiseFourier) -> list[Tiling]:
     """Tiles that are as square as the layer allows and within the memory bound."""
 
     def cost(shape: Tiling) -> float:
-        transform = _transform(spec, shape)
+        transform = RealFourier(spec, shape)
         area = math.prod(transform.in_size)
-        planes = _tiles(transform) * (spec.in_channels + spec.out_channels)
-        products = implementation.multiply_adds(spec, 1.0, shape)
-        return products + 4 * planes * area * math.log2(area) + 4 * weight_bytes(shape)
+        planes = transform.tiles * (spec.in_channels + spec.out_channels)
+        products = method.multiply_adds(spec, 1.0, shape)
+        return products + 4 * planes * area * math.log2(area) + 4 * method.weight_bytes(spec, shape)
 
     rows, columns = _sizes(spec, 0), _sizes(spec, 1)
     if not rows or not columns:
         return []
-    shapes: list[Tiling] = [
-        {
-            "rows": min(max(size, rows[0]), rows[-1]),
-            "columns": min(max(size, columns[0]), columns[-1]),
-        }
-        for size in _SIZES
-    ]
-    return sorted((s for s in distinct(shapes) if weight_bytes(s) <= MEMORY_BOUND), key=cost)
+    nearest = (np.clip(_SIZES, sizes[0], sizes[-1]).tolist() for sizes in (rows, columns))
+    shapes = distinct([{"rows": y, "columns": x} for y, x in zip(*nearest, strict=True)])
+    return sorted((s for s in shapes if method.weight_bytes(spec, s) <= MEMORY_BOUND), key=cost)
 
 
 IMPLEMENTATIONS = [TiledFourier, DepthwiseFourier]

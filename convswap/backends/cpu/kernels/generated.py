@@ -1,5 +1,6 @@
 """What all implementations with a generated CPU kernel have in common."""
 
+import json
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder, PackedKernel
-from convswap.backends.cpu.codegen.memory import round_up
+from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Flag, Index, Vector
 from convswap.backends.implementation import MEMORY_BOUND, Implementation
@@ -57,30 +58,30 @@ class Native(ForTarget):
 class Generated(Native, Generic[Layout]):
     """A float32 kernel. Its layout fixes every size that packing and code must agree on."""
 
+    overwrites_residual = True
+
     @abstractmethod
-    def layout(self, spec: ConvSpec, tiling: Tiling) -> Layout:
-        """A hashable value."""
+    def layout(self, spec: ConvSpec, tiling: Tiling) -> Layout: ...
 
     @abstractmethod
     def pack(self, layout: Layout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         """The kernel's constants."""
 
     @abstractmethod
-    def generate(self, layout: Layout) -> Kernel: ...
+    def generate(self, b: KernelBuilder, layout: Layout) -> None: ...
 
     def build(
         self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling
     ) -> PackedKernel:
-        layout = self.layout(spec, tiling)
-        kernel = within_memory_bound(_generate(self, layout))
+        layout, kernel = _generate(self, spec, json.dumps(dict(tiling), sort_keys=True))
+        check_workspace(kernel)
         biases = np.zeros(spec.out_channels, np.float32) if bias is None else _floats(bias)
         return PackedKernel(kernel, self.pack(layout, _floats(weight), biases))
 
 
-def within_memory_bound(kernel: Kernel) -> Kernel:
+def check_workspace(kernel: Kernel) -> None:
     if kernel.scratch_bytes > MEMORY_BOUND:
         raise InputError(f"the workspace would take {kernel.scratch_bytes >> 20} MiB")
-    return kernel
 
 
 def conv_builder(spec: ConvSpec, target: Target) -> KernelBuilder:
@@ -107,6 +108,11 @@ def tiling_number(tiling: Tiling, key: str, most: int) -> int:
     return number
 
 
+def balanced(count: int, most: int) -> int:
+    """The size of the fewest equal pieces, none above `most`, that cover `count`."""
+    return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
 def pad_axis(array: NDArray, axis: int, multiple: int) -> NDArray:
     """`array` with zeros appended along `axis` up to a multiple of `multiple`."""
     missing = round_up(array.shape[axis], multiple) - array.shape[axis]
@@ -124,8 +130,11 @@ def distinct(tilings: list[Tiling]) -> list[Tiling]:
 
 
 @lru_cache(maxsize=64)
-def _generate(implementation: Generated, layout: object) -> Kernel:
-    return implementation.generate(layout)
+def _generate(method: Generated[Layout], spec: ConvSpec, tiling_json: str) -> tuple[Layout, Kernel]:
+    layout = method.layout(spec, json.loads(tiling_json))
+    b = conv_builder(spec, method.target)
+    method.generate(b, layout)
+    return layout, b.finish(1 if spec.residual and method.overwrites_residual else None)
 
 
 def _floats(tensor: Tensor) -> Floats:

@@ -1,26 +1,21 @@
 """A convolution as a sum of 1x1 products over shifted, strided views of the input."""
 
-import math
 from typing import ClassVar
 
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import Kernel
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Int
-from convswap.backends.cpu.kernels.channel_lanes import direct
-from convswap.backends.cpu.kernels.channel_lanes.direct import DirectLayout
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
+from convswap.backends.cpu.kernels.channel_lanes.direct import DenseChannels
 from convswap.backends.cpu.kernels.ellr import Strips
 from convswap.backends.cpu.kernels.generated import (
     Floats,
     Generated,
-    conv_builder,
     distinct,
     pad_axis,
     store_result,
-    tiling_number,
 )
 from convswap.backends.cpu.kernels.pixel_lanes import Grouping, StripLayout, paired
 from convswap.ir.plan import Tiling
@@ -41,31 +36,6 @@ class DenseStrips(Strips):
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         rows = (4, 3, 8) if self.target.registers > 16 else (4, 3, 6)
         return distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
-
-
-class DenseChannels(Generated[DirectLayout]):
-    """Output channels in the lanes."""
-
-    name = "shift"
-    method = "channels"
-
-    def decline_shape(self, spec: ConvSpec) -> str | None:
-        return None if spec.groups == 1 else "channels in the lanes need groups of 1"
-
-    def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        vectors = ceil_div(spec.out_channels, self.target.lanes)
-        # With few pixels, only more vectors give enough independent sums.
-        widths = (2, 3) if spec.batch * math.prod(spec.out_size) > 6 else (4,)
-        return distinct([{"vectors": balanced(vectors, width)} for width in widths])
-
-    def layout(self, spec: ConvSpec, tiling: Tiling) -> DirectLayout:
-        return DirectLayout.fitting(spec, self.target, tiling_number(tiling, "vectors", 8))
-
-    def pack(self, layout: DirectLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-        return direct.pack(layout, weight, bias)
-
-    def generate(self, layout: DirectLayout) -> Kernel:
-        return direct.generate(layout)
 
 
 class PairedStrips(DenseStrips):
@@ -94,8 +64,8 @@ class PairedStrips(DenseStrips):
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return paired.pack(layout, weight, bias)
 
-    def generate(self, layout: StripLayout) -> Kernel:
-        return paired.generate(layout)
+    def generate(self, b: KernelBuilder, layout: StripLayout) -> None:
+        paired.generate(b, layout)
 
 
 # The `shift` kernel for maps of one pixel, such as a classifier's.
@@ -114,6 +84,7 @@ _MOST_IMAGES = 16
 class DenseFeatures(Generated[ConvSpec]):
     name = "shift"
     method = "features"
+    overwrites_residual = False
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         return None if spec.linear else "features in the lanes need a single pixel"
@@ -129,9 +100,8 @@ class DenseFeatures(Generated[ConvSpec]):
         rows = pad_axis(pad_axis(weight[:, :, 0, 0], 0, _ROWS), 1, lanes)
         return rows.reshape(len(rows) // _ROWS, _ROWS, -1, lanes).transpose(0, 2, 1, 3), bias
 
-    def generate(self, layout: ConvSpec) -> Kernel:
+    def generate(self, b: KernelBuilder, layout: ConvSpec) -> None:
         outputs, features = layout.weight_shape[:2]
-        b = conv_builder(layout, self.target)
 
         def multiply(row_set: Int, first_image: Int, images: int) -> None:
             weights = b.constant(0) + row_set * (_ROWS * round_up(features, b.lanes))
@@ -165,7 +135,6 @@ class DenseFeatures(Generated[ConvSpec]):
                     multiply(row_set, image, together)
                 for image in b.range(whole, end):
                     multiply(row_set, image, 1)
-        return b.finish()
 
 
 IMPLEMENTATIONS = [DenseStrips, DenseChannels, PairedStrips, DenseFeatures]

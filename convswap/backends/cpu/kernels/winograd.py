@@ -9,7 +9,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -22,7 +21,7 @@ from convswap.backends.cpu.kernels.channel_lanes.transformed import Grid, Transf
 from convswap.backends.cpu.kernels.generated import distinct
 from convswap.backends.implementation import MEMORY_BOUND
 from convswap.ir.plan import Tiling
-from convswap.ir.spec import ConvSpec, Pair
+from convswap.ir.spec import ConvSpec
 from convswap.support.errors import InputError
 
 _LONGEST_ROW = 64  # taps are unrolled
@@ -38,7 +37,6 @@ _SQUARES = [
 class Winograd(Transformed):
     name = "winograd"
     rank = 3
-    widest_segment = 132
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         (rows, taps), stride, dilation = spec.kernel, spec.stride[1], spec.dilation[1]
@@ -58,12 +56,7 @@ class Winograd(Transformed):
         tile, taps = tiling.get("tile"), _taps(spec)
         if not isinstance(tile, int) or tile not in tiles_for(taps):
             raise InputError(f"a Winograd tile is one of {tiles_for(taps)}, got {tile!r}")
-        if spec.kernel[0] == 1:
-            return RowCookToom(tile, spec.kernel[1], spec.stride[1], spec.dilation[1])
-        return CookToom(tile, taps)
-
-    def unshuffle(self, spec: ConvSpec) -> int:
-        return 1 if spec.kernel[0] == 1 else spec.stride[0]
+        return RowCookToom(spec, tile) if spec.kernel[0] == 1 else CookToom(spec, tile)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         cache = self.target.l2_bytes
@@ -109,32 +102,16 @@ def tiles_for(taps: int) -> list[int]:
     return [size - taps + 1 for size in _POINT_PAIRS if size > taps]
 
 
-@dataclass(frozen=True)
-class CookToom:
-    tile: int
-    taps: int = 3
-    parts: int = 1
-    phases: int = 1
+class CookToom(Transform):
+    widest_segment = 132
 
-    @property
-    def _size(self) -> int:
-        return self.tile + self.taps - 1
-
-    @property
-    def in_size(self) -> Pair:
-        return self._size, self._size
-
-    @property
-    def out_size(self) -> Pair:
-        return self.tile, self.tile
-
-    @property
-    def points(self) -> int:
-        return self._size**2
-
-    @property
-    def _nodes(self) -> list[float]:
-        return [0.0, *(sign * point for point in _POINT_PAIRS[self._size] for sign in (1, -1))]
+    def __init__(self, spec: ConvSpec, tile: int) -> None:
+        self.spec, self.tile = spec, tile
+        self.taps, self.unshuffle = _taps(spec), spec.stride[0]
+        self._size = size = tile + self.taps - 1
+        self.in_size, self.out_size = (size, size), (tile, tile)
+        self.points = size**2
+        self._nodes = [0.0, *(sign * point for point in _POINT_PAIRS[size] for sign in (1, -1))]
 
     def weight_matrix(self) -> NDArray:
         return np.kron(self.line_matrix(), self.line_matrix())
@@ -201,46 +178,30 @@ class CookToom:
         return [other for other in self._nodes if other != node]
 
 
-@dataclass(frozen=True)
-class RowCookToom:
+class RowCookToom(CookToom):
     """For a kernel of one row, cut into groups of three taps that lie as far apart as outputs do.
 
     With a dilation, a tile's outputs are that far apart, and as many tiles interleave.
     """
 
-    tile: int
-    taps: int
-    stride: int
-    phases: int  # the dilation; it or the stride is 1
-    parts: int = 1
-
-    @property
-    def _groups(self) -> list[range]:
-        every = range(self.taps)
-        firsts = (tap for tap in every if tap // self.stride % 3 == 0)
-        return [every[first :: self.stride][:3] for first in firsts]
+    def __init__(self, spec: ConvSpec, tile: int) -> None:
+        super().__init__(spec, tile)
+        self.phases, self.unshuffle = spec.dilation[1], 1  # the dilation or the stride is 1
+        taps, stride = range(spec.kernel[1]), spec.stride[1]
+        self._groups = [taps[first::stride][:3] for first in taps if first // stride % 3 == 0]
+        self.in_size = 1, max(self._columns(group)[-1] for group in self._groups) + self.phases
+        self.out_size = 1, tile * self.phases
+        self.points = sum(map(self._points_of, self._groups))
 
     def _points_of(self, group: range) -> int:
         """The point at infinity belongs to the third tap alone."""
         return self.tile + 1 + (len(group) == 3)
 
-    def _columns_of(self, group: range) -> list[int]:
-        return [(group[0] + i * self.stride) * self.phases for i in range(self._points_of(group))]
-
-    @property
-    def in_size(self) -> Pair:
-        return 1, max(self._columns_of(group)[-1] for group in self._groups) + self.phases
-
-    @property
-    def out_size(self) -> Pair:
-        return 1, self.tile * self.phases
-
-    @property
-    def points(self) -> int:
-        return sum(map(self._points_of, self._groups))
+    def _columns(self, group: range) -> list[int]:
+        return [(group[0] + i * group.step) * self.phases for i in range(self._points_of(group))]
 
     def weight_matrix(self) -> NDArray:
-        line, taps = CookToom(self.tile).line_matrix(), np.eye(self.taps)
+        line, taps = self.line_matrix(), np.eye(self.spec.kernel[1])
         return np.concatenate(
             [line[: self._points_of(group), : len(group)] @ taps[group] for group in self._groups]
         )
@@ -248,8 +209,8 @@ class RowCookToom:
     def forward(self, b: KernelBuilder, pixels: Grid, planes: Grid) -> None:
         plane = itertools.count()
         for group in self._groups:
-            line = [pixels.at(0, column).load() for column in self._columns_of(group)]
-            for value in CookToom(self.tile).forward_line([*line, b.splat(0.0)])[: len(line)]:
+            line = [pixels.at(0, column).load() for column in self._columns(group)]
+            for value in self.forward_line([*line, b.splat(0.0)])[: len(line)]:
                 planes.at(next(plane)).store(value)
 
     def inverse(self, b: KernelBuilder, planes: Grid, pixels: Grid) -> None:
@@ -259,7 +220,7 @@ class RowCookToom:
                 value = planes.at(next(plane)).load()
                 sums[point] = sums[point] + value if point in sums else value
         line = [sums.get(point, b.splat(0.0)) for point in range(self.tile + 2)]
-        for i, value in enumerate(CookToom(self.tile).inverse_line(line)):
+        for i, value in enumerate(self.inverse_line(line)):
             pixels.at(0, i * self.phases).store(value)
 
 

@@ -8,49 +8,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.shuffles import pick, transpose
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
-from convswap.backends.cpu.kernels.generated import conv_builder, store_result
+from convswap.backends.cpu.kernels.generated import balanced, store_result
 from convswap.ir.spec import ConvSpec, Pair
 
+_WIDEST_SEGMENT = 128
 
-@dataclass(frozen=True)
+
 class Sections:
-    spec: ConvSpec
-    size: Pair  # output pixels
-    window: Pair  # input pixels
-    # Each square of this many pixels a side is read as one pixel with that many more channels.
-    unshuffle: int = 1
+    """Each has `size` output pixels, and reads a `window` of input pixels.
 
-    @classmethod
-    def direct(cls, spec: ConvSpec, size: Pair) -> Sections:
-        """With windows that hold just what the kernel reads."""
+    By default a window holds just what the kernel reads. With `unshuffle`, each square of that many
+    pixels a side is read as one pixel with that many more channels.
+    """
+
+    def __init__(
+        self, spec: ConvSpec, lanes: int, size: Pair, window: Pair | None = None, unshuffle: int = 1
+    ) -> None:
+        self.spec, self.size, self.unshuffle = spec, size, unshuffle
         rows, columns = ((size[i] - 1) * spec.stride[i] + spec.span[i] for i in (0, 1))
-        return cls(spec, size, (rows, columns))
-
-    @property
-    def channels(self) -> int:
-        return self.spec.in_channels * self.unshuffle**2
-
-    @property
-    def across(self) -> int:
-        return ceil_div(self.spec.out_size[1], self.size[1])
-
-    @property
-    def per_image(self) -> int:
-        return ceil_div(self.spec.out_size[0], self.size[0]) * self.across
-
-    def input_floats(self, lanes: int) -> int:
-        return math.prod(self.window) * lanes
-
-    def output_floats(self, lanes: int) -> int:
+        self.window = window or (rows, columns)
+        self.across = ceil_div(spec.out_size[1], size[1])
+        self.per_image = ceil_div(spec.out_size[0], size[0]) * self.across
+        self.input_floats = math.prod(self.window) * lanes
         # Writing out reads whole blocks of `lanes` pixels, so the last may reach past the end.
-        return (math.prod(self.size) + lanes) * lanes
+        self.output_floats = (math.prod(size) + lanes) * lanes
 
 
 class Section:
@@ -144,9 +132,7 @@ class Section:
                     for c in range(always, channels):
                         store_result(b, spec, self.image, at + c * height * width, planes[c], mask)
 
-        if (
-            columns == width
-        ):  # whole rows follow each other, so no block is cut short by a row's end
+        if columns == width:  # whole rows follow each other, so no row's end cuts a block short
             pixels = self.rows * width
             count = min(b.lanes, math.prod(self._sections.size))
             for x in b.range(0, pixels, b.lanes):
@@ -159,31 +145,19 @@ class Section:
                 write_block(row * columns + x, at, count, b.mask(0, visible - x))
 
 
-def balanced(count: int, most: int) -> int:
-    """The size of the fewest equal pieces, none above `most`, that cover `count`."""
-    return ceil_div(count, ceil_div(count, max(most, 1)))
+class SlidingLayout(Sections):
+    """For kernels in which each channel's output depends on one vector of input channels."""
 
-
-_WIDEST_SEGMENT = 128
-
-
-@dataclass(frozen=True)
-class SlidingLayout:
-    sections: Sections
-    target: Target
-    run: int  # neighbouring output pixels that are computed together
-
-    @classmethod
-    def fitting(cls, spec: ConvSpec, target: Target, most_run: int, rows: int) -> SlidingLayout:
+    def __init__(self, spec: ConvSpec, lanes: int, most_run: int, rows: int) -> None:
         columns = balanced(spec.out_size[1], _WIDEST_SEGMENT)
-        run = balanced(columns, most_run)
-        size = (balanced(spec.out_size[0], rows), round_up(columns, run))
-        return cls(Sections.direct(spec, size), target, run)
+        self.run = balanced(columns, most_run)  # neighbouring outputs that are computed together
+        size = (balanced(spec.out_size[0], rows), round_up(columns, self.run))
+        super().__init__(spec, lanes, size)
 
 
 def section_rows(spec: ConvSpec, target: Target) -> int:
     """Tall sections read long runs of each plane, but must fit in cache and share out evenly."""
-    one_row = SlidingLayout.fitting(spec, target, 1, 1).sections
+    one_row = SlidingLayout(spec, target.lanes, 1, 1)
     window_rows = target.l2_bytes // 4 // (one_row.window[1] * target.vector_bytes)
     tallest = max((window_rows - spec.span[0]) // spec.stride[0] + 1, 1)
     height, threads = spec.out_size[0], target.threads
@@ -197,8 +171,7 @@ def section_rows(spec: ConvSpec, target: Target) -> int:
     return balanced(height, min(range(min(tallest, height), 0, -1), key=busiest_thread))
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """One run of output pixels, for one vector of channels."""
 
     corner: Pointer  # its first pixel's top left input, in the window
@@ -207,26 +180,21 @@ class Run:
     x: Index
 
 
-def sliding_kernel(
-    layout: SlidingLayout,
-    compute: Callable[[KernelBuilder, SlidingLayout, Run], list[Vector]],
-    fill: float = 0.0,
-) -> Kernel:
-    sections, spec = layout.sections, layout.sections.spec
-    b = conv_builder(spec, layout.target)
-    inputs = b.scratch(sections.input_floats(b.lanes))
-    outputs = b.scratch(sections.output_floats(b.lanes))
+def slide(
+    b: KernelBuilder, layout: SlidingLayout, compute: Callable[[Run], list[Vector]], fill: float
+) -> None:
+    """Emit a kernel that stores what `compute` gives for each run. Padding holds `fill`."""
+    spec = layout.spec
+    inputs, outputs = b.scratch(layout.input_floats), b.scratch(layout.output_floats)
     vectors = ceil_div(spec.out_channels, b.lanes)
-    for image, number, vector in b.share_images(sections.per_image, vectors):
-        section = Section(b, sections, image * sections.per_image + number)
+    for image, number, vector in b.share_images(layout.per_image, vectors):
+        section = Section(b, layout, image * layout.per_image + number)
         section.read(inputs, vector * b.lanes, fill)
         for row in b.range(section.rows):
-            for column in b.range(0, sections.size[1], layout.run):
-                corner = row * (spec.stride[0] * sections.window[1]) + column * spec.stride[1]
-                run = Run(
-                    inputs + corner * b.lanes, vector, section.top + row, section.left + column
-                )
-                for i, result in enumerate(compute(b, layout, run)):
-                    (outputs + (row * sections.size[1] + column + i) * b.lanes).store(result)
+            for column in b.range(0, layout.size[1], layout.run):
+                first = row * (spec.stride[0] * layout.window[1]) + column * spec.stride[1]
+                corner = inputs + first * b.lanes
+                run = Run(corner, vector, section.top + row, section.left + column)
+                for i, result in enumerate(compute(run)):
+                    (outputs + (row * layout.size[1] + column + i) * b.lanes).store(result)
         section.write(outputs, vector * b.lanes, None)
-    return b.finish(overwrites=1 if spec.residual else None)

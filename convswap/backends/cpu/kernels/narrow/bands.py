@@ -17,8 +17,7 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer
 from convswap.backends.cpu.kernels.access import Bytes, load_stored, per_channel, store_floats
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import tiling_number
+from convswap.backends.cpu.kernels.generated import balanced, tiling_number
 from convswap.ir.plan import Tiling
 from convswap.ir.precision import QUAD, NarrowLayer
 from convswap.ir.spec import ConvSpec, Pair

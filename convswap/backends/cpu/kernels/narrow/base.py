@@ -20,12 +20,7 @@ from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Int, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import Bytes, load_stored, per_channel, store_floats
-from convswap.backends.cpu.kernels.generated import (
-    Native,
-    conv_builder,
-    pad_axis,
-    within_memory_bound,
-)
+from convswap.backends.cpu.kernels.generated import Native, check_workspace, conv_builder, pad_axis
 from convswap.ir.plan import Tiling
 from convswap.ir.precision import LARGEST_BYTE, QUAD, NarrowLayer, QuantizedLayer
 from convswap.ir.spec import ConvSpec
@@ -90,7 +85,7 @@ class NarrowNative(Native):
         b = conv_builder(spec, self.target)
         self.generate(b, Operands.of(spec, weight, bias, self.flip), tiling)
         packed = b.packed(overwrites=1 if spec.residual else None)
-        within_memory_bound(packed.kernel)
+        check_workspace(packed.kernel)
         return packed
 
     @property

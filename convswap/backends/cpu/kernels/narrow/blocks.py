@@ -17,8 +17,7 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.shuffles import transpose
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import distinct, pad_axis, tiling_number
+from convswap.backends.cpu.kernels.generated import balanced, distinct, pad_axis, tiling_number
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,

@@ -13,8 +13,7 @@ from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.values import Index, Integers, Pointer
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import distinct, tiling_number
+from convswap.backends.cpu.kernels.generated import balanced, distinct, tiling_number
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import Chunks, Epilogue, NarrowNative, Operands
 from convswap.ir.plan import Tiling

@@ -17,8 +17,7 @@ from convswap.backends.cpu.codegen.dot import dot_for, load_span, pick, picking_
 from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.values import Index, Pointer
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import pad_axis
+from convswap.backends.cpu.kernels.generated import balanced, pad_axis
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
     Operands,

@@ -18,7 +18,7 @@ from convswap.backends.cpu.codegen.dot import dot_for
 from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.values import Index, Pointer
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
+from convswap.backends.cpu.kernels.generated import balanced
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
     Operands,

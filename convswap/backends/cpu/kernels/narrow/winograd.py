@@ -17,8 +17,7 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div, round_up
 from convswap.backends.cpu.codegen.values import Index, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import as_bfloat16, load_stored
-from convswap.backends.cpu.kernels.channel_lanes.sections import balanced
-from convswap.backends.cpu.kernels.generated import distinct, pad_axis, tiling_number
+from convswap.backends.cpu.kernels.generated import balanced, distinct, pad_axis, tiling_number
 from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,

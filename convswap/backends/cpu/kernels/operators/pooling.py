@@ -15,7 +15,7 @@ from convswap.backends.cpu.kernels.channel_lanes.sections import (
     Run,
     SlidingLayout,
     section_rows,
-    sliding_kernel,
+    slide,
 )
 from convswap.backends.cpu.kernels.generated import Floats
 from convswap.backends.cpu.kernels.operators import OperatorKernel
@@ -49,32 +49,30 @@ def _pool(op: Pool, b: KernelBuilder) -> PackedKernel:
         return (
             _largest_by_pixel(spec, b) if op.kind == "max" else _average_by_pixel(spec, shares, b)
         )
-    layout = SlidingLayout.fitting(spec, b.target, _RUN, section_rows(spec, b.target))
+    layout = SlidingLayout(spec, b.lanes, _RUN, section_rows(spec, b.target))
     if op.kind == "max":
-        return PackedKernel(sliding_kernel(layout, _largest, fill=-math.inf))
+        slide(b, layout, lambda run: _reduce_windows(b, layout, run, Vector.maximum), -math.inf)
+        return b.packed()
+
+    def average(run: Run) -> list[Vector]:
+        sums = _reduce_windows(b, layout, run, Vector.__add__)
+        row_share = (b.constant(0) + run.y).broadcast()
+        return [
+            total * row_share * (b.constant(1) + (run.x + i)).broadcast()
+            for i, total in enumerate(sums)
+        ]
+
+    slide(b, layout, average, 0.0)
     # The last section computes pixels beyond the map, and drops them.
-    padded = (np.pad(shares[axis], (0, layout.sections.size[axis])) for axis in (0, 1))
-    return PackedKernel(sliding_kernel(layout, _average), tuple(padded))
-
-
-def _largest(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
-    return _reduce_windows(b, layout, run, Vector.maximum)
-
-
-def _average(b: KernelBuilder, layout: SlidingLayout, run: Run) -> list[Vector]:
-    sums = _reduce_windows(b, layout, run, Vector.__add__)
-    row_share = (b.constant(0) + run.y).broadcast()
-    return [
-        total * row_share * (b.constant(1) + (run.x + i)).broadcast()
-        for i, total in enumerate(sums)
-    ]
+    padded = (np.pad(shares[axis], (0, layout.size[axis])) for axis in (0, 1))
+    return PackedKernel(b.finish(), tuple(padded))
 
 
 def _reduce_windows(
     b: KernelBuilder, layout: SlidingLayout, run: Run, combine: Callable[[Vector, Vector], Vector]
 ) -> list[Vector]:
     """Down each column first, because neighbouring windows share columns."""
-    spec, row_floats = layout.sections.spec, layout.sections.window[1] * b.lanes
+    spec, row_floats = layout.spec, layout.window[1] * b.lanes
     windows = [
         range(i * spec.stride[1], i * spec.stride[1] + spec.kernel[1]) for i in range(layout.run)
     ]

@@ -1,9 +1,6 @@
 """The layout of the kernels with pixels in the lanes: strips of output, and panels of input."""
 
 import enum
-import math
-from dataclasses import dataclass
-from functools import cached_property
 
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.target import Target
@@ -32,7 +29,6 @@ class Grouping(enum.StrEnum):
         return self in (Grouping.SORTED, Grouping.MATCHED)
 
 
-@dataclass(frozen=True)
 class StripLayout:
     """A strip is a stack of up to `most_vectors` vectors of output pixels.
 
@@ -42,93 +38,55 @@ class StripLayout:
     rows are then only offsets into it.
     """
 
-    spec: ConvSpec
-    target: Target
-    most_vectors: int
-    rows: int  # output channels that accumulate together
-    grouping: Grouping
-    panel_bytes: int
-    chunk_sets: int = 1  # sets of rows that are sorted together, and so belong to one thread
+    def __init__(
+        self,
+        spec: ConvSpec,
+        target: Target,
+        most_vectors: int,
+        rows: int = 1,  # output channels that accumulate together
+        grouping: Grouping = Grouping.DENSE,
+        panel_bytes: int = 0,
+        chunk_sets: int = 1,  # sets of rows that are sorted together, and so belong to one thread
+    ) -> None:
+        self.spec, self.target = spec, target
+        self.rows, self.grouping, self.chunk_sets = rows, grouping, chunk_sets
 
-    @property
-    def columns(self) -> int:
-        """Pixels of one output row in a vector."""
-        return min(self.spec.out_size[1], self.target.lanes)
+        # A vector has `columns` pixels from each of `map_rows` output rows.
+        height, width = spec.out_size
+        self.columns = min(width, target.lanes)
+        self.map_rows = min(target.lanes // self.columns, height)
+        # Stacks of vectors lie side by side, and each is cut into strips.
+        if spec.pointwise:
+            self.stacks, stack_vectors = 1, ceil_div(height * width, target.lanes)
+        else:
+            self.stacks = ceil_div(width, self.columns)
+            stack_vectors = ceil_div(height, self.map_rows)
+        self.stack_strips = ceil_div(stack_vectors, most_vectors)
+        self.strips = self.stacks * self.stack_strips
+        # Long strips have `vectors`. The others have one fewer, so that none is a short stub.
+        self.vectors = ceil_div(stack_vectors, self.stack_strips)
+        self.long_strips = stack_vectors - self.stack_strips * (self.vectors - 1)
 
-    @property
-    def map_rows(self) -> int:
-        """Output rows in a vector."""
-        return min(self.target.lanes // self.columns, self.spec.out_size[0])
-
-    @property
-    def stacks(self) -> int:
-        """Stacks of vectors side by side."""
-        return 1 if self.spec.pointwise else ceil_div(self.spec.out_size[1], self.columns)
-
-    @property
-    def stack_vectors(self) -> int:
-        if self.spec.pointwise:
-            return ceil_div(math.prod(self.spec.out_size), self.target.lanes)
-        return ceil_div(self.spec.out_size[0], self.map_rows)
-
-    @property
-    def stack_strips(self) -> int:
-        return ceil_div(self.stack_vectors, self.most_vectors)
-
-    @property
-    def vectors(self) -> int:
-        """Vectors in a long strip. The others have one fewer, so that none is a short stub."""
-        return ceil_div(self.stack_vectors, self.stack_strips)
-
-    @property
-    def long_strips(self) -> int:
-        return self.stack_vectors - self.stack_strips * (self.vectors - 1)
-
-    @cached_property
-    def panel_rows(self) -> tuple[list[int], list[int]]:
-        """The input row of each panel vector, and where each kernel row starts in that list."""
-        step = self.spec.stride[0] * self.map_rows
-        tops = [r * self.spec.dilation[0] for r in range(self.spec.kernel[0])]
+        # The input row of each panel vector, and where each kernel row starts in that list.
+        step = spec.stride[0] * self.map_rows
+        tops = [r * spec.dilation[0] for r in range(spec.kernel[0])]
         needed = {top + v * step for top in tops for v in range(self.vectors)}
-        ordered = sorted(needed, key=lambda row: (row % step, row))
-        return ordered, [ordered.index(top) for top in tops]
+        self.panel_rows = sorted(needed, key=lambda row: (row % step, row))
+        self.first_slots = [self.panel_rows.index(top) for top in tops]
+        self.channel_vectors = spec.kernel[1] * len(self.panel_rows)  # for one input channel
+        self.channel_bytes = self.channel_vectors * target.vector_bytes
+        # Each block of input channels fills the panel once.
+        fitting = max(min(panel_bytes, MAX_PANEL_BYTES) // self.channel_bytes, 1)
+        self.blocks = ceil_div(spec.weight_shape[1], fitting)
+        self.block_channels = ceil_div(spec.weight_shape[1], self.blocks)
 
-    @property
-    def channel_vectors(self) -> int:
-        """Panel vectors for one input channel."""
-        return self.spec.kernel[1] * len(self.panel_rows[0])
-
-    @property
-    def channel_bytes(self) -> int:
-        return self.channel_vectors * self.target.vector_bytes
-
-    @property
-    def blocks(self) -> int:
-        """Blocks of input channels, each of which fills the panel once."""
-        fitting = max(min(self.panel_bytes, MAX_PANEL_BYTES) // self.channel_bytes, 1)
-        return ceil_div(self.spec.weight_shape[1], fitting)
-
-    @property
-    def block_channels(self) -> int:
-        return ceil_div(self.spec.weight_shape[1], self.blocks)
-
-    @property
-    def group_outputs(self) -> int:
-        return self.spec.out_channels // self.spec.groups
-
-    @property
-    def chunks(self) -> int:
-        return ceil_div(self.group_outputs, self.rows * self.chunk_sets)
-
-    @property
-    def row_sets(self) -> int:
-        """Sets of `rows` output channels in one group, padded to whole chunks."""
-        return self.chunks * self.chunk_sets
-
-    @property
-    def patterns(self) -> list[int]:
-        """Bit masks of the rows that a stored column has weights for, in the kernel's order."""
-        every_row = 2**self.rows - 1
-        if self.grouping is Grouping.PATTERNS:
-            return list(range(1, every_row + 1))
-        return [every_row] * (1 + (self.grouping is Grouping.MATCHED))
+        # A group's output channels form sets of `rows`, padded to whole chunks.
+        self.group_outputs = spec.out_channels // spec.groups
+        self.chunks = ceil_div(self.group_outputs, rows * chunk_sets)
+        self.row_sets = self.chunks * chunk_sets
+        # Bit masks of the rows that a stored column has weights for, in the kernel's order.
+        every_row = 2**rows - 1
+        if grouping is Grouping.PATTERNS:
+            self.patterns = list(range(1, every_row + 1))
+        else:
+            self.patterns = [every_row] * (1 + (grouping is Grouping.MATCHED))

@@ -13,10 +13,10 @@ import math
 from collections.abc import Sequence
 
 from convswap.backends.cpu.codegen.builder import Variable
-from convswap.backends.cpu.codegen.kernel import Kernel, KernelBuilder
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import CACHE_LINE
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer, Vector
-from convswap.backends.cpu.kernels.generated import conv_builder, store_result
+from convswap.backends.cpu.kernels.generated import store_result
 from convswap.backends.cpu.kernels.pixel_lanes import (
     OFFSET_UNIT,
     OFFSETS_PER_LOAD,
@@ -43,9 +43,9 @@ Sums = list[list[Variable[Vector]]]
 Outputs = list[tuple[Index, Flag | None]]  # see `Strip.output`
 
 
-def generate(layout: StripLayout) -> Kernel:
-    spec, b = layout.spec, conv_builder(layout.spec, layout.target)
-    group_inputs, strips = spec.weight_shape[1], layout.stacks * layout.stack_strips
+def generate(b: KernelBuilder, layout: StripLayout) -> None:
+    spec = layout.spec
+    group_inputs, strips = spec.weight_shape[1], layout.strips
     panel_vectors = layout.block_channels * layout.channel_vectors
     panel = b.scratch((panel_vectors + layout.vectors) * b.lanes)
     for v in range(layout.vectors if layout.grouping.sorts else 0):
@@ -72,8 +72,7 @@ def generate(layout: StripLayout) -> Kernel:
             strip.stage(panel, planes, channels, _stream(b, "zeros"))
 
             rows = _BlockRows(b, layout, image, group, block, first_set)
-            for long in b.either(strip.is_long):
-                vectors = layout.vectors if long else layout.vectors - 1
+            for vectors in strip.lengths():
                 outputs = [strip.output(v, vectors) for v in range(vectors)]
                 for row_set in b.range(first_set, end_set):
                     sums = rows.resume(row_set, vectors, waiting)
@@ -85,7 +84,6 @@ def generate(layout: StripLayout) -> Kernel:
                             rows.finish(row_set, sums, outputs)
                         else:
                             rows.suspend(row_set, sums, waiting)
-    return b.finish(overwrites=1 if spec.residual else None)
 
 
 def prefetch_results(
@@ -168,7 +166,7 @@ class _BlockRows:
         end = offsets.value + count * len(sums)
         with b.loop() as leave_if:
             leave_if(offsets.value.equals(end))
-            if self._layout.stacks * self._layout.stack_strips <= 2:
+            if self._layout.strips <= 2:
                 (values.value + WEIGHT_PREFETCH_FLOATS).prefetch()
             for groups in steps:
                 for rows in groups:
@@ -186,7 +184,7 @@ class _BlockRows:
         # Where inputs are not shared, loads are the limit, so one load brings four offsets.
         unshared = len(sharing[0]) == 1
         # With few strips, each weight comes from memory for very little work.
-        streaming = not unshared and self._layout.stacks * self._layout.stack_strips <= 2
+        streaming = not unshared and self._layout.strips <= 2
         end = offsets.value + count * len(sharing)
         with b.loop() as leave_if:
             for turn in range(OFFSETS_PER_LOAD // len(sharing) if unshared else 1):

@@ -114,9 +114,8 @@ def _match(nonzero: NDArray[np.bool_], longest: NDArray) -> tuple[NDArray, NDArr
     turns = np.minimum(supply.min(1), longest // 3).astype(np.int16)[:, None, None]
     lacking = np.maximum(turns - own[:, :, None], 0).astype(np.int16)
     ends, numbered = lacking.cumsum(1, dtype=np.int16), _ranks(triples)
-    shared = pairs & (_ranks(pairs) < turns) | triples & (ends - lacking <= numbered) & (
-        numbered < ends
-    )
+    borrowed = triples & (ends - lacking <= numbered) & (numbered < ends)
+    shared = pairs & (_ranks(pairs) < turns) | borrowed
     row = np.arange(3, dtype=np.int16)[:, None]
     in_pair = shared.any(1, keepdims=True) & ~shared
     rank = _ranks(nonzero & ~in_pair)
@@ -132,10 +131,9 @@ def _ranks(chosen: NDArray[np.bool_]) -> NDArray[np.int16]:
 
 def _column_offsets(layout: StripLayout) -> NDArray[np.int64]:
     """Each column's, and then that of the zeros after the panel, which padding entries read."""
-    panel_rows, kernel_rows = layout.panel_rows
     channel = np.arange(layout.block_channels)[:, None, None] * layout.channel_vectors
-    kernel_column = np.arange(layout.spec.kernel[1]) * len(panel_rows)
-    vector = channel + np.array(kernel_rows)[:, None] + kernel_column
+    kernel_column = np.arange(layout.spec.kernel[1]) * len(layout.panel_rows)
+    vector = channel + np.array(layout.first_slots)[:, None] + kernel_column
     vector = np.append(vector, layout.block_channels * layout.channel_vectors)
     return vector * (layout.target.vector_bytes // OFFSET_UNIT)
 

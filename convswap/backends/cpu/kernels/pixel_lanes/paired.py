@@ -19,10 +19,10 @@ import torch
 from numpy.typing import NDArray
 
 from convswap.backends.cpu.codegen.builder import Variable
-from convswap.backends.cpu.codegen.kernel import Kernel
+from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Integers, Pointer, Vector
-from convswap.backends.cpu.kernels.generated import Floats, conv_builder, pad_axis, store_result
+from convswap.backends.cpu.kernels.generated import Floats, pad_axis, store_result
 from convswap.backends.cpu.kernels.pixel_lanes import StripLayout
 from convswap.backends.cpu.kernels.pixel_lanes.kernel import (
     WEIGHT_PREFETCH_FLOATS,
@@ -148,12 +148,12 @@ def pack(layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ..
     )
 
 
-def generate(layout: StripLayout) -> Kernel:
-    spec, b = layout.spec, conv_builder(layout.spec, layout.target)
+def generate(b: KernelBuilder, layout: StripLayout) -> None:
+    spec = layout.spec
     all_weights, all_scales, bias, zeros = map(b.constant, range(4))
     rows, channels, step = layout.rows, layout.block_channels, step_length(layout.target)
     in_steps, pixels = channels - channels % step, math.prod(spec.out_size)
-    strips, pitch = layout.stacks * layout.stack_strips, layout.vectors * b.lanes
+    strips, pitch = layout.strips, layout.vectors * b.lanes
     panel, corrections, undoing = b.scratch(channels * pitch), b.scratch(pitch), b.scratch(pitch)
     waiting = b.scratch(layout.row_sets * rows * pitch * (layout.blocks > 1))
 
@@ -240,8 +240,7 @@ def generate(layout: StripLayout) -> Kernel:
             stage(strip, planes, block)
             in_first = layout.blocks == 1 or block.equals(0)
             in_last = layout.blocks == 1 or block.equals(layout.blocks - 1)
-            for long in b.either(strip.is_long):
-                vectors = layout.vectors if long else layout.vectors - 1
+            for vectors in strip.lengths():
                 outputs = [strip.output(v, vectors) for v in range(vectors)]
                 for row_set in b.range(first_set, end_set):
                     first_row, run = row_set * rows, block * layout.row_sets + row_set
@@ -254,4 +253,3 @@ def generate(layout: StripLayout) -> Kernel:
                     unscale(sums, weights, first_row, in_first)
                     for last in b.either(in_last):
                         store(sums, image, first_row, outputs, last)
-    return b.finish(overwrites=1 if spec.residual else None)

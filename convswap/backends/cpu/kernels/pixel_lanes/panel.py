@@ -20,12 +20,17 @@ class Strip:
         self._b, self._layout = b, layout
         level: Index = 0
         stack: Index = 0
-        if layout.stack_strips * layout.stacks > 1:
+        if layout.strips > 1:
             level, stack = b.integer(number).split(layout.stacks)
         only_long = layout.long_strips == layout.stack_strips
-        self.is_long: Flag | bool = only_long or level < layout.long_strips
+        self._is_long: Flag | bool = only_long or level < layout.long_strips
         self._first_vector = level * (layout.vectors - 1) + b.min(level, layout.long_strips)
         self._left = stack * layout.columns
+
+    def lengths(self) -> Iterator[int]:
+        """A branch for each number of vectors that the strip may have."""
+        for long in self._b.either(self._is_long):
+            yield self._layout.vectors if long else self._layout.vectors - 1
 
     def output(self, vector: int, vectors: int) -> tuple[Index, Flag | None]:
         """Where a vector of the strip starts in an output plane, and its lanes that exist."""
@@ -87,7 +92,7 @@ class Strip:
         b, vectors = self._b, self._layout.vectors
         pixels = math.prod(self._layout.spec.in_size)
         if not self._layout.spec.pointwise:
-            (reader,), rows = self.column_readers(), self._layout.panel_rows[0]
+            (reader,), rows = self.column_readers(), self._layout.panel_rows
             for channel in b.range(channels):
                 plane = planes + channel * pixels
                 yield channel, [reader.read(self.input_rows(plane, row, zeros)) for row in rows]
@@ -104,7 +109,7 @@ class Strip:
 
     def _stage_rows(self, panel: Pointer, planes: Pointer, channels: Index, zeros: Pointer) -> None:
         b, layout, readers = self._b, self._layout, self.column_readers()
-        panel_rows = layout.panel_rows[0]
+        panel_rows = layout.panel_rows
         row_table = b.table(panel_rows)
         for channel in b.range(channels):
             plane = planes + channel * math.prod(layout.spec.in_size)
