@@ -6,7 +6,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -104,34 +103,26 @@ class Bytes:
         return (functools.reduce(operator.or_, whole) & high_bits).nonzero().any()
 
 
-@dataclass(frozen=True)
 class Access:
-    """Bytes also need tables, with an entry for each channel."""
+    """For bytes, the kernel carries tables with an entry for each channel."""
 
-    element: torch.dtype
-    gains: Pointer | None = None
-    zeros: Pointer | None = None
-    steps: Pointer | None = None
-    bytes: Bytes | None = None
-
-    @classmethod
-    def carried(cls, b: KernelBuilder, type_: ValueType) -> Access:
-        if (rounding := type_.quantization) is None:
-            return cls(type_.element)
-        tables = (rounding.gain, rounding.zero, 1 / rounding.gain)
-        gains, zeros, steps = (b.carry(per_channel(table)) for table in tables)
-        return cls(type_.element, gains, zeros, steps, Bytes(b, rounding, type_.pixels))
+    def __init__(self, b: KernelBuilder, type_: ValueType) -> None:
+        self._element, self.bytes = type_.element, None
+        if rounding := type_.quantization:
+            tables = (rounding.gain, rounding.zero, 1 / rounding.gain)
+            self.gains, self.zeros, self._steps = (b.carry(per_channel(each)) for each in tables)
+            self.bytes = Bytes(b, rounding, type_.pixels)
 
     def load(self, pixel: Pointer, channel: Index) -> Vector:
-        value = load_stored(pixel + channel, self.element)
-        if self.zeros is None or self.steps is None:
+        value = load_stored(pixel + channel, self._element)
+        if self.bytes is None:
             return value
-        return (value - (self.zeros + channel).load()) * (self.steps + channel).load()
+        return (value - (self.zeros + channel).load()) * (self._steps + channel).load()
 
     def store(self, pixel: Pointer, channel: Index, value: Vector) -> None:
         """Into the kernel's output."""
-        if self.gains is None or self.zeros is None or self.bytes is None:
-            store_floats(pixel + channel, self.element, [value])
+        if self.bytes is None:
+            store_floats(pixel + channel, self._element, [value])
         else:
             scaled = value * (self.gains + channel).load() + (self.zeros + channel).load()
             self.bytes.store(pixel + channel, channel, [scaled])

@@ -114,10 +114,8 @@ def _generate(target: Target, vectors: int, residual: bool, activation: Activati
     all_weights, bias, zeros = (b.constant(position) for position in range(3))
     s = _Sizes(*(b.constant(3, "i64")[field] for field in range(len(_Sizes._fields))))
     length, width = min(most_pixels(vectors, 1, target), _MOST_PIXELS), vectors * b.lanes
-    chunks, chunk_floats = (
-        (s.outputs + (width - 1)) // width,
-        s.rows * s.columns * s.channels * width,
-    )
+    chunks = (s.outputs + (width - 1)) // width
+    chunk_floats = s.rows * s.columns * s.channels * width
     blocks = (b.batch * s.out_height * s.out_width + (length - 1)) // length
     bands = (blocks + s.band - 1) // s.band
     for item in b.share(bands * chunks):

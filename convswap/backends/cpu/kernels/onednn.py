@@ -5,7 +5,6 @@ counts no clipping, so generated kernels do the rest in one pass.
 """
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -55,7 +54,7 @@ class OneDnnNarrow(ForTarget):
 
     def build(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling) -> Routine:
         assert spec.narrow is not None
-        layer, (stored, *residual) = Operands.of(spec, weight, bias, 0), spec.narrow.inputs
+        layer, (stored, *residual) = Operands(spec, weight, bias, 0), spec.narrow.inputs
         rounding, before = layer.rounding, None
         if stored.element != rounding.element:
             operand = ValueType.by_pixel(stored.shape, rounding.element, rounding.input)
@@ -64,44 +63,38 @@ class OneDnnNarrow(ForTarget):
         sums = ValueType.by_pixel(spec.out_shape[1:], torch.float32 if in_bytes else torch.bfloat16)
         # Zero filters fill each pixel, so that the result is stored as a kernel expects it.
         filters = F.pad(layer.weights, (0, 0, 0, 0, 0, 0, 0, sums.pitch - spec.out_channels))
-        convolve = (
-            _of_bytes(spec, filters, rounding.input)
-            if rounding.input
-            else _of_halves(spec, filters)
-        )
+        if rounding.input:
+            convolve = _of_bytes(spec, filters, rounding.input)
+        else:
+            convolve = _of_halves(spec, filters)
 
         def finish(total: Vector, *rest: Vector) -> Vector:
             *added, step, offset = rest
             return spec.activation.emit(sum(added, total * step + offset))
 
-        def on_stored(x: Tensor) -> Tensor:
-            channels = x[..., : spec.in_channels].permute(0, 3, 1, 2)
-            return convolve(channels).permute(0, 2, 3, 1)
-
         offset = (layer.bias + layer.step.double() * layer.start).float()
         b = KernelBuilder(self.target, [sums, *residual], spec.narrow.output)
         after = elementwise(b, finish, [layer.step, offset])
-        return LibraryRoutine(spec.narrow.inputs, before, on_stored, after)
+        return _LibraryRoutine(spec, before, convolve, after)
 
 
-class LibraryRoutine(TypedRoutine):
-    """A library's sums for a narrow layer, between kernels that round its input and its result."""
+class _LibraryRoutine(TypedRoutine):
+    """oneDNN's sums, between kernels that round the layer's input and its result."""
 
     def __init__(
-        self,
-        inputs: Sequence[ValueType],
-        before: PackedKernel | None,  # unless the input is already stored in the layer's element
-        sums: Routine,
-        after: PackedKernel,
+        self, spec: ConvSpec, before: PackedKernel | None, convolve: Routine, after: PackedKernel
     ) -> None:
-        self.types, self._sums = (*inputs, after.kernel.output), sums
+        assert spec.narrow is not None
+        self.types = (*spec.narrow.inputs, spec.narrow.output)
+        self._channels, self._convolve = spec.in_channels, convolve
         self._before, self._after = before and NativeRoutine(before), NativeRoutine(after)
 
     def on_stored(self, *inputs: Tensor, counters: array | None = None) -> Tensor:
         x, *residual = inputs
-        if self._before:
+        if self._before:  # unless the input is already stored in the layer's element
             x = self._before.on_stored(x, counters=counters)
-        return self._after.on_stored(self._sums(x), *residual, counters=counters)
+        sums = self._convolve(x[..., : self._channels].permute(0, 3, 1, 2))
+        return self._after.on_stored(sums.permute(0, 2, 3, 1), *residual, counters=counters)
 
 
 def _of_halves(spec: ConvSpec, filters: Tensor) -> Routine:

@@ -8,7 +8,8 @@ has no edges.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -26,52 +27,29 @@ from convswap.ir.types import ValueType
 _MOST_IMAGES = 64
 
 
-@dataclass(frozen=True)
 class Bands:
-    spec: ConvSpec
-    images: int
-    rows: int  # of the output, as are the columns; both may reach beyond the map
-    columns: int
+    """Each has `images` of `rows` by `columns` output pixels, which may reach beyond the map."""
 
-    @classmethod
-    def of(cls, spec: ConvSpec, tiling: Tiling, tile: Pair = (1, 1)) -> Bands:
-        spec = _flattened(spec)
-        height, width = map(round_up, spec.out_size, tile)
-        rows = round_up(tiling_number(tiling, "rows", height), tile[0])
-        images = tiling_number(tiling, "images", _MOST_IMAGES if rows == height else 1)
-        return cls(spec, images, rows, width)
+    def __init__(self, spec: ConvSpec, tiling: Tiling, tile: Pair = (1, 1)) -> None:
+        self.spec = spec = _flattened(spec)
+        height, self.columns = map(round_up, spec.out_size, tile)
+        self.rows = round_up(tiling_number(tiling, "rows", height), tile[0])
+        self.images = tiling_number(tiling, "images", _MOST_IMAGES if self.rows == height else 1)
+        self.pixels = self.images * self.rows * self.columns
+        self.per_image = ceil_div(spec.out_size[0], self.rows)
+        # Along an axis with one tap, only the pixels that the stride lands on are staged.
+        self.sampling = [spec.stride[i] if spec.kernel[i] == 1 else 1 for i in (0, 1)]
+        self.stride = [spec.stride[i] // self.sampling[i] for i in (0, 1)]  # in the window
+        size = (self.rows, self.columns)
+        self.window = [(size[i] - 1) * self.stride[i] + spec.span[i] for i in (0, 1)]
 
-    @property
-    def per_image(self) -> int:
-        return ceil_div(self.spec.out_size[0], self.rows)
-
-    def count(self, batch: Int) -> Int:
-        return (batch + (self.images - 1)) // self.images * self.per_image
-
-    @property
-    def pixel_counts(self) -> set[int]:
-        """Every band's count of output pixels is a multiple of one of these."""
-        height, width = self.spec.out_size
-        return {min(self.rows, height) * width, height % self.rows * width}
-
-    @property
-    def sampling(self) -> Pair:
-        """Along an axis with one tap, only the pixels that the stride lands on are staged."""
-        rows, columns = (self.spec.stride[i] if self.spec.kernel[i] == 1 else 1 for i in (0, 1))
-        return rows, columns
-
-    @property
-    def stride(self) -> Pair:
-        """In the window."""
-        return self.spec.stride[0] // self.sampling[0], self.spec.stride[1] // self.sampling[1]
-
-    @property
-    def window(self) -> Pair:
-        rows, columns = self.stride
-        return (
-            (self.rows - 1) * rows + self.spec.span[0],
-            (self.columns - 1) * columns + self.spec.span[1],
-        )
+    def share(
+        self, b: KernelBuilder, chunks: int, band_bytes: int, chunk_bytes: int
+    ) -> Iterator[Band]:
+        """Loop over this thread's bands. The bytes are those that each one costs to fetch."""
+        count = (b.batch + (self.images - 1)) // self.images * self.per_image
+        for number, first, end in b.share_rows(count, chunks, band_bytes, chunk_bytes):
+            yield Band(b, self, number, (first, end))
 
 
 def band_tiling(spec: ConvSpec, pixels: int, row_multiple: int = 1) -> Tiling:
@@ -90,10 +68,12 @@ def _flattened(spec: ConvSpec) -> ConvSpec:
 
 
 class Band:
-    """The band of this number, counting through the whole batch, from one chunk of channels on."""
+    """The band of this number, counting through the batch, for a range of chunks of channels."""
 
-    def __init__(self, b: KernelBuilder, bands: Bands, number: Int, first_chunk: Index) -> None:
-        self.leading = b.integer(first_chunk).equals(0)
+    def __init__(
+        self, b: KernelBuilder, bands: Bands, number: Int, chunks: tuple[Index, Index]
+    ) -> None:
+        self.chunks, self.leading = chunks, b.integer(chunks[0]).equals(0)
         height, width = bands.spec.out_size
         group, within = number.split(bands.per_image)
         self.first_image, self.top = group * bands.images, within * bands.rows
@@ -115,12 +95,7 @@ class Window:
     """
 
     def __init__(
-        self,
-        b: KernelBuilder,
-        bands: Bands,
-        layer: NarrowLayer,
-        flip: int,
-        gapless: bool = False,
+        self, b: KernelBuilder, bands: Bands, layer: NarrowLayer, flip: int, gapless: bool = False
     ) -> None:
         self._b, self._bands, self._source, self._flip = b, bands, b.input_types[0], flip
         self._gapless, self._size = gapless, layer.element.itemsize
@@ -134,9 +109,8 @@ class Window:
         zeros = rounding.zero if rounding else torch.zeros(self.pixel_step, device="cpu")
         self._padding, self._bytes = b.carry(per_channel(zeros).astype(np.uint8)), None
         if rounding and self._rounds:
-            self._gains, self._zeros = map(
-                b.carry, map(per_channel, (rounding.gain, rounding.zero))
-            )
+            self._gains = b.carry(per_channel(rounding.gain))
+            self._zeros = b.carry(per_channel(rounding.zero))
             self._bytes = Bytes(b, rounding, self._source.pixels)
 
     def stage(self, band: Band) -> None:

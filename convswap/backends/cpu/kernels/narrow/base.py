@@ -6,7 +6,6 @@ import contextlib
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,59 +21,48 @@ from convswap.backends.cpu.codegen.values import Index, Int, Integers, Pointer, 
 from convswap.backends.cpu.kernels.access import Bytes, load_stored, per_channel, store_floats
 from convswap.backends.cpu.kernels.generated import Native, check_workspace, conv_builder, pad_axis
 from convswap.ir.plan import Tiling
-from convswap.ir.precision import LARGEST_BYTE, QUAD, NarrowLayer, QuantizedLayer
+from convswap.ir.precision import LARGEST_BYTE, QuantizedLayer
 from convswap.ir.spec import ConvSpec
 from convswap.ir.types import CHANNEL_MULTIPLE
 from convswap.support.errors import InputError
 
 
-@dataclass(frozen=True)
 class Operands:
     """`y[o] = bias[o] + step[o] * (start[o] + the sum of weights[o] times the staged inputs)`"""
 
-    spec: ConvSpec
-    rounding: NarrowLayer
-    weights: Tensor  # int8, or float32 that `stored` rounds
-    step: Tensor
-    bias: Tensor
-    start: Tensor
-    largest_sum: int = 0  # of integers, for any input, with `start`
-
-    @property
-    def element_bytes(self) -> int:
-        return self.rounding.element.itemsize
-
-    @property
-    def per_word(self) -> int:
-        return QUAD // self.element_bytes
+    def __init__(self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, flip: int) -> None:
+        assert spec.narrow is not None
+        self.spec, self.rounding = spec, spec.narrow.layer
+        self.element_bytes = self.rounding.element.itemsize
+        self.weights, self.step = weight, weight.new_ones(len(weight))  # `stored` rounds floats
+        self.bias = torch.zeros_like(self.step) if bias is None else bias
+        self.start = torch.zeros_like(self.step).long()
+        self.largest_sum = 0  # of integers, for any input, with `start`
+        if isinstance(self.rounding, QuantizedLayer):
+            self.weights, self.step = self.rounding.integers(weight)
+            taps = self.weights.flatten(2).float()
+            by_input = taps.sum(2).view(spec.groups, -1, taps.shape[1])
+            zeros = (self.rounding.input.zero - flip).view(spec.groups, -1, 1)
+            self.start = -(by_input.double() @ zeros.double()).flatten().long()
+            magnitudes = torch.linalg.vector_norm(taps.flatten(1), 1, 1)
+            self.largest_sum = LARGEST_BYTE * int(magnitudes.max())
+        if self.largest_sum >= 2**31:
+            raise InputError("its sums could exceed 32 bits")
 
     def stored(self, weights: Tensor) -> Tensor:
         """As integers with the bits that the kernel multiplies."""
         return weights.bfloat16().view(torch.int16) if weights.is_floating_point() else weights
-
-    @classmethod
-    def of(cls, spec: ConvSpec, weight: Tensor, bias: Tensor | None, flip: int) -> Operands:
-        assert spec.narrow is not None
-        rounding, ones = spec.narrow.layer, weight.new_ones(len(weight))
-        bias = torch.zeros_like(ones) if bias is None else bias
-        if not isinstance(rounding, QuantizedLayer):
-            return cls(spec, rounding, weight, ones, bias, torch.zeros_like(ones).long())
-        weights, step = rounding.integers(weight)
-        by_input = weights.flatten(2).float().sum(2).view(spec.groups, -1, weights.shape[1])
-        zeros = (rounding.input.zero - flip).view(spec.groups, -1, 1)
-        start = -(by_input.double() @ zeros.double()).flatten().long()
-        largest = LARGEST_BYTE * int(
-            torch.linalg.vector_norm(weights.flatten(1).float(), 1, 1).max()
-        )
-        if largest >= 2**31:
-            raise InputError("its sums could exceed 32 bits")
-        return cls(spec, rounding, weights, step, bias, start, largest)
 
 
 class NarrowNative(Native):
     """The code depends on the integers too, so it is generated and packed in one go."""
 
     operands = ("int8",)
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.dot = dot_for(target, *self.operands)
+        self.element_bytes = 1 if self.operands == ("int8",) else 2
 
     @abstractmethod
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None: ...
@@ -83,41 +71,27 @@ class NarrowNative(Native):
         self, spec: ConvSpec, weight: Tensor, bias: Tensor | None, tiling: Tiling
     ) -> PackedKernel:
         b = conv_builder(spec, self.target)
-        self.generate(b, Operands.of(spec, weight, bias, self.flip), tiling)
+        self.generate(b, Operands(spec, weight, bias, self.flip), tiling)
         packed = b.packed(overwrites=1 if spec.residual else None)
         check_workspace(packed.kernel)
         return packed
 
     @property
-    def dot(self) -> Dot:
-        return dot_for(self.target, *self.operands)
-
-    @property
     def flip(self) -> int:
         return self.dot.flip
 
-    @property
-    def element_bytes(self) -> int:
-        return 1 if self.operands == ("int8",) else 2
 
-
-@dataclass(frozen=True)
 class Chunks:
-    channels: int
-    vectors: int
-    lanes: int
+    """Output channels in `count` chunks, each `width` wide."""
 
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def count(self) -> int:
-        return ceil_div(self.channels, self.width)
+    def __init__(self, channels: int, vectors: int, lanes: int) -> None:
+        self.vectors, self.width = vectors, vectors * lanes
+        self.count = ceil_div(channels, self.width)
+        self._last_vectors = ceil_div(channels - (self.count - 1) * self.width, lanes)
 
     def vectors_in(self, b: Builder, chunk: Int) -> Iterator[int]:
         """A branch for the whole chunks, and one for a shorter last one."""
-        last = ceil_div(self.channels - (self.count - 1) * self.width, self.lanes)
+        last = self._last_vectors
         for whole in b.either(last == self.vectors or (self.count > 1 and chunk < self.count - 1)):
             yield self.vectors if whole else last
 
@@ -160,8 +134,11 @@ def add_products(
 
 
 @contextlib.contextmanager
-def narrow_sums(sums: Sums) -> Iterator[Sums]:
-    """16-bit sums for one run of steps, which are added to `sums` at its end."""
+def sums_of_run(sums: Sums, dot: Dot) -> Iterator[Sums]:
+    """What one run of steps adds to: `sums`, or 16-bit sums that join them at the run's end."""
+    if dot.sum_width == 32:
+        yield sums
+        return
     b = sums[0][0].value.builder
     narrow = [[b.variable(b.zeros(16)) for _ in totals] for totals in sums]
     yield narrow

@@ -6,7 +6,6 @@ Pixels are in the lanes, so each output follows its own nonzero blocks, and noth
 price is two transposes: of the strip's input into the panel, and of the sums back to pixels.
 """
 
-import contextlib
 import math
 from typing import NamedTuple
 
@@ -18,14 +17,13 @@ from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.shuffles import transpose
 from convswap.backends.cpu.codegen.values import Flag, Index, Int, Pointer
 from convswap.backends.cpu.kernels.generated import balanced, distinct, pad_axis, tiling_number
-from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, band_tiling
+from convswap.backends.cpu.kernels.narrow.bands import Bands, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
     Epilogue,
     NarrowNative,
     Operands,
-    Sums,
-    narrow_sums,
+    sums_of_run,
 )
 from convswap.backends.cpu.kernels.narrow.direct import Source
 from convswap.backends.cpu.kernels.narrow.ellr import sum_loads
@@ -54,9 +52,8 @@ class Int8Blocks(NarrowNative):
             vectors = balanced(ceil_div(total, target.lanes), most)
             strip = vectors * target.lanes
             pixels = min(max(4 * strip, 2 * spec.out_size[1]), total)
-            found.append(
-                {"vectors": vectors, **band_tiling(spec, pixels, strip if spec.pointwise else 1)}
-            )
+            band = band_tiling(spec, pixels, strip if spec.pointwise else 1)
+            found.append({"vectors": vectors, **band})
         return distinct(found)
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
@@ -64,11 +61,10 @@ class Int8Blocks(NarrowNative):
 
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
         spec, dot, lanes = layer.spec, self.dot, b.lanes
-        bands = Bands.of(spec, tiling)
+        bands = Bands(spec, tiling)
         vectors = tiling_number(tiling, "vectors", _MOST_STRIP_VECTORS)
-        chunks = Chunks(
-            spec.out_channels, min(_CHUNK_VECTORS, ceil_div(spec.out_channels, lanes)), lanes
-        )
+        chunk_vectors = min(_CHUNK_VECTORS, ceil_div(spec.out_channels, lanes))
+        chunks = Chunks(spec.out_channels, chunk_vectors, lanes)
         source = Source(b, bands, layer, self.flip, QUAD)
         epilogue = Epilogue(b, layer, chunks.width)
         strip, quads = vectors * lanes, ceil_div(spec.in_channels, QUAD)
@@ -94,25 +90,19 @@ class Int8Blocks(NarrowNative):
                         for i, vector in enumerate(square):
                             (panel + ((tap * pitch + quad + i) * strip + x)).store(vector)
 
-        def add_step(sums: Sums, step: Index) -> None:
-            inputs, weight = panel + offsets[step], (words + step).broadcast_word()
-            for v, total in enumerate(sums[0]):
-                pixels = (inputs + v * lanes).load_integers(lanes, 32)
-                total.value = dot.of_elements(total.value, pixels, weight).settled()
-
         def multiply(row: Int, result: Pointer, resumes: Flag | bool) -> None:
             sums = [[b.variable(b.zeros()) for _ in range(vectors)]]
             with b.when(resumes):
                 for v, total in enumerate(sums[0]):
                     total.value = (result + v * lanes).load_integers(lanes, 32)
             for first in b.range(starts[row], starts[row + 1], rows.run):
-                with (
-                    narrow_sums(sums)
-                    if dot.sum_width == 16
-                    else contextlib.nullcontext(sums) as own
-                ):
+                with sums_of_run(sums, dot) as own:
                     for step in range(rows.run):
-                        add_step(own, first + step)
+                        at = first + step
+                        inputs, weight = panel + offsets[at], (words + at).broadcast_word()
+                        for v, total in enumerate(own[0]):
+                            pixels = (inputs + v * lanes).load_integers(lanes, 32)
+                            total.value = dot.of_elements(total.value, pixels, weight).settled()
             for v, total in enumerate(sums[0]):
                 (result + v * lanes).store_integers(total.value)
 
@@ -134,16 +124,13 @@ class Int8Blocks(NarrowNative):
                     epilogue.store(first_pixel + pixel, channel, sums)
 
         staging = source.cost * len(taps) * _STAGING_COST
-        for number, first_chunk, end_chunk in b.share_rows(
-            bands.count(b.batch), chunks.count, staging, 2 * rows.words.nbytes // chunks.count
-        ):
-            band = Band(b, bands, number, first_chunk)
+        for band in bands.share(b, chunks.count, staging, 2 * rows.words.nbytes // chunks.count):
             origin = source.stage(band)
             for first in b.range(0, band.pixels, strip):
                 stage(origin, first, band.pixels - 1)
                 pixels = b.min(strip, band.pixels - first)
                 for part in b.range(parts):
-                    for chunk in b.range(first_chunk, end_chunk):
+                    for chunk in b.range(*band.chunks):
                         own = waiting + chunk * (chunks.width * strip * (parts > 1))
                         for row in b.range(chunks.width):
                             output = part * outputs + chunk * chunks.width + row
@@ -166,9 +153,8 @@ def _rows(layer: Operands, width: int, pitch: int, parts: int, narrow: bool) -> 
     by_tap = pad_axis(pad_axis(layer.weights.flatten(2).mT.numpy(), 0, width), 2, pitch * QUAD)
     by_part = pad_axis(by_tap.reshape(len(by_tap), -1, QUAD), 1, parts)
     columns = by_part.shape[1] // parts
-    blocks = (
-        by_part.reshape(len(by_tap), parts, columns, QUAD).swapaxes(0, 1).reshape(-1, columns, QUAD)
-    )
+    blocks = by_part.reshape(len(by_tap), parts, columns, QUAD).swapaxes(0, 1)
+    blocks = blocks.reshape(-1, columns, QUAD)
     first_columns = (np.arange(parts) * columns).repeat(len(by_tap))[:, None]
     if narrow and (large := sum_loads(blocks).max((2, 3)) > SUM_BOUND).any():
         halves = blocks // 2 * large[..., None]

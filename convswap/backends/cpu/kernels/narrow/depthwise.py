@@ -14,7 +14,7 @@ from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.values import Index, Integers, Pointer
 from convswap.backends.cpu.kernels.generated import balanced, distinct, tiling_number
-from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
+from convswap.backends.cpu.kernels.narrow.bands import Bands, Window, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import Chunks, Epilogue, NarrowNative, Operands
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
@@ -54,11 +54,9 @@ class Int8Depthwise(NarrowNative):
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
         spec, dot, bits = layer.spec, self.dot, self._tap_bits
         stack = tiling_number(tiling, "stack", _TALLEST_STACK)
-        bands, chunks = Bands.of(spec, tiling, (stack, 1)), Chunks(spec.out_channels, 1, b.lanes)
-        window, epilogue = (
-            Window(b, bands, layer.rounding, self.flip),
-            Epilogue(b, layer, b.lanes),
-        )
+        bands, chunks = Bands(spec, tiling, (stack, 1)), Chunks(spec.out_channels, 1, b.lanes)
+        window = Window(b, bands, layer.rounding, self.flip)
+        epilogue = Epilogue(b, layer, b.lanes)
         multiply_add = dot.of_elements if bits == 8 else dot.of_words
         (height, width), (rows, columns) = spec.out_size, spec.kernel
         words = ceil_div(columns * bits, 32)
@@ -98,16 +96,13 @@ class Int8Depthwise(NarrowNative):
                                 total = multiply_add(total, word, weight)
                             epilogue.store(first_pixel + y * width + x, chunk * b.lanes, [total])
 
-        for number, first_chunk, end_chunk in b.share_rows(
-            bands.count(b.batch), chunks.count, 1, 0
-        ):
-            band = Band(b, bands, number, first_chunk)
+        for band in bands.share(b, chunks.count, 1, 0):
             window.stage(band)
             for image in b.range(band.images):
                 for y in b.range(0, band.rows, stack):
                     line = image * window.image_step + y * (bands.stride[0] * window.row_step)
                     first_pixel = band.first_pixel + (image * height + y) * width
-                    for chunk in b.range(first_chunk, end_chunk):
+                    for chunk in b.range(*band.chunks):
                         corner = window.start + (line + chunk * (b.lanes * layer.element_bytes))
                         along_rows(corner, chunk, first_pixel, band.rows - y)
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -42,7 +43,7 @@ class Source:
     ) -> None:
         """The kernel reads a pixel's channels `span` bytes at a time."""
         self._b, spec, stored = b, bands.spec, b.input_types[0]
-        self._window, stride = None, spec.stride
+        self._window, stride = None, list(spec.stride)
         self.pixel_step = stored.pitch * layer.element_bytes
         self.row_step = self.pixel_step * spec.in_size[1]
         image_step = stored.image_bytes
@@ -67,9 +68,8 @@ class Source:
         if not spec.pointwise:
             images, rows, columns = np.ogrid[: bands.images, : bands.rows, : bands.columns]
             across = columns * (stride[1] * self.pixel_step)
-            self._corners = b.carry(
-                (images * image_step + rows * self._band_row_step + across).ravel()
-            )
+            corners = images * image_step + rows * self._band_row_step + across
+            self._corners = b.carry(corners.ravel())
 
     def offsets(self, spec: ConvSpec, count: int, span: int) -> NDArray[np.int64]:
         """From a pixel's corner to each of the first `count` spans of channels, tap by tap."""
@@ -125,17 +125,12 @@ class Steps(Protocol):
 
 
 class Direct(NarrowNative):
-    @property
-    @abstractmethod
-    def span(self) -> int:
-        """How many bytes of a pixel's channels a step loads."""
+    steps: Callable[[KernelBuilder, Operands, Chunks, Source], Steps]
+    span = QUAD  # how many bytes of a pixel's channels a step loads
 
     @abstractmethod
     def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
         """The pixels and vectors that fill the registers best, out of `area` pixels."""
-
-    @abstractmethod
-    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps: ...
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         spec = _upright(spec)
@@ -154,27 +149,25 @@ class Direct(NarrowNative):
         return distinct([{**block, **band_tiling(spec, max(n, pixels), multiple)} for n in lengths])
 
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
-        spec = _upright(layer.spec)
-        layer = replace(layer, spec=spec, weights=layer.weights.reshape(spec.weight_shape))
-        bands = Bands.of(spec, tiling)
+        layer.spec = spec = _upright(layer.spec)
+        layer.weights = layer.weights.reshape(spec.weight_shape)
+        bands = Bands(spec, tiling)
         length = tiling_number(tiling, "pixels", MOST_PIXELS)
         chunks = Chunks(spec.out_channels, tiling_number(tiling, "vectors", _MOST_VECTORS), b.lanes)
         source = Source(b, bands, layer, self.flip, self.span)
         steps, epilogue = self.steps(b, layer, chunks, source), Epilogue(b, layer, chunks.width)
-        ragged = any(count % length for count in bands.pixel_counts)
-        passes = ceil_div(bands.images * bands.rows * bands.columns, length)
+        # Every band has a multiple of the pixels of an image's first band, or of its last.
+        height, width = bands.spec.out_size
+        ragged = any(n * width % length for n in (min(bands.rows, height), height % bands.rows))
+        passes = ceil_div(bands.pixels, length)
 
-        for number, first_chunk, end_chunk in b.share_rows(
-            bands.count(b.batch), chunks.count, source.cost, steps.chunk_bytes
-        ):
-            band = Band(b, bands, number, first_chunk)
+        for band in bands.share(b, chunks.count, source.cost, steps.chunk_bytes):
             origin = source.stage(band)
-            for chunk in b.range(first_chunk, end_chunk):
-                upcoming = (
-                    steps.weights(chunk + 1)
-                    if passes > 1
-                    else steps.weights(chunk).of("i8") + _STREAM_AHEAD
-                )
+            for chunk in b.range(*band.chunks):
+                if passes > 1:
+                    upcoming = steps.weights(chunk + 1)
+                else:
+                    upcoming = steps.weights(chunk).of("i8") + _STREAM_AHEAD
                 channel, ahead = chunk * chunks.width, Lookahead(b, upcoming, passes)
                 for vectors in chunks.vectors_in(b, chunk):
                     for first in b.range(0, band.pixels, length):

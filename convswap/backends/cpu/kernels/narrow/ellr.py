@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from convswap.backends.cpu.codegen.dot import dot_for, load_span, pick, picking_span
 from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div
+from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Pointer
 from convswap.backends.cpu.kernels.generated import balanced, pad_axis
 from convswap.backends.cpu.kernels.narrow.base import (
@@ -23,45 +24,20 @@ from convswap.backends.cpu.kernels.narrow.base import (
     Operands,
     Sums,
     best_length,
-    narrow_sums,
+    sums_of_run,
 )
-from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source, Steps
+from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source
 from convswap.ir.plan import Tiling
 from convswap.ir.precision import QUAD, SUM_BOUND
 from convswap.ir.spec import ConvSpec
 
 
-class Int8Ellr(Direct):
-    name, method, rank = "ellr", "picks", 2
-
-    @property
-    def span(self) -> int:
-        return picking_span(self.target)
-
-    def decline_shape(self, spec: ConvSpec) -> str | None:
-        return None if spec.groups == 1 else "in int8, needs groups of 1"
-
-    def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
-        registers = self.target.registers
-        vectors = balanced(ceil_div(spec.out_channels, self.target.lanes), registers // 8)
-        # Each vector also holds its weights and their positions.
-        return best_length(area, min((registers - 2) // vectors - 2, MOST_PIXELS, area)), vectors
-
-    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps:
-        return _SparseSteps(b, layer, chunks, source, self.span)
-
-    def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
-        return spec.multiply_adds * density
-
-
 class _SparseSteps:
     """A step is stored as a chunk's weights and then their positions."""
 
-    def __init__(
-        self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source, span: int
-    ) -> None:
+    def __init__(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> None:
         self._b, self._dot, self._width = b, dot_for(b.target), chunks.width
-        steps = _needed_steps(layer, chunks, source, span)
+        steps = _needed_steps(layer, chunks, source, picking_span(b.target))
         lengths = np.ones_like(steps.chunks)
         if self._dot.sum_width == 16:
             steps, lengths = in_safe_runs(steps)
@@ -83,12 +59,9 @@ class _SparseSteps:
         for number, length in enumerate(self._lengths):
             for first in self._b.range(starts[number], starts[number + 1], length):
                 block.lookahead.advance(length * 2 * QUAD * self._width)
-                if self._dot.sum_width == 32:
-                    self._add_step(block.sums, block.corners, first)
-                    continue
-                with narrow_sums(block.sums) as narrow:
+                with sums_of_run(block.sums, self._dot) as sums:
                     for step in range(length):
-                        self._add_step(narrow, block.corners, first + step)
+                        self._add_step(sums, block.corners, first + step)
 
     def _add_step(self, sums: Sums, corners: list[Pointer], step: Index) -> None:
         b = self._b
@@ -102,6 +75,27 @@ class _SparseSteps:
                 total.value = self._dot.of_elements(total.value, pick(span, at), weight)
                 if self._dot.sum_width == 16:
                     total.value = total.value.settled()
+
+
+class Int8Ellr(Direct):
+    name, method, rank = "ellr", "picks", 2
+    steps = _SparseSteps
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.span = picking_span(target)
+
+    def decline_shape(self, spec: ConvSpec) -> str | None:
+        return None if spec.groups == 1 else "in int8, needs groups of 1"
+
+    def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
+        registers = self.target.registers
+        vectors = balanced(ceil_div(spec.out_channels, self.target.lanes), registers // 8)
+        # Each vector also holds its weights and their positions.
+        return best_length(area, min((registers - 2) // vectors - 2, MOST_PIXELS, area)), vectors
+
+    def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
+        return spec.multiply_adds * density
 
 
 def _needed_steps(layer: Operands, chunks: Chunks, source: Source, span: int) -> PickingSteps:

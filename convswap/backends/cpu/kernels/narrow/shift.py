@@ -24,35 +24,15 @@ from convswap.backends.cpu.kernels.narrow.base import (
     Operands,
     add_products,
     block_length,
-    narrow_sums,
+    sums_of_run,
     unrolling,
 )
-from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source, Steps
+from convswap.backends.cpu.kernels.narrow.direct import MOST_PIXELS, Block, Direct, Source
 from convswap.ir.precision import QUAD, in_quads, longest_run
 from convswap.ir.spec import ConvSpec
 
 # Each column of taps that leaves out the padding is code of its own.
 _WIDEST_TRIMMED_KERNEL = 3
-
-
-class Int8Shift(Direct):
-    name, method = "shift", "quads"
-    span = QUAD
-
-    def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
-        group_vectors = ceil_div(spec.out_channels // spec.groups, self.target.lanes)
-        widest = 4 if self.target.registers > 16 or area <= 2 else 2
-        if spec.linear:  # its weights come from memory, so one pass should take many images
-            widest = min(widest, (self.target.registers - 2) // (min(area, MOST_PIXELS) + 1))
-        vectors = balanced(group_vectors, widest)
-        return block_length(area, vectors, MOST_PIXELS, self.target, self.dot), vectors
-
-    def steps(self, b: KernelBuilder, layer: Operands, chunks: Chunks, source: Source) -> Steps:
-        return _DenseSteps(b, layer, chunks, source)
-
-
-class Bfloat16Shift(Int8Shift):
-    method, operands = "bfloat16", ("bfloat16",)
 
 
 class _DenseSteps:
@@ -92,7 +72,7 @@ class _DenseSteps:
         one_row = len(block.corners) == spec.out_size[1] and any(spec.padding)
         if self._dot.sum_width == 16:
             for first, count in self._b.pieces(self._count, self._run):
-                with narrow_sums(block.sums) as narrow:
+                with sums_of_run(block.sums, self._dot) as narrow:
                     self._add_unrolled(replace(block, sums=narrow), first, count)
         elif one_row and self._can_skip_padding:
             self._add_inside_map(block)
@@ -108,9 +88,8 @@ class _DenseSteps:
             with b.when((top + row * spec.dilation[0]).within(spec.in_size[0])):
                 for column in range(columns):
                     left = column * spec.dilation[1] - spec.padding[2]
-                    xs = [
-                        x for x in range(width) if 0 <= left + x * spec.stride[1] < spec.in_size[1]
-                    ]
+                    read = [left + x * spec.stride[1] for x in range(width)]
+                    xs = [x for x in range(width) if 0 <= read[x] < spec.in_size[1]]
                     sums, corners = [block.sums[x] for x in xs], [block.corners[x] for x in xs]
                     first = (row * columns + column) * self._per_tap
                     if xs:
@@ -136,6 +115,23 @@ class _DenseSteps:
                 add_products(block.sums, quads, row, self._dot, self._dot.of_elements)
 
 
+class Int8Shift(Direct):
+    name, method = "shift", "quads"
+    steps = _DenseSteps
+
+    def block(self, spec: ConvSpec, area: int) -> tuple[int, int]:
+        group_vectors = ceil_div(spec.out_channels // spec.groups, self.target.lanes)
+        widest = 4 if self.target.registers > 16 or area <= 2 else 2
+        if spec.linear:  # its weights come from memory, so one pass should take many images
+            widest = min(widest, (self.target.registers - 2) // (min(area, MOST_PIXELS) + 1))
+        vectors = balanced(group_vectors, widest)
+        return block_length(area, vectors, MOST_PIXELS, self.target, self.dot), vectors
+
+
+class Bfloat16Shift(Int8Shift):
+    method, operands = "bfloat16", ("bfloat16",)
+
+
 def _across_taps(
     layer: Operands, tap_offsets: NDArray[np.int64], taps: int
 ) -> tuple[Tensor, NDArray[np.int64]]:
@@ -147,7 +143,7 @@ def _across_taps(
 
 def _ungrouped(layer: Operands, chunks: Chunks) -> tuple[Tensor, list[int]]:
     """Weights as [output][step][channel], and the first byte of a pixel that each chunk reads."""
-    spec, weights, per_word = layer.spec, layer.stored(layer.weights), layer.per_word
+    spec, weights, per_word = layer.spec, layer.stored(layer.weights), QUAD // layer.element_bytes
     if spec.groups == 1:
         return in_quads(weights, per_word), [0]
     outputs, inputs = torch.arange(spec.out_channels), weights.shape[1]

@@ -18,7 +18,7 @@ from convswap.backends.cpu.codegen.memory import CACHE_LINE, ceil_div, round_up
 from convswap.backends.cpu.codegen.values import Index, Integers, Pointer, Vector
 from convswap.backends.cpu.kernels.access import as_bfloat16, load_stored
 from convswap.backends.cpu.kernels.generated import balanced, distinct, pad_axis, tiling_number
-from convswap.backends.cpu.kernels.narrow.bands import Band, Bands, Window, band_tiling
+from convswap.backends.cpu.kernels.narrow.bands import Bands, Window, band_tiling
 from convswap.backends.cpu.kernels.narrow.base import (
     Chunks,
     Epilogue,
@@ -73,25 +73,21 @@ class NarrowWinograd(NarrowNative):
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         target, tile, tile_bytes = self.target, self.tile, 2 * self.points * spec.in_channels
-        tilings = []
+        tilings: list[Tiling] = []
         # A short band stays in cache beside small weights; a long one streams large weights less.
         for share, widest in ((16, 4), (2, 4), (2, 2)):
             tiles = max(target.l2_bytes // share // tile_bytes, 1)
             band = band_tiling(spec, tiles * tile**2, tile)
-            tiles = self._band_tiles(Bands.of(spec, band, (tile, tile)))
-            vectors = balanced(
-                ceil_div(spec.out_channels, target.lanes), widest * target.registers // 32
-            )
+            tiles = Bands(spec, band, (tile, tile)).pixels // tile**2
+            most_vectors = widest * target.registers // 32
+            vectors = balanced(ceil_div(spec.out_channels, target.lanes), most_vectors)
             block = block_length(tiles, vectors, _MOST_TILES, target, self.dot)
             tilings.append({"tiles": block, "vectors": vectors, **band})
-        return distinct([*tilings])
+        return distinct(tilings)
 
     def multiply_adds(self, spec: ConvSpec, density: float, tiling: Tiling) -> float:
         tiles = spec.batch * math.prod(ceil_div(size, self.tile) for size in spec.out_size)
         return tiles * self.points * spec.in_channels * spec.out_channels
-
-    def _band_tiles(self, bands: Bands) -> int:
-        return bands.images * bands.rows * bands.columns // self.tile**2
 
     def _transformed(self, layer: Operands) -> NDArray[np.int16]:
         """As [output][point and pair of inputs][input]."""
@@ -101,14 +97,14 @@ class NarrowWinograd(NarrowNative):
 
     def generate(self, b: KernelBuilder, layer: Operands, tiling: Tiling) -> None:
         size, side, points = self.tile, self.tile + 2, self.points
-        spec, bands = layer.spec, Bands.of(layer.spec, tiling, (size, size))
+        spec, bands = layer.spec, Bands(layer.spec, tiling, (size, size))
         block = tiling_number(tiling, "tiles", _MOST_TILES)
         chunks = Chunks(spec.out_channels, tiling_number(tiling, "vectors", _MOST_VECTORS), b.lanes)
         all_weights = b.carry(chunks.interleave(self._transformed(layer)))
         window = Window(b, bands, layer.rounding, 0)
         epilogue = Epilogue(b, layer, chunks.width, self.scale)
         (height, width), across = spec.out_size, bands.columns // size
-        band_tiles, pairs = round_up(self._band_tiles(bands), block), ceil_div(spec.in_channels, 2)
+        band_tiles, pairs = round_up(bands.pixels // size**2, block), ceil_div(spec.in_channels, 2)
         together = 2 * b.lanes // layer.element_bytes  # channels in one transform
         channels = round_up(spec.in_channels, together)
         # An odd number of lines between points spreads a tile's points over the cache's sets.
@@ -153,9 +149,8 @@ class NarrowWinograd(NarrowNative):
             for column in b.range(columns):
                 by_vector = []
                 for at in range(0, vectors * b.lanes, b.lanes):
-                    line = [
-                        between + ((r * size + column) * chunks.width + at) for r in range(side)
-                    ]
+                    places = ((r * size + column) * chunks.width + at for r in range(side))
+                    line = [between + place for place in places]
                     values = self.inverse([each.load_integers(b.lanes, 32) for each in line])
                     by_vector.append([self.finish(v, epilogue.start(channel + at)) for v in values])
                 for r, sums in enumerate(zip(*by_vector, strict=True)):
@@ -167,14 +162,9 @@ class NarrowWinograd(NarrowNative):
             image, y = line.split(bands.rows // size)
             return image, y * size, x * size
 
-        for number, first_chunk, end_chunk in b.share_rows(
-            bands.count(b.batch),
-            chunks.count,
-            # Transforming a byte costs a few times more than fetching one.
-            row_bytes=2 * 2 * points * in_step,
-            column_bytes=4 * points * point_words,
-        ):
-            band = Band(b, bands, number, first_chunk)
+        # Transforming a byte costs a few times more than fetching one.
+        band_bytes = 2 * 2 * points * in_step
+        for band in bands.share(b, chunks.count, band_bytes, 4 * points * point_words):
             window.stage(band)
             tiles = band.images * ((band.rows + (size - 1)) // size) * across
             for tile in b.range(tiles):
@@ -184,7 +174,7 @@ class NarrowWinograd(NarrowNative):
                     pixels = window.start + (corner + channel * layer.element_bytes)
                     forward(pixels, spectra + (tile * channels + channel))
 
-            for chunk in b.range(first_chunk, end_chunk):
+            for chunk in b.range(*band.chunks):
                 for vectors in chunks.vectors_in(b, chunk):
                     for point in b.range(points):
                         weights = all_weights + (chunk * points + point) * point_words

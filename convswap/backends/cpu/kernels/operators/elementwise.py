@@ -100,8 +100,8 @@ def _axes(shapes: Sequence[Sequence[int]]) -> list[tuple[int, list[int]]]:
 def _channels_last(
     b: KernelBuilder, compute: Callable[..., Vector], constants: Sequence[Tensor]
 ) -> None:
-    sources = [Access.carried(b, type_) for type_ in b.input_types]
-    result, pixels = Access.carried(b, b.output_type), b.output_type.pixels
+    sources = [Access(b, type_) for type_ in b.input_types]
+    result, pixels = Access(b, b.output_type), b.output_type.pixels
     tables = [b.carry(per_channel(constant)) for constant in constants]
     for image, pixel in b.share_images(pixels):
         starts = [
@@ -118,7 +118,7 @@ def convert(b: KernelBuilder) -> PackedKernel:
     (source,), result = b.input_types, b.output_type
     if source.channels_last == result.channels_last:
         return elementwise(b, lambda x: x)
-    access = Access.carried(b, source if source.channels_last else result)
+    access = Access(b, source if source.channels_last else result)
     if result.pitch == QUAD and result.element == torch.bfloat16:
         _to_pairs(b)
     elif result.pitch == QUAD:
@@ -132,12 +132,11 @@ def convert(b: KernelBuilder) -> PackedKernel:
 
 def _to_quads(b: KernelBuilder, access: Access) -> None:
     """A pixel's few channels fill one lane."""
-    assert access.gains is not None and access.zeros is not None and access.bytes is not None
+    assert access.bytes is not None
     sensitivities = access.bytes.sensitivities
     channels, pixels = b.output_type.shape[0], b.output_type.pixels
-    tables = [
-        ((access.gains + c).broadcast(), (access.zeros + c).broadcast()) for c in range(channels)
-    ]
+    gains, zeros = access.gains, access.zeros
+    tables = [((gains + c).broadcast(), (zeros + c).broadcast()) for c in range(channels)]
     for image, x, planes in _vectors_of_pixels(b):
         mask = b.tail_mask(pixels, x)
         scaled = [plane * gain + zero for plane, (gain, zero) in zip(planes, tables, strict=True)]

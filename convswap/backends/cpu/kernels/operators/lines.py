@@ -52,9 +52,9 @@ class Line:
         for last in range(unrolled, self.length, step):
             mask = b.mask(0, self.length - last) if self.side_by_side else None
             value = term(self.load(last, mask))
-            result = combine(
-                result, value if mask is None else b.select(mask, value, b.splat(neutral))
-            )
+            if mask is not None:
+                value = b.select(mask, value, b.splat(neutral))
+            result = combine(result, value)
         return result.across_lanes(combine) if self.side_by_side else result
 
     def sum(self, term: Term = lambda x: x) -> Vector:
@@ -76,10 +76,6 @@ class Line:
             value = compute(self.load(at, mask), *(read(each + at) for each in tables))
             self.store(at, value, mask)
 
-    def write_one(self, value: Vector) -> None:
-        """For a result whose lines have a length of 1."""
-        self.store(0, value, self.b.mask(0, 1))
-
 
 def lines(b: KernelBuilder, first: int, last: int) -> Iterator[Line]:
     """This thread's lines along a map's axes `first` to `last`, of which 1 is the channels."""
@@ -94,49 +90,36 @@ def lines(b: KernelBuilder, first: int, last: int) -> Iterator[Line]:
     else:
         for image, number, vector in b.share_images(outer, ceil_div(inner, b.lanes)):
             x = vector * b.lanes
-            yield _across(
-                b.input(0, image) + (number * (length * inner) + x),
-                b.output(image) + (number * (kept * inner) + x),
-                length,
-                inner,
-                b.tail_mask(inner, x),
-            )
+            start_in = b.input(0, image) + (number * (length * inner) + x)
+            start_out = b.output(image) + (number * (kept * inner) + x)
+            yield run(start_in, start_out, length, inner, b.tail_mask(inner, x))
 
 
-def run(source: Pointer, result: Pointer, length: int) -> Line:
-    """Floats that lie side by side."""
-    return Line(
-        source.builder,
-        length,
-        True,
-        lambda at, mask: (source + at).load(mask),
-        lambda at, value, mask: (result + at).store(value, mask),
-    )
+def run(
+    source: Pointer, result: Pointer, length: int, step: int = 1, exist: Flag | None = None
+) -> Line:
+    """Floats that lie side by side. With a longer `step`, a line in each lane that `exist`s."""
 
+    def load(at: Index, mask: Flag | None) -> Vector:
+        return (source + at * step).load(mask if step == 1 else exist)
 
-def _across(source: Pointer, result: Pointer, length: int, step: int, exist: Flag | None) -> Line:
-    return Line(
-        source.builder,
-        length,
-        False,
-        lambda at, _: (source + at * step).load(exist),
-        lambda at, value, _: (result + at * step).store(value, exist),
-    )
+    def store(at: Index, value: Vector, mask: Flag | None) -> None:
+        (result + at * step).store(value, mask if step == 1 else exist)
+
+    return Line(source.builder, length, step == 1, load, store)
 
 
 def _pixels(b: KernelBuilder) -> Iterator[Line]:
     """Each pixel's channels."""
     source, result = b.input_types[0], b.output_type
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
-
-    def line(pixel_in: Pointer, pixel_out: Pointer) -> Line:
-        return Line(
+    reader, writer = Access(b, source), Access(b, result)
+    for image, pixel in b.share_images(source.pixels):
+        pixel_in = b.input(0, image) + pixel * source.pitch
+        pixel_out = b.output(image) + pixel * result.pitch
+        yield Line(
             b,
             source.shape[0],
-            True,
-            lambda at, _: reader.load(pixel_in, at),
-            lambda at, value, _: writer.store(pixel_out, at, value),
+            side_by_side=True,
+            load=lambda at, _: reader.load(pixel_in, at),  # noqa: B023
+            store=lambda at, value, _: writer.store(pixel_out, at, value),  # noqa: B023
         )
-
-    for image, pixel in b.share_images(source.pixels):
-        yield line(b.input(0, image) + pixel * source.pitch, b.output(image) + pixel * result.pitch)

@@ -101,7 +101,7 @@ def _accesses(op: Operation, b: KernelBuilder) -> list[Any]:
     same_bytes = b.output_type.quantization is None or roundings == matching
     if same_bytes and all(type_.element == element for type_ in types):
         return [_Verbatim(8 * element.itemsize)] * len(types)
-    return [Access.carried(b, type_) for type_ in types]
+    return [Access(b, type_) for type_ in types]
 
 
 def _gather(op: Gather, b: KernelBuilder) -> PackedKernel:

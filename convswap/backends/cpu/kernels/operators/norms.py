@@ -1,7 +1,10 @@
 """Kernels for norms and softmax."""
 
+# A line calls each function that it is given at once, so none outlives its turn of a loop.
+# ruff: noqa: B023
+
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,8 +13,7 @@ from convswap.backends.cpu.codegen.memory import ceil_div
 from convswap.backends.cpu.codegen.values import Index, Pointer, Vector
 from convswap.backends.cpu.kernels.access import Access, per_channel
 from convswap.backends.cpu.kernels.operators import OperatorKernel
-from convswap.backends.cpu.kernels.operators.lines import Line, lines, run
-from convswap.ir.activations import Activation
+from convswap.backends.cpu.kernels.operators.lines import lines, run
 from convswap.ir.ops.norms import Gains, GroupNorm, LayerNorm, Softmax
 
 _VECTORS = 4  # that are summed together
@@ -25,28 +27,27 @@ def _gain_tables(b: KernelBuilder, gains: Gains, count: int) -> list[Pointer]:
     ]
 
 
-def _group_norm_by_pixel(
-    b: KernelBuilder, groups: int, eps: float, gains: Sequence[Pointer], activation: Activation
-) -> None:
+def _group_norm_by_pixel(op: GroupNorm, b: KernelBuilder, gains: Sequence[Pointer]) -> None:
     """Threads share out pixels, as sharing out channels would have them write the same lines.
 
     A kernel cannot wait, so each thread measures the whole of every image that it has part of.
     """
     (source,), result, (weights, biases) = b.input_types, b.output_type, gains
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
+    reader, writer = Access(b, source), Access(b, result)
     channels = result.shape[0]
+    groups = op.groups or channels
     means, variances, scales = (b.scratch(result.padded_channels) for _ in range(3))
     for image, first, end in _pixels_by_image(b):
         _measure_channels(b, reader, b.input(0, image), means, variances)
         for start in b.range(0, channels if groups < channels else 0, channels // groups):
             _pool_channels(means + start, variances + start, channels // groups)
         for c in b.range(0, channels, b.lanes):
-            (scales + c).store((weights + c).load() / ((variances + c).load() + eps).sqrt())
+            (scales + c).store((weights + c).load() / ((variances + c).load() + op.eps).sqrt())
         for pixel in b.range(first, end):
             pixel_in = b.input(0, image) + pixel * source.pitch
             for c in b.range(0, channels, b.lanes):
                 centred = reader.load(pixel_in, c) - (means + c).load()
-                y = activation.emit(centred * (scales + c).load() + (biases + c).load())
+                y = op.activation.emit(centred * (scales + c).load() + (biases + c).load())
                 writer.store(b.output(image) + pixel * result.pitch, c, y)
 
 
@@ -97,19 +98,14 @@ def _pool_channels(means: Pointer, variances: Pointer, members: int) -> None:
 
 
 def _layer_norm(op: LayerNorm, b: KernelBuilder) -> PackedKernel:
-    tables = _gain_tables(b, op.gains, op.length)
+    tables, emit = _gain_tables(b, op.gains, op.length), op.activation.emit
     for line in lines(b, op.axis, op.axis):
-        _normalise(op, line, tables)
+        if op.centred:
+            mean, scale = line.moments(op.eps)
+        else:
+            mean, scale = b.splat(0.0), 1.0 / (line.mean(lambda x: x * x) + op.eps).sqrt()
+        line.write(lambda x, weight, bias: emit((x - mean) * scale * weight + bias), tables)
     return b.packed(overwrites=0)
-
-
-def _normalise(op: LayerNorm, line: Line, tables: Sequence[Pointer]) -> None:
-    if op.centred:
-        mean, scale = line.moments(op.eps)
-    else:
-        mean, scale = line.b.splat(0.0), 1.0 / (line.mean(lambda x: x * x) + op.eps).sqrt()
-    emit = op.activation.emit
-    line.write(lambda x, weight, bias: emit((x - mean) * scale * weight + bias), tables)
 
 
 def _group_norm(op: GroupNorm, b: KernelBuilder) -> PackedKernel:
@@ -118,7 +114,7 @@ def _group_norm(op: GroupNorm, b: KernelBuilder) -> PackedKernel:
     members = channels // groups
     weights, biases = _gain_tables(b, op.gains, channels)
     if b.output_type.channels_last:
-        _group_norm_by_pixel(b, groups, op.eps, (weights, biases), op.activation)
+        _group_norm_by_pixel(op, b, (weights, biases))
         return b.packed()
     for image, group in b.share_images(groups):
         source, result = b.input(0, image), b.output(image)
@@ -128,25 +124,18 @@ def _group_norm(op: GroupNorm, b: KernelBuilder) -> PackedKernel:
         for channel in b.range(group * members, (group + 1) * members):
             scale = inverse_deviation * (weights + channel).broadcast()
             plane = run(source + channel * pixels, result + channel * pixels, pixels)
-            plane.write(_finish(op, mean, scale, (biases + channel).broadcast()))
+            bias = (biases + channel).broadcast()
+            plane.write(lambda x: op.activation.emit((x - mean) * scale + bias))
     return b.packed(overwrites=0)
-
-
-def _finish(op: GroupNorm, mean: Vector, scale: Vector, bias: Vector) -> Callable[[Vector], Vector]:
-    return lambda x: op.activation.emit((x - mean) * scale + bias)
 
 
 def _softmax(op: Softmax, b: KernelBuilder) -> PackedKernel:
     for line in lines(b, op.axis, op.axis):
-        _exponentiate(op, line)
+        largest = line.fold(Vector.maximum, -math.inf)
+        total = line.sum(lambda x: (x - largest).exp())
+        term = total.log() if op.log else 1.0 / total
+        line.write(lambda x: x - largest - term if op.log else (x - largest).exp() * term)
     return b.packed(overwrites=0)
-
-
-def _exponentiate(op: Softmax, line: Line) -> None:
-    largest = line.fold(Vector.maximum, -math.inf)
-    total = line.sum(lambda x: (x - largest).exp())
-    term = total.log() if op.log else 1.0 / total
-    line.write(lambda x: x - largest - term if op.log else (x - largest).exp() * term)
 
 
 KERNELS = [

@@ -27,6 +27,8 @@ from convswap.ir.types import ImageShape
 _RUN = 7
 # The kernel unrolls across a window and keeps several whole windows in scratch.
 _LARGEST_WINDOW = 64
+_MEAN_VECTORS = 4
+_MINUS_INFINITY = 0xFF80
 _REDUCTIONS = {
     "sum": Line.sum,
     "mean": Line.mean,
@@ -46,9 +48,9 @@ def _pool(op: Pool, b: KernelBuilder) -> PackedKernel:
     spec = ConvSpec(1, channels, channels, (height, width), op.window, op.stride, padding)
     shares = [op.shares(axis, size) for axis, size in enumerate((height, width))]
     if b.output_type.channels_last:
-        return (
-            _largest_by_pixel(spec, b) if op.kind == "max" else _average_by_pixel(spec, shares, b)
-        )
+        if op.kind == "max":
+            return _largest_by_pixel(spec, b)
+        return _average_by_pixel(spec, shares, b)
     layout = SlidingLayout(spec, b.lanes, _RUN, section_rows(spec, b.target))
     if op.kind == "max":
         slide(b, layout, lambda run: _reduce_windows(b, layout, run, Vector.maximum), -math.inf)
@@ -73,28 +75,20 @@ def _reduce_windows(
 ) -> list[Vector]:
     """Down each column first, because neighbouring windows share columns."""
     spec, row_floats = layout.spec, layout.window[1] * b.lanes
-    windows = [
-        range(i * spec.stride[1], i * spec.stride[1] + spec.kernel[1]) for i in range(layout.run)
-    ]
-    columns = {
-        x: b.variable((run.corner + x * b.lanes).load())
-        for x in sorted(set(itertools.chain(*windows)))
-    }
-    for row in b.range(1, spec.kernel[0]):
+    (height, width), stride = spec.kernel, spec.stride[1]
+    windows = [range(i * stride, i * stride + width) for i in range(layout.run)]
+    xs = sorted(set(itertools.chain(*windows)))
+    columns = {x: b.variable((run.corner + x * b.lanes).load()) for x in xs}
+    for row in b.range(1, height):
         for x, column in columns.items():
-            column.value = combine(
-                column.value, (run.corner + (row * row_floats + x * b.lanes)).load()
-            )
+            so_far = column.value
+            column.value = combine(so_far, (run.corner + (row * row_floats + x * b.lanes)).load())
     return [functools.reduce(combine, (columns[x].value for x in window)) for window in windows]
-
-
-_MEAN_VECTORS = 4
-_MINUS_INFINITY = 0xFF80
 
 
 def _largest_by_pixel(spec: ConvSpec, b: KernelBuilder) -> PackedKernel:
     (source,), result = b.input_types, b.output_type
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
+    reader, writer = Access(b, source), Access(b, result)
 
     for _, _, taps, output in _windows(b, spec):
         same = (source.element, source.quantization) == (result.element, result.quantization)
@@ -129,7 +123,7 @@ def _largest_stored(values: list[Integers]) -> Integers:
 
 def _average_by_pixel(spec: ConvSpec, shares: Sequence[Floats], b: KernelBuilder) -> PackedKernel:
     (source,), result = b.input_types, b.output_type
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
+    reader, writer = Access(b, source), Access(b, result)
     row_shares, column_shares = map(b.carry, shares)
     for y, x, taps, output in _windows(b, spec):
         share = (row_shares + y).broadcast() * (column_shares + x).broadcast()
@@ -143,7 +137,7 @@ def _average_by_pixel(spec: ConvSpec, shares: Sequence[Floats], b: KernelBuilder
 
 def _mean_by_pixel(b: KernelBuilder) -> PackedKernel:
     (source,), result = b.input_types, b.output_type
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
+    reader, writer = Access(b, source), Access(b, result)
     vectors, (_, height, width) = ceil_div(source.shape[0], b.lanes), source.shape
     together = math.gcd(vectors, _MEAN_VECTORS)
     for image, number in b.share_images(vectors // together):
@@ -197,7 +191,7 @@ def _reduce(op: Reduce, b: KernelBuilder) -> PackedKernel:
     if b.output_type.channels_last:
         return _mean_by_pixel(b)
     for line in lines(b, op.axes[0], op.axes[-1]):
-        line.write_one(_REDUCTIONS[op.kind](line))
+        line.store(0, _REDUCTIONS[op.kind](line), b.mask(0, 1))
     return b.packed()
 
 

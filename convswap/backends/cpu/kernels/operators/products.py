@@ -55,10 +55,8 @@ class _Tiling:
         """sums[row] += factors[row, term] * panel[term]"""
         b = self._b
         for term in b.range(terms):
-            columns, own = (
-                [slot.load() for slot in self.slots(panel, term)],
-                factors + term * steps[1],
-            )
+            columns = [slot.load() for slot in self.slots(panel, term)]
+            own = factors + term * steps[1]
             for row, totals in enumerate(sums):
                 factor = (own + row * steps[0]).broadcast()
                 for total, column in zip(totals, columns, strict=True):
@@ -75,9 +73,8 @@ class _Tiling:
         masks = self.masks(first)
         for row in self._b.range(of.sizes[-2]):
             for v, (slot, mask) in enumerate(zip(self.slots(panel, row), masks, strict=True)):
-                slot.store(
-                    (source + (row * of.steps[-2] + first + v * self._b.lanes)).load(mask) * scale
-                )
+                at = row * of.steps[-2] + first + v * self._b.lanes
+                slot.store((source + at).load(mask) * scale)
 
 
 def _matmul(op: MatMul, b: KernelBuilder) -> PackedKernel:
@@ -85,9 +82,8 @@ def _matmul(op: MatMul, b: KernelBuilder) -> PackedKernel:
     rows, terms = left.sizes[-2:]
     panel = b.scratch(terms * tiling.width)
     for image, offset, first in tiling.share():
-        tiling.stage(
-            panel, b.input(1, image) + (offset(right.steps) + right.start), right, first, 1
-        )
+        columns = b.input(1, image) + (offset(right.steps) + right.start)
+        tiling.stage(panel, columns, right, first, 1)
         factors = b.input(0, image) + (offset(left.steps) + left.start)
         out, masks = b.output(image) + (offset(result.steps) + first), tiling.masks(first)
         for row, count in b.pieces(rows, tiling.rows):
@@ -115,9 +111,8 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
         before = [each.value for each in largest]
         for row, rows in b.pieces(count, tiling.rows):
             sums, key = tiling.zeros(rows), first_key + row
-            tiling.accumulate(
-                sums, key_at + key * keys.steps[-1], keys.steps[:-3:-1], staged, depth
-            )
+            factors = key_at + key * keys.steps[-1]
+            tiling.accumulate(sums, factors, keys.steps[:-3:-1], staged, depth)
             for i, totals in enumerate(sums):
                 for v, slot in enumerate(tiling.slots(scores, row + i)):
                     score = totals[v].value
@@ -131,9 +126,8 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
         for row in b.range(count):
             slots = tiling.slots(scores, row)
             gaps = [slot.load() - most.value for slot, most in zip(slots, largest, strict=True)]
-            for slot, weight, power in zip(
-                slots, weights, b.in_step(Vector.exp, gaps), strict=True
-            ):
+            powers = b.in_step(Vector.exp, gaps)
+            for slot, weight, power in zip(slots, weights, powers, strict=True):
                 slot.store(power)
                 weight.value += power
         for row, rows in b.pieces(features, tiling.rows):
@@ -156,9 +150,8 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
         tiling.stage(staged, query_at, queries, first, op.scale)
         for at in b.range(0, features * tiling.width, b.lanes):
             (waiting + at).store(b.splat(0.0))
-        largest, weights = (
-            [b.variable(b.splat(n)) for _ in range(tiling.vectors)] for n in (_LOWEST, 0.0)
-        )
+        largest = [b.variable(b.splat(_LOWEST)) for _ in range(tiling.vectors)]
+        (weights,) = tiling.zeros(1)
         for first_key, count in b.pieces(key_count, block):
             meet(first_key, count)
         # The largest score has a weight of 1, so only a query with no key at all has less.
@@ -166,9 +159,8 @@ def _attention(op: Attention, b: KernelBuilder) -> PackedKernel:
         out, masks = b.output(image) + (offset(result.steps) + first), tiling.masks(first)
         for row in b.range(features):
             for v, slot in enumerate(tiling.slots(waiting, row)):
-                (out + (row * result.steps[-2] + v * b.lanes)).store(
-                    slot.load() * shares[v], masks[v]
-                )
+                place = out + (row * result.steps[-2] + v * b.lanes)
+                place.store(slot.load() * shares[v], masks[v])
     return b.packed()
 
 
@@ -176,12 +168,9 @@ def _bias_table(op: Attention, b: KernelBuilder, width: int) -> tuple[Pointer | 
     """With whole tiles of queries, and its steps. It stays unexpanded along every other axis."""
     if op.bias is None or not (bias := op.bias()).any():
         return None, []
-    bias = bias.to("cpu", torch.float32).view(
-        *[1] * (len(op.result.sizes) - bias.dim()), *bias.shape
-    )
-    table = pad_axis(
-        bias.expand(*bias.shape[:-1], op.result.sizes[-1]).numpy(), bias.dim() - 1, width
-    )
+    sizes = op.result.sizes
+    bias = bias.to("cpu", torch.float32).view(*[1] * (len(sizes) - bias.dim()), *bias.shape)
+    table = pad_axis(bias.expand(*bias.shape[:-1], sizes[-1]).numpy(), bias.dim() - 1, width)
     steps = [step * (n > 1) for n, step in zip(table.shape, dense_steps(table.shape), strict=True)]
     return b.carry(np.ascontiguousarray(table)), steps
 

@@ -11,7 +11,6 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -47,10 +46,10 @@ class Taps:
     def only_picks(self) -> bool:
         return len(self) == 1 and bool((self.weights == 1).all())
 
-    def blend(self, value: Callable[[int], Vector], weight: Callable[[int], Vector]) -> Vector:
+    def blend(self, values: Sequence[Vector], weights: Sequence[Vector]) -> Vector:
         if self.only_picks:
-            return value(0)
-        return functools.reduce(operator.add, (value(t) * weight(t) for t in range(len(self))))
+            return values[0]
+        return functools.reduce(operator.add, map(operator.mul, values, weights))
 
     def in_blocks(self, size: int) -> Taps:
         """As [block][tap][position], with the last position repeated to fill the last block."""
@@ -60,10 +59,8 @@ class Taps:
 
 def planar(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
     """The input rows of a band are stretched into scratch, and then blended a vector at a time."""
-    (channels, height, width), (_, out_height, out_width) = (
-        b.input_types[0].shape,
-        b.output_type.shape,
-    )
+    channels, height, width = b.input_types[0].shape
+    _, out_height, out_width = b.output_type.shape
     pitch = round_up(out_width, b.lanes)
     band = min(max(_BAND_FLOATS // pitch * out_height // height, 1), out_height)
     by_band = rows.in_blocks(band).sources
@@ -74,9 +71,8 @@ def planar(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
     bands = ceil_div(out_height, band)
     for image, channel, number in b.share_images(channels, bands):
         top = top_table[number]
-        stretch(
-            b.input(0, image) + (channel * height + top) * width, stretched, end_table[number] - top
-        )
+        first_row = b.input(0, image) + (channel * height + top) * width
+        stretch(first_row, stretched, end_table[number] - top)
         for y in b.range(number * band, b.min((number + 1) * band, out_height)):
             taps = [t * out_height + y for t in range(len(rows))]
             starts = [stretched + (sources[tap] - top) * pitch for tap in taps]
@@ -86,7 +82,7 @@ def planar(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
                 # The last vector overlaps the one before, if there is one.
                 at = b.min(x, max(out_width - b.lanes, 0))
                 loaded = [(start + at).load() for start in starts]
-                blended = rows.blend(loaded.__getitem__, shares.__getitem__)
+                blended = rows.blend(loaded, shares)
                 (result + at).store(blended, b.mask(0, out_width))
 
 
@@ -112,7 +108,7 @@ def _stretcher(
                 values = [
                     gather_nearby(row, o, exist) if nearby else gather(row, o) for o in offsets
                 ]
-                blended = columns.blend(values.__getitem__, shares.__getitem__)
+                blended = columns.blend(values, shares)
                 (result + (y * pitch + block * b.lanes)).store(blended)
 
     return stretch
@@ -120,11 +116,10 @@ def _stretcher(
 
 def channels_last(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
     source, result = b.input_types[0], b.output_type
-    reader, writer = Access.carried(b, source), Access.carried(b, result)
+    reader, writer = Access(b, source), Access(b, result)
     channels, out_height, out_width = result.shape
-    ys, xs, row_weights, column_weights = map(
-        b.carry, (rows.sources, columns.sources, rows.weights, columns.weights)
-    )
+    ys, xs = b.carry(rows.sources), b.carry(columns.sources)
+    row_weights, column_weights = b.carry(rows.weights), b.carry(columns.weights)
     for image, pixel in b.share_images(result.pixels):
         y, x = b.integer(pixel).split(out_width)
         taps = [
@@ -144,8 +139,8 @@ def channels_last(b: KernelBuilder, rows: Taps, columns: Taps) -> None:
 
 
 def _resize(op: Resize, b: KernelBuilder) -> PackedKernel:
-    read_off = partial(_picks, op) if op.mode.startswith("nearest") else partial(_taps, op)
-    taps = (read_off(b.input_types[0].shape, axis) for axis in (0, 1))
+    read_off = _picks if op.mode.startswith("nearest") else _taps
+    taps = (read_off(op, b.input_types[0].shape, axis) for axis in (0, 1))
     (channels_last if b.output_type.channels_last else planar)(b, *taps)
     return b.packed()
 
@@ -171,9 +166,7 @@ def _taps(op: Resize, image: ImageShape, axis: int) -> Taps:
     teeth = (positions % period == torch.arange(period, device="cpu")[:, None]).float()
     combs = torch.stack([teeth, teeth * (positions // period)])[:, :, None].expand(-1, -1, 2, -1)
     along_rows = replace(
-        op,
-        size=op.size and (2, op.size[axis]),
-        scale=op.scale and (1, op.scale[axis]),
+        op, size=op.size and (2, op.size[axis]), scale=op.scale and (1, op.scale[axis])
     )
     weights, numbered = along_rows(combs.contiguous())[:, :, 0]
     used, comb = (weights != 0).sort(dim=0, descending=True, stable=True)

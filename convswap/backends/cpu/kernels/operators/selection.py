@@ -41,9 +41,8 @@ def _move(op: Move, b: KernelBuilder) -> PackedKernel:
     # Whether a vector's values are adjacent in the input, in every row.
     adjacent = (np.diff(firsts) == 1).all(1) & (np.diff(steps) == 0).all(1)
     adjacent &= np.minimum(firsts, firsts + steps * (count - 1))[:, 0] >= 0
-    first_table, step_table, adjacent_table = map(
-        b.carry, (firsts, steps, adjacent.astype(np.int32))
-    )
+    first_table, step_table = b.carry(firsts), b.carry(steps)
+    adjacent_table = b.carry(adjacent.astype(np.int32))
     constant = b.carry(per_channel(op.constant())) if op.constant and index.min() < 0 else None
     pieces = ceil_div(len(firsts), _PIECE)
     for image, row, piece in b.share_images(count, pieces):
@@ -55,9 +54,8 @@ def _move(op: Move, b: KernelBuilder) -> PackedKernel:
                 if whole:
                     (result + x).store((source + (first_table[x] + row * step_table[x])).load())
                     continue
-                first, apart = (
-                    (t + x).load_integers(b.lanes, 32) for t in (first_table, step_table)
-                )
+                first = (first_table + x).load_integers(b.lanes, 32)
+                apart = (step_table + x).load_integers(b.lanes, 32)
                 values = _gather_either(source, constant, first + apart * rows_down)
                 (result + x).store(values, b.tail_mask(length, x))
     return b.packed()

@@ -62,13 +62,11 @@ def scaled_filters(weights: Floats, firsts: Sequence[int]) -> Floats:
     mean_square = torch.linalg.vector_norm(filters, dim=-2, keepdim=True) / weights.shape[-2] ** 0.5
     scales = _power_of_two(mean_square.numpy())
     result = filters.new_empty((*weights.shape[:-2], weights.shape[-2] + 2, weights.shape[-1]))
-    scaled = torch.div(
-        filters, torch.from_numpy(scales).clamp(min=2.0**-126), out=result[..., :-2, :]
-    )
+    divisors = torch.from_numpy(scales).clamp(min=2.0**-126)
+    scaled = torch.div(filters, divisors, out=result[..., :-2, :])
     places = torch.tensor(firsts, dtype=torch.int64, device="cpu")
-    result[..., -2, :] = -(
-        scaled.index_select(-2, places) * scaled.index_select(-2, places + 1)
-    ).sum(-2)
+    pairs = scaled.index_select(-2, places) * scaled.index_select(-2, places + 1)
+    result[..., -2, :] = -pairs.sum(-2)
     result[..., -1:, :] = torch.from_numpy(scales)
     return result.numpy()
 
@@ -122,9 +120,8 @@ def _add_product(total: Variable[Vector], one: Vector, other: Vector) -> None:
     b = one.builder
     if b.target.has_spare_adders and b.target.x86_intrinsic("", "", ""):
         assembly = 'asm sideeffect "vfmadd231ps $2, $1, $0", "=v,v,v,0"'
-        total.value = b.emit(
-            Vector, one.type, f"call {one.type} {assembly}({one}, {other}, {total.value})"
-        )
+        instruction = f"call {one.type} {assembly}({one}, {other}, {total.value})"
+        total.value = b.emit(Vector, one.type, instruction)
     else:
         total.value = b.multiply_add(one, other, total.value)
 
