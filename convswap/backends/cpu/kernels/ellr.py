@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from numpy.typing import NDArray
 
-from convswap.backends.cpu.codegen.kernel import KernelBuilder
 from convswap.backends.cpu.codegen.memory import ceil_div, round_up
 from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.kernels.generated import Floats, Generated, distinct, tiling_number
@@ -28,6 +27,7 @@ _SORTED_ROWS = 128
 class Strips(Generated[StripLayout]):
     method = "strips"
     most_rows: ClassVar[dict[Grouping, int]]
+    generate = staticmethod(kernel.generate)
 
     def decline_shape(self, spec: ConvSpec) -> str | None:
         longest = StripLayout(spec, self.target, _MOST_VECTORS)
@@ -79,9 +79,6 @@ class Strips(Generated[StripLayout]):
 
     def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
         return packing.pack(layout, weight, bias)
-
-    def generate(self, b: KernelBuilder, layout: StripLayout) -> None:
-        kernel.generate(b, layout)
 
 
 def _most_vectors(rows: int, target: Target) -> int:

@@ -17,7 +17,7 @@ from convswap.backends.cpu.kernels.generated import (
     pad_axis,
     store_result,
 )
-from convswap.backends.cpu.kernels.pixel_lanes import Grouping, StripLayout, paired
+from convswap.backends.cpu.kernels.pixel_lanes import Grouping, paired
 from convswap.ir.plan import Tiling
 from convswap.ir.spec import ConvSpec
 
@@ -43,6 +43,8 @@ class PairedStrips(DenseStrips):
 
     method = "paired"
     _LEAST_CHANNELS = 32  # with fewer, scaling costs more than pairing saves
+    pack = staticmethod(paired.pack)
+    generate = staticmethod(paired.generate)
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -60,12 +62,6 @@ class PairedStrips(DenseStrips):
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         shapes = ((4, 4), (6, 3)) if self.target.registers > 16 else ((4, 2), (3, 2))
         return distinct([self.tiling(spec, Grouping.DENSE, *shape) for shape in shapes])
-
-    def pack(self, layout: StripLayout, weight: Floats, bias: Floats) -> tuple[NDArray, ...]:
-        return paired.pack(layout, weight, bias)
-
-    def generate(self, b: KernelBuilder, layout: StripLayout) -> None:
-        paired.generate(b, layout)
 
 
 # The `shift` kernel for maps of one pixel, such as a classifier's.

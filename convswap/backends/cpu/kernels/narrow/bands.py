@@ -46,7 +46,7 @@ class Bands:
     def share(
         self, b: KernelBuilder, chunks: int, band_bytes: int, chunk_bytes: int
     ) -> Iterator[Band]:
-        """Loop over this thread's bands. The bytes are those that each one costs to fetch."""
+        """Loop over this thread's bands. The bytes are what a band and a chunk cost to fetch."""
         count = (b.batch + (self.images - 1)) // self.images * self.per_image
         for number, first, end in b.share_rows(count, chunks, band_bytes, chunk_bytes):
             yield Band(b, self, number, (first, end))

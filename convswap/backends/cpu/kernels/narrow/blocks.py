@@ -153,8 +153,8 @@ def _rows(layer: Operands, width: int, pitch: int, parts: int, narrow: bool) -> 
     by_tap = pad_axis(pad_axis(layer.weights.flatten(2).mT.numpy(), 0, width), 2, pitch * QUAD)
     by_part = pad_axis(by_tap.reshape(len(by_tap), -1, QUAD), 1, parts)
     columns = by_part.shape[1] // parts
-    blocks = by_part.reshape(len(by_tap), parts, columns, QUAD).swapaxes(0, 1)
-    blocks = blocks.reshape(-1, columns, QUAD)
+    parts_first = by_part.reshape(len(by_tap), parts, columns, QUAD).swapaxes(0, 1)
+    blocks = parts_first.reshape(-1, columns, QUAD)
     first_columns = (np.arange(parts) * columns).repeat(len(by_tap))[:, None]
     if narrow and (large := sum_loads(blocks).max((2, 3)) > SUM_BOUND).any():
         halves = blocks // 2 * large[..., None]

@@ -136,9 +136,7 @@ class PickingSteps:
     positions: NDArray[np.int8]  # likewise
 
     def __getitem__(self, order: NDArray[np.int64]) -> PickingSteps:
-        return PickingSteps(
-            self.chunks[order], self.offsets[order], self.weights[order], self.positions[order]
-        )
+        return PickingSteps(*(each[order] for each in vars(self).values()))
 
 
 def in_safe_runs(steps: PickingSteps) -> tuple[PickingSteps, NDArray[np.int64]]:

@@ -65,9 +65,8 @@ def _gather_either(source: Pointer, constant: Pointer | None, index: Integers) -
     if constant is None:
         return gather(source, index)
     sign = index >> 31
-    return gather(
-        constant, index ^ -1, sign.nonzero(), gather(source, index, (sign ^ -1).nonzero())
-    )
+    inverted, in_constant = index ^ -1, sign.nonzero()
+    return gather(constant, inverted, in_constant, gather(source, index, (sign ^ -1).nonzero()))
 
 
 def _as_axes(index: NDArray) -> list[Axis] | None:

@@ -10,7 +10,6 @@ Stores are masked to the pixels that exist.
 """
 
 import math
-from collections.abc import Sequence
 
 from convswap.backends.cpu.codegen.builder import Variable
 from convswap.backends.cpu.codegen.kernel import KernelBuilder
@@ -37,7 +36,8 @@ _BYTES_PER_WEIGHT = {
     Grouping.MATCHED: 2,
 }
 WEIGHT_PREFETCH_FLOATS = 512
-_MATCHED_STEPS = [[(0,), (1, 2)], [(1,), (0, 2)], [(2,), (0, 1)]]
+_Step = list[tuple[int, ...]]  # the groups of rows that share a column
+_MATCHED_STEPS: list[_Step] = [[(0,), (1, 2)], [(1,), (0, 2)], [(2,), (0, 1)]]
 
 Sums = list[list[Variable[Vector]]]
 Outputs = list[tuple[Index, Flag | None]]  # see `Strip.output`
@@ -131,11 +131,10 @@ class _BlockRows:
         for first in b.either(self.in_first_block):
             for row, totals in zip(rows, sums, strict=True):
                 for v, total in enumerate(totals):
-                    total.value = (
-                        (self._bias + row).broadcast()
-                        if first
-                        else self._slot(waiting, row, v).load()
-                    )
+                    if first:
+                        total.value = (self._bias + row).broadcast()
+                    else:
+                        total.value = self._slot(waiting, row, v).load()
         return sums
 
     def prefetch(self, row_set: Int, outputs: Outputs) -> None:
@@ -154,14 +153,11 @@ class _BlockRows:
             rows = [row for i, row in enumerate(sums) if pattern >> i & 1]
             # Rows that share a column's inputs; in sorted rows, each has a column of its own.
             sharing = [[row] for row in rows] if layout.grouping.sorts else [rows]
-            self._add_columns(
-                self._counts[row_set * len(layout.patterns) + position], sharing, panel
-            )
+            count = self._counts[row_set * len(layout.patterns) + position]
+            self._add_columns(count, sharing, panel)
 
-    def _add_steps(
-        self, count: Int, steps: Sequence[Sequence[Sequence[int]]], sums: Sums, panel: Pointer
-    ) -> None:
-        """Each of `steps`, which take turns, lists the groups of rows that share a column."""
+    def _add_steps(self, count: Int, steps: list[_Step], sums: Sums, panel: Pointer) -> None:
+        """The `steps` take turns."""
         b, offsets, values = self._b, self._offsets, self._values
         end = offsets.value + count * len(sums)
         with b.loop() as leave_if:
@@ -210,9 +206,8 @@ class _BlockRows:
         for row, totals in zip(self._rows(row_set), sums, strict=True):
             with b.when(unpadded or row < layout.group_outputs):
                 for total, (start, mask) in zip(totals, outputs, strict=True):
-                    store_result(
-                        b, layout.spec, self._image, self._plane(row) + start, total.value, mask
-                    )
+                    at = self._plane(row) + start
+                    store_result(b, layout.spec, self._image, at, total.value, mask)
 
     def _rows(self, row_set: Int, ahead: int = 0) -> list[Int]:
         first = row_set * self._layout.rows
@@ -222,9 +217,8 @@ class _BlockRows:
         return positions
 
     def _plane(self, row: Int) -> Int:
-        return (row + self._group * self._layout.group_outputs) * math.prod(
-            self._layout.spec.out_size
-        )
+        layout = self._layout
+        return (row + self._group * layout.group_outputs) * math.prod(layout.spec.out_size)
 
     def _slot(self, waiting: Pointer, row: Int, vector: int) -> Pointer:
         return waiting + row * (self._layout.vectors * self._b.lanes) + vector * self._b.lanes

@@ -204,11 +204,8 @@ def generate(b: KernelBuilder, layout: StripLayout) -> None:
             for i, totals in enumerate(sums):
                 scale = (weights + ((channels + 1) * rows + i)).broadcast()
                 for v, total in enumerate(totals):
-                    earlier = (
-                        (bias + (first_row + i)).broadcast()
-                        if first
-                        else slot(first_row + i, v).load()
-                    )
+                    row = first_row + i
+                    earlier = (bias + row).broadcast() if first else slot(row, v).load()
                     total.value = total.value * (undoing + v * b.lanes).load() * scale + earlier
 
     def slot(row: Int, vector: int) -> Pointer:
