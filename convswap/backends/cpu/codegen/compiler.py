@@ -58,8 +58,9 @@ class MachineCode:
     """One loaded function. Its `address` is valid for as long as this object lives."""
 
     def __init__(self, object_file: bytes, processor: Processor) -> None:
-        # An engine takes ownership of its target machine, so each needs a new one.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
+        # Each engine takes a target machine for its own. It only loads, so the plainest will do.
+        machine = _machine(Processor(processor.triple, "", "", optimised=False))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY_POINT)
