@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from convswap.backends.cpu.codegen.target import host_target
+from convswap.compress.data import calibration
+from convswap.compress.data.pictures import Photographs
 from tests.cases.clock import simulate_clock
 from tests.cases.compiling import optimise_only, try_best_guesses_only
 
@@ -45,6 +47,25 @@ def one_thread_for_torch(request, set_threads):
     """These tests spend their time in torch, whose threads would wait for other workers' cores."""
     if request.path.parent.name in ("compress", "search", "torch"):
         set_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def builtin_collages_are_drawn_once():
+    """They follow from the seed alone, and take longer than pruning a small model."""
+    drawn, draw = {}, calibration.collage
+
+    def collage(pick, rng):
+        if not isinstance(getattr(pick, "__self__", None), Photographs):
+            return draw(pick, rng)
+        if (before := rng.getstate()) not in drawn:
+            drawn[before] = draw(pick, rng), rng.getstate()
+        picture, after = drawn[before]
+        rng.setstate(after)
+        return picture.copy()
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(calibration, "collage", collage)
+        yield
 
 
 @pytest.fixture(autouse=True)

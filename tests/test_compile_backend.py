@@ -65,13 +65,14 @@ def test_changed_weights_are_noticed():
 
 @torch.no_grad()
 def test_instances_of_one_class_keep_their_own_weights_and_are_freed(monkeypatch):
-    made, instance = [], compile_backend._Instance
+    made, compilation = [], compile_backend.Compilation
 
     def noted(*arguments):
-        made.append(weakref.ref(result := instance(*arguments)))
+        result = compilation(*arguments)
+        made.append(weakref.ref(result.fast))
         return result
 
-    monkeypatch.setattr(compile_backend, "_Instance", noted)
+    monkeypatch.setattr(compile_backend, "Compilation", noted)
     models = [Net().eval(), Net().eval()]
     for model in models * 2:
         check(compiled(model), model, X)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
-
-from convswap.support.codec import decode, encode
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,6 @@ class PruningSummary:
     search: Search | None = None
     warnings: tuple[str, ...] = ()
     kinds: str = "conv"  # of the layers, in words
-
-    def to_dict(self) -> dict[str, Any]:
-        return encode(self)
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> PruningSummary:
-        return decode(cls, data, "pruning")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from convswap.benchmarks.comparison import (
     peers_named,
     prune_uniformly,
 )
-from convswap.benchmarks.engines import import_peer, wait_until_idle
+from convswap.benchmarks.engines import exported, import_peer, wait_until_idle
 from convswap.benchmarks.engines.exported import OnnxExport, _Worker
 from convswap.benchmarks.engines.in_torch import Convswap, conv_sparsity
 from convswap.support.errors import InputError
@@ -82,7 +82,8 @@ def test_every_variant_of_a_peer_matches_eager(peer):
 
 def test_the_model_is_exported_once(monkeypatch):
     written = []
-    monkeypatch.setattr(OnnxExport, "_write", lambda self, image, path: written.append(path))
+    monkeypatch.setattr(exported, "import_peer", lambda name: None)
+    monkeypatch.setattr(torch.onnx, "export", lambda model, args, path, **_: written.append(path))
     export = OnnxExport(tiny())
     assert [export.path(IMAGE)] == [export.path(IMAGE.repeat(2, 1, 1, 1))] == written
 

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from convswap.backends import cuda as gpu
-from convswap.backends.cuda import backend
 from tests.cases.implementations import use_cuda_on_the_host
 
 
@@ -82,6 +81,7 @@ def install(monkeypatch):
     stand_ins = {
         "CUDAGraph": Graph,
         "Event": lambda: idle,
+        "Stream": lambda device: idle,
         "current_stream": lambda: idle,
         "current_device": nothing,
         "stream": lambda stream: SideStream(),
@@ -89,6 +89,5 @@ def install(monkeypatch):
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(SideStream, "workspace", None)
-    monkeypatch.setattr(backend, "_side_stream", lambda device: idle)
     monkeypatch.setattr(gpu, "can_capture", lambda device: True)
     use_cuda_on_the_host(monkeypatch)

@@ -7,6 +7,7 @@ from torch import nn
 import convswap
 from convswap.frontend.module.wrapper import implementations
 from convswap.report.steps import PruningSummary
+from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
 from tests.cases.pruning import Stopwatch, images, relative_error, summarised
 
@@ -51,7 +52,7 @@ def test_the_amount_is_a_share_of_the_chosen_kinds(kinds, names):
     assert (weights == 0).float().mean() == pytest.approx(0.5, abs=0.002)
     for name in zero_shares(model).keys() - names:
         assert torch.equal(getattr(result, name).weight, getattr(model, name).weight)
-    assert PruningSummary.from_dict(summary.to_dict()) == summary
+    assert decode(PruningSummary, encode(summary), "pruning") == summary
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ import convswap
 from convswap.compress.calibration import tape, walk
 from convswap.compress.prune import pruner, refit
 from convswap.report.steps import PruningSummary
+from convswap.support.codec import decode, encode
 from convswap.support.errors import InputError
 from tests.cases.pruning import Net, convs, images, relative_error, summarised, zero_share
 
@@ -234,7 +235,7 @@ def test_the_summary_survives_json_and_progress_completes():
     assert seen == {"Measuring sensitivity": True, "Pruning": True}
     assert (summary.calibration, summary.accuracy) == ("builtin", None)
     assert 0 < summary.change.relative_error < 0.5 and not summary.warnings
-    assert PruningSummary.from_dict(json.loads(json.dumps(summary.to_dict()))) == summary
+    assert decode(PruningSummary, json.loads(json.dumps(encode(summary))), "pruning") == summary
 
 
 def test_damage_is_announced():

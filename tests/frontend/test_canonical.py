@@ -183,10 +183,8 @@ def test_volumes(launches):
 @pytest.mark.parametrize(("divisor", "calls"), [(None, 1), (5, 2)])
 def test_a_3d_average_has_a_kernel_unless_its_divisor_is_given(divisor, calls, launches):
     pool = nn.AvgPool3d(3, 2, 1, count_include_pad=False, divisor_override=divisor)
-    model, x = (
-        nn.Sequential(nn.Conv3d(2, 4, 1), pool, nn.Conv3d(4, 2, 1)),
-        torch.randn(2, 2, 5, 6, 7),
-    )
+    model = nn.Sequential(nn.Conv3d(2, 4, 1), pool, nn.Conv3d(4, 2, 1))
+    x = torch.randn(2, 2, 5, 6, 7)
     fast = forced(model.eval(), x)
     launches.clear()
     assert_behaves(fast, model, x)

@@ -23,6 +23,7 @@ from convswap.search.candidates import Candidates, LayerSeconds
 from convswap.search.evaluator import Evaluator
 from convswap.search.loop import Confirmation, Offer, Searcher, Verdict, judge_for
 from convswap.search.menus import Option, fastest_within, sparsity_menus
+from convswap.support.codec import decode, encode
 from tests.cases.pruning import (
     Net,
     Stopwatch,
@@ -70,7 +71,7 @@ def test_the_search_comes_close_to_the_limit_of_the_users_measure(limit, calibra
     assert chosen.timed and [chosen.seconds] == pytest.approx(Stopwatch().models([pruned]))
     assert all(point.within_limit == (point.drop <= limit) for point in summary.search.points)
     assert (summary.search.metric, summary.search.confirmed) == ("score", None)
-    assert PruningSummary.from_dict(summary.to_dict()) == summary
+    assert decode(PruningSummary, encode(summary), "pruning") == summary
 
 
 def test_the_search_retreats_as_far_as_a_failed_confirmation_shows_that_it_must():
