@@ -19,6 +19,7 @@ from convswap.backends.cpu.codegen import memory
 from convswap.backends.cpu.codegen.compiler import assembly
 from convswap.backends.cpu.codegen.sequencer import sequencer_source
 from convswap.backends.cpu.codegen.target import host_target, named_target
+from convswap.backends.cpu.program import Program
 from convswap.ir.ops.moves import Rearrange
 from convswap.ir.ops.pool import Pool
 from convswap.ir.plan import Choice
@@ -193,14 +194,43 @@ def test_the_clock_reads_a_counter_on_arm():
     assert "CNTVCT_EL0" in assembly(sequencer_source(arm := named_target("aarch64")), arm)
 
 
+@pytest.fixture
+def chunks(monkeypatch):
+    """Into how many each thread's share is cut, for every kernel call that is lowered."""
+    counts, program_of = [], Program.of
+
+    def noted(placed, *rest):
+        counts.extend(count for _, _, count in placed)
+        return program_of(placed, *rest)
+
+    monkeypatch.setattr(Program, "of", noted)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "side", "is_cut"),
+    [(256, 64, 56, True), (512, 2048, 7, True), (2048, 256, 5, False), (16, 16, 56, False)],
+)
+def test_only_long_layers_that_lose_little_by_it_are_cut_into_chunks(
+    inputs, outputs, side, is_cut, chunks, set_threads
+):
+    set_threads(1)
+    region, shape = Region(1, (conv((0,), inputs, outputs),), (1,)), (1, inputs, side, side)
+    assert_right(RegionRunner(region, [plan_with(region, shape, "shift")]), torch.randn(shape))
+    assert (max(chunks) > 1) == is_cut
+
+
 @pytest.mark.parametrize("schedule", [{}, {"micro_batch": 1, "per_thread": True}])
-def test_threads_that_are_delayed_at_random_change_no_bit(schedule, monkeypatch, set_threads):
+def test_threads_that_are_delayed_at_random_change_no_bit(
+    schedule, chunks, monkeypatch, set_threads
+):
     set_threads(5)
-    region, shape, draws = bottleneck(64), (1, 64, 20, 20), random.Random(0)
+    region, shape, draws = bottleneck(64), (1, 64, 28, 28), random.Random(0)
     monkeypatch.setattr(lowering, "_CHUNK_VECTORS", 100)
     runner = RegionRunner(region, [plan_with(region, shape, **schedule)])
     x = torch.randn(7, *shape[1:])
     assert_right(runner, x)
+    assert max(chunks) > 1
     (expected,) = runner(x)
 
     def late(worker, call, threads):

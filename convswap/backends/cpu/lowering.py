@@ -31,6 +31,9 @@ from convswap.ir.types import ValueType
 
 # A chunk has about this many vectors of products or more, which take some 40 microseconds.
 _CHUNK_VECTORS, _MOST_CHUNKS = 150_000, 4
+# Chunks that share pixels each stage them again. So a chunk has this many vectors of pixels to
+# itself, or else enough output channels to make up for the staging.
+_CHUNK_PIXEL_VECTORS, _CHUNK_CHANNELS = 4, 256
 
 
 @dataclass(frozen=True)
@@ -153,5 +156,7 @@ def _chunks(flow: Dataflow, value: int, target: Target) -> int:
     """Into how many a thread's share is cut. Only float32 convolutions take long enough to gain."""
     if not isinstance(conv := flow.operations[value], Conv) or value in flow.quantized:
         return 1
-    vectors = math.prod(conv.weight_shape) * flow.types[value].pixels // target.lanes
-    return min(max(vectors // (target.threads * _CHUNK_VECTORS), 1), _MOST_CHUNKS)
+    pixels, channels = flow.types[value].pixels, conv.weight_shape[0]
+    by_work = math.prod(conv.weight_shape) * pixels // (target.lanes * _CHUNK_VECTORS)
+    by_staging = max(pixels // (target.lanes * _CHUNK_PIXEL_VECTORS), channels // _CHUNK_CHANNELS)
+    return min(max(min(by_work, by_staging) // target.threads, 1), _MOST_CHUNKS)

@@ -23,8 +23,9 @@ from convswap.backends.cpu.codegen.target import Target
 from convswap.backends.cpu.codegen.values import Index, Int, Pointer, Value
 
 # A waiting thread then sleeps, so that the system can move a thread that was pushed aside to its
-# processor. A pause takes from 15 to 50 ns, and a sleep about 0.1 ms.
-_SPINS_BEFORE_SLEEPING = 3000
+# processor. A pause takes from 15 to 50 ns, and a sleep about 0.1 ms. The spinning must outlast a
+# chunk, or a thread would sleep through ordinary waits.
+_SPINS_BEFORE_SLEEPING = 10_000
 _SLEEP_MICROSECONDS = 20
 # About 0.3 ms on x86, whose counter runs at some 3 GHz. Arm's runs at 25 MHz to 1 GHz.
 _X86_TICKS_BETWEEN_YIELDS, _ARM_TICKS_BETWEEN_YIELDS = 1_000_000, 50_000
