@@ -12,7 +12,7 @@ for part; do
     case $part in
     modes)
         data python bench/modes.py resnet50.a1_in1k --cache "$cache" --plot docs/modes.png \
-            --modes exact,prune,int8,int8-max-drop --peers "$float,openvino-default,$int8" --budget 20
+            --modes exact,prune,bfloat16,int8,int8-max-drop --peers "$float,openvino-default,$int8" --budget 20
         python bench/balance.py "$cache/resnet50.a1_in1k-exact-0.convswap" 16 32 ;;
     classifiers)
         for model in resnet18.a1_in1k mobilenetv3_large_100.ra_in1k efficientnet_b0.ra_in1k; do
