@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from convswap.backends.devices import backend_for
 from convswap.backends.implementation import Routine, density_class, density_of
 from convswap.ir.ops.conv import Conv
 from convswap.ir.plan import PLAIN_TORCH, Candidate, Choice, LayerDecision, Tiling
-from convswap.ir.precision import QUAD
+from convswap.ir.precision import QUAD, in_quads
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.errors import ParityError
@@ -198,7 +197,7 @@ def _sparse_work(weight: Tensor, span: int) -> tuple[float, float]:
 
     One skips empty blocks of four channels. The other follows the fullest row in each span.
     """
-    kept = F.pad((weight != 0).movedim(1, -1), (0, -weight.shape[1] % span))
-    blocks = kept.unflatten(-1, (-1, QUAD)).any(-1).sum() * QUAD
-    fullest = kept.unflatten(-1, (-1, span)).sum(-1).amax(0).sum() * len(weight)
+    kept = weight != 0
+    blocks = in_quads(kept).any(2).sum() * QUAD
+    fullest = in_quads(kept, span).sum(2).amax(0).sum() * len(weight)
     return int(blocks) / weight.numel(), int(fullest) / weight.numel()
