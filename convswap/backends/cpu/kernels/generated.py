@@ -54,6 +54,10 @@ class Native(ForTarget):
             return f"the stride or dilation is above {_MAX_STEP}"
         return self.decline_shape(spec)
 
+    def streams(self, weight_bytes: int) -> bool:
+        """Whether every pass over weights of that size fetches them from beyond a core's cache."""
+        return weight_bytes > 2 * self.target.l2_bytes
+
 
 class Generated(Native, Generic[Layout]):
     """A float32 kernel. Its layout fixes every size that packing and code must agree on."""

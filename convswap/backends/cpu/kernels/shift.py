@@ -34,8 +34,14 @@ class DenseStrips(Strips):
         return super().decline_shape(spec)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        rows = (4, 3, 8) if self.target.registers > 16 else (4, 3, 6)
-        return distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
+        def loads_per_product(tiling: Tiling) -> float:
+            layout = self.layout(spec, tiling)
+            return layout.row_sets * (layout.rows + layout.vectors) / layout.vectors
+
+        # A small map has few vectors, so only more rows fill the registers.
+        rows = (4, 5, 6, 8) if self.target.registers > 16 else (4, 3, 6)
+        tilings = distinct([self.tiling(spec, Grouping.DENSE, count, 7) for count in rows])
+        return sorted(tilings, key=loads_per_product)
 
 
 class PairedStrips(DenseStrips):

@@ -59,18 +59,14 @@ class Winograd(Transformed):
         return RowCookToom(spec, tile) if spec.kernel[0] == 1 else CookToom(spec, tile)
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
-        cache = self.target.l2_bytes
-        # A short band stays in cache beside small weights; a long one streams large weights less.
-        shapes = [(2, cache // 4), (4, cache), (2, cache)]
+        cache, widths = self.target.l2_bytes, (4, 2) if self.target.registers > 16 else (2, 4)
+        shapes = [(2, cache // 4), *((vectors, cache) for vectors in widths)]
         if spec.in_channels < 8:  # a stem's products are so short that storing them is the cost
             shapes = [(1, 0), (2, 0)]
-        return distinct(
-            [
-                self.tiling(spec, {"tile": tile}, vectors, band_bytes)
-                for tile in self._tiles(spec)[:2]
-                for vectors, band_bytes in shapes
-            ]
-        )
+        options = [({"tile": tile}, *shape) for tile in self._tiles(spec)[:2] for shape in shapes]
+        # A short band stays in cache beside small weights; a long one streams large weights less.
+        options.sort(key=lambda o: o[2] < cache and self.streams(self.weight_bytes(spec, o[0])))
+        return distinct([self.tiling(spec, *option) for option in options])
 
     def _tiles(self, spec: ConvSpec) -> list[int]:
         """Tile sizes within the memory bound, the cheapest first, without the hopeless ones."""

@@ -41,16 +41,16 @@ class Product:
 
     def add(self, sums: Sums, inputs: Pointer, weights: Pointer, ahead: Variable[Pointer]) -> None:
         """Prefetches from `ahead`, and moves it on."""
-        b, row, upcoming = self.b, self.vectors * self.b.lanes, ahead.value
-        share = ceil_div(row * self.parts, self.passes)
+        b, row = self.b, self.vectors * self.b.lanes
+        share, own = ceil_div(row * self.parts, self.passes), b.variable(weights)
         for first in b.range(0, self.channels, b.lanes):
             channel_vector = inputs + first // b.lanes * self.channel_vector_step
             whole = self.channels % b.lanes == 0
             for lane in b.range(b.lanes if whole else b.min(b.lanes, self.channels - first)):
                 for line in range(0, share, CACHE_LINE // 4):
-                    (upcoming + ((first + lane) * share + line)).prefetch(level=2)
-                self._add_channel(sums, channel_vector + lane, weights + (first + lane) * row)
-        ahead.value = upcoming + self.channels * share
+                    (ahead.value + line).prefetch(level=2)
+                self._add_channel(sums, channel_vector + lane, own.value)
+                own.value, ahead.value = own.value + row, ahead.value + share
 
     def _add_channel(self, sums: Sums, inputs: Pointer, weights: Pointer) -> None:
         b, part_floats = self.b, self.channels * self.vectors * self.b.lanes

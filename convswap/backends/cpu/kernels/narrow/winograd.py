@@ -75,7 +75,9 @@ class NarrowWinograd(NarrowNative):
         target, tile, tile_bytes = self.target, self.tile, 2 * self.points * spec.in_channels
         tilings: list[Tiling] = []
         # A short band stays in cache beside small weights; a long one streams large weights less.
-        for share, widest in ((16, 4), (2, 4), (2, 2)):
+        short, long = (16, 4), [(2, 4), (2, 2)]
+        streamed = self.streams(tile_bytes * spec.out_channels)
+        for share, widest in (*long, short) if streamed else (short, *long):
             tiles = max(target.l2_bytes // share // tile_bytes, 1)
             band = band_tiling(spec, tiles * tile**2, tile)
             tiles = Bands(spec, band, (tile, tile)).pixels // tile**2
