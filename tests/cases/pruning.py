@@ -68,9 +68,9 @@ def relative_error(actual, expected):
     return ((actual - expected).norm() / (expected - expected.mean(0)).norm()).item()
 
 
-def centred_net():
+def centred_net(count=96):
     """A classifier whose predictions depend on its input, and inputs with those predictions."""
-    model, x = Net(), images(96)
+    model, x = Net(), images(count)
     with torch.no_grad():
         model.head.bias -= model(x).mean(0)
         return model, x, model(x).argmax(1)

@@ -120,12 +120,13 @@ def test_candidates_share_a_walk_and_reconstructions(monkeypatch):
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_the_search_confirms_on_held_back_images(labelled):
-    model, x, labels = centred_net()
+    # With few images in a part, one that rounding tips decides how far the search retreats.
+    model, x, labels = centred_net(384)
     pruned, summary = search(model, 15, eval_data=iter([(x, labels)] if labelled else [x]))
     found = summary.search
     assert found.metric == ("top-1" if labelled else "agreement") and summary.amount >= 0.4
-    assert found.confirmed and found.confirmation.images == 32
-    assert found.confirmation.agreement >= 0.85 and summary.accuracy.images == 32
+    assert found.confirmed and found.confirmation.images == 128
+    assert found.confirmation.agreement >= 0.85 and summary.accuracy.images == 128
     by_part = (pruned(x).argmax(1) == labels).float().view(-1, 3, 4).mean((0, 2))
     assert summary.accuracy.agreement == pytest.approx(by_part[2].item())
     assert by_part[:2].mean() >= 0.85 and "did not use" in summary.accuracy.data
