@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convswap.frontend.capture.state import derived_weight, members, named_tensors
+from convswap.frontend.capture.state import BOOKKEEPING, derived_weight, members, named_tensors
 from convswap.frontend.capture.structure import LITERALS
 from convswap.support.errors import InputError
 from convswap.support.torch_internals import hook_tables
@@ -36,7 +36,10 @@ def copy_model(
             elif not tensor.is_leaf:  # a masked or normalised weight, which deepcopy refuses
                 memo[id(tensor)] = tensor.detach().clone()
         hooks = {id(t): t for each in model.modules() for t in hook_tables(each) if t}
-        memo.update({key: type(table)() for key, table in hooks.items()})
+        # Every module has a dozen empty tables, which would take most of `deepcopy`'s time.
+        tables = (vars(each).get(name) for each in model.modules() for name in BOOKKEEPING)
+        empty = (table for table in tables if isinstance(table, dict | set) and not table)
+        memo.update({id(table): type(table)() for table in (*hooks.values(), *empty)})
         try:
             try:
                 copied = copy.deepcopy(model, attempt := dict(memo))
