@@ -19,7 +19,7 @@ from convswap.cli.bench.output import Row, print_table, shown
 from convswap.ir.spec import ConvSpec
 from convswap.support.timer import time_interleaved
 from convswap.tuning.rules import load_rules
-from convswap.tuning.trials import try_implementations
+from convswap.tuning.trials import best_per_implementation, run_trials
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def measure(spec: ConvSpec, case: Case) -> Row:
     if case.implementation == "best":
         proposed = load_rules(None).propose("", spec, case.zeros).implementations
         names = [name for name in proposed if name != "torch"]
-    choice = try_implementations(spec, weight, bias, names)[0].choice
+    trials = run_trials(spec, weight, bias, {name: {} for name in names}, in_network=False)
+    choice = best_per_implementation(trials)[0].choice
     step = cpu_backend().build(choice, spec, weight, bias)
     last = [tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, weight)]
     geometry = (bias, spec.stride, spec.padding[0], 1, spec.groups)

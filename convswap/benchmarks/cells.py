@@ -87,7 +87,7 @@ def labelled(name: str, options: Mapping[str, object]) -> str:
 
 
 # Without a budget, a table takes at most the first, of which timing aims at the second.
-_DEFAULT_TIMING = 1.0
+DEFAULT_TIMING = 1.0
 _TUNING_SHARE = 0.4
 _ROUNDS = 5
 _NEGLIGIBLE_ROUND = 0.02
@@ -109,14 +109,14 @@ class Allowance:
 
     def close_race_seconds(self, implementations: int) -> float:
         """For telling one implementation's best tilings apart."""
-        return min(_DEFAULT_TIMING, self._limit * _TUNING_SHARE / 4) / implementations
+        return min(DEFAULT_TIMING, self._limit * _TUNING_SHARE / 4) / implementations
 
     def timing(self, round_seconds: float) -> tuple[float, int]:
         """The seconds to spend on timing, and the fewest rounds."""
         left = self.left
         seconds = max(left - round_seconds, 0)
         if self._budget is None:
-            seconds = min(seconds, _DEFAULT_TIMING)
+            seconds = min(seconds, DEFAULT_TIMING)
         if round_seconds < _NEGLIGIBLE_ROUND:
             return seconds, _ROUNDS
         return seconds, min(max(int(left / round_seconds), 1), _ROUNDS)

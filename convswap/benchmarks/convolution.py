@@ -44,7 +44,7 @@ BASELINES = {"F.conv2d": torch.contiguous_format, "F.conv2d channels_last": torc
 LIVE_COPIES = 6
 # On a CPU, tilings are compared on as many images as take this much arithmetic. Their reference is
 # computed in float64, and that of any further images in float32.
-_TUNING_MULTIPLY_ADDS = 2**30
+TUNING_MULTIPLY_ADDS = 2**30
 # A row is given time for a checked call and a few rounds, and for comparing its result.
 _PLANNED_CALLS, _COMPARED_PER_SECOND = 6, 1e8
 
@@ -164,7 +164,7 @@ def tune(
 def _few_images(spec: ConvSpec) -> ConvSpec:
     if spec.device != "cpu":
         return spec
-    enough = _TUNING_MULTIPLY_ADDS // replace(spec, batch=1).multiply_adds
+    enough = TUNING_MULTIPLY_ADDS // replace(spec, batch=1).multiply_adds
     return replace(spec, batch=min(spec.batch, max(enough, 1)))
 
 

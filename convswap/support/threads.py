@@ -14,8 +14,8 @@ import torch
 from convswap.support.text import IN_COMMAND
 
 T = TypeVar("T")
-_PROCESS = Path("/proc/self")
-_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
+PROCESS = Path("/proc/self")
+SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 # By file system type, the files of a group that together hold its quota and then its period.
 _QUOTA_FILES = {"cgroup2": ("cpu.max",), "cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
@@ -71,7 +71,7 @@ def warn_once(message: str) -> None:
 def seconds_kept_waiting() -> float:
     """How long this thread has been ready to run without a processor. Only Linux tells."""
     try:
-        return int(_SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9
+        return int(SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9
     except OSError:
         return 0.0
 
@@ -79,11 +79,11 @@ def seconds_kept_waiting() -> float:
 def _control_groups() -> Iterator[tuple[Path, tuple[str, ...]]]:
     """The folders of this process's groups and their parents, as far up as they are mounted."""
     own = {}
-    for line in (_PROCESS / "cgroup").read_text(errors="surrogateescape").splitlines():
+    for line in (PROCESS / "cgroup").read_text(errors="surrogateescape").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in (_PROCESS / "mountinfo").read_text(errors="surrogateescape").splitlines():
+    for line in (PROCESS / "mountinfo").read_text(errors="surrogateescape").splitlines():
         mount, _, source = line.partition(" - ")
         if (kind := source.partition(" ")[0]) in own:
             root, mount_point = mount.split(" ")[3:5]

@@ -10,7 +10,7 @@ from convswap.tuning.layer import Layer
 from convswap.tuning.trials import Tuner
 
 # Further tilings tried in a model, or one for each distinct layer if those are more.
-_FURTHER_TILINGS = 28
+FURTHER_TILINGS = 28
 # No tiling makes up for a best guess that takes this many times the leader's time.
 _OUT_OF_REACH = 1.6
 _LEAST_ROOM = 0.02
@@ -44,7 +44,7 @@ def _search(
     counts: Mapping[Layer, int],
     progress: Callable[[int, int], None],
 ) -> None:
-    further = max(_FURTHER_TILINGS, len(tuners))
+    further = max(FURTHER_TILINGS, len(tuners))
     first_guesses = {layer: _first_guesses(tuner) for layer, tuner in tuners.items()}
     done, total = 0, sum(map(len, first_guesses.values())) + further
 

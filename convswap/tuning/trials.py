@@ -30,14 +30,6 @@ _MOST_DRIFT = 1.5
 
 
 @torch.no_grad()
-def try_implementations(
-    spec: ConvSpec, weight: Tensor, bias: Tensor | None, names: Iterable[str]
-) -> list[Candidate]:
-    """Each implementation's best tiling as a call of its own, with NCHW tensors in and out."""
-    trials = run_trials(spec, weight, bias, {name: {} for name in names}, in_network=False)
-    return best_per_implementation(trials)
-
-
 def run_trials(
     spec: ConvSpec,
     weight: Tensor,

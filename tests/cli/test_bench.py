@@ -79,10 +79,10 @@ def test_the_budget_bounds_tuning_and_the_images_timed(bench, monkeypatch, budge
     def one_second_each(calls, **settings):
         return dict.fromkeys(calls, Spread((1.0,)))
 
-    monkeypatch.setattr(convolution, "_TUNING_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(convolution, "TUNING_MULTIPLY_ADDS", 1)
     monkeypatch.setattr(convolution, "time_interleaved", one_second_each)
     monkeypatch.setattr(allowance, "DEFAULT_LIMIT", 1e9)
-    monkeypatch.setattr(allowance, "_DEFAULT_TIMING", 0.01)
+    monkeypatch.setattr(allowance, "DEFAULT_TIMING", 0.01)
     result, rows = bench(
         "conv --batch-size 6 --in-channels 4 --out-channels 4 --input-size 8 --bias "
         f"--implementations shift {budget}"
@@ -101,7 +101,7 @@ def test_quick_rows_leave_their_time_to_slow_ones():
 
 
 def test_a_wrong_last_image_is_noticed(monkeypatch):
-    monkeypatch.setattr(convolution, "_TUNING_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(convolution, "TUNING_MULTIPLY_ADDS", 1)
     problem = convolution.Problem.random(convolution.Case(3, 4, 4, 8, 8).spec("cpu"), 0, True)
     result = problem.baseline(torch.contiguous_format)(problem.x)
     assert problem.error(result) < 1e-5

@@ -53,7 +53,7 @@ def test_steady_competition_for_the_processors_is_noise(clock, share, monkeypatc
             statistics.write_text(f"7 {round((5 + share * clock.now) * 1e9)} 7\n")
 
     (statistics := tmp_path / "schedstat").write_text("7 5000000000 7\n")
-    monkeypatch.setattr(threads, "_SCHEDULER_STATISTICS", statistics)
+    monkeypatch.setattr(threads, "SCHEDULER_STATISTICS", statistics)
     result = timing.time_against_baselines(Steady(), Steady(), None, Example((X,)))
     assert result.variation == 0 and result.waiting == pytest.approx(share)
     assert result.noisy == bool(share)

@@ -38,7 +38,7 @@ def test_a_regression_by_frequency_equals_its_definition_in_float64(centred):
 @pytest.fixture
 def bfloat16_pays(monkeypatch):
     monkeypatch.setattr(cpu_backend(), "torch_gains_from_bfloat16", True)
-    monkeypatch.setattr(rough, "_LEAST_WORK", 0)
+    monkeypatch.setattr(rough, "LEAST_WORK", 0)
 
 
 @pytest.mark.parametrize("shortcut", ["frequency", "bfloat16"])

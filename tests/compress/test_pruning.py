@@ -75,12 +75,12 @@ def test_a_residual_branch_is_not_amplified_to_match_the_drift(monkeypatch):
         return sum(relative_error(*(net.features(unseen) for net in pair)) for pair in pairs)
 
     restrained = error()
-    monkeypatch.setattr(refit, "_RESCALING_POWER_FOR_SUMS", 1)
+    monkeypatch.setattr(refit, "RESCALING_POWER_FOR_SUMS", 1)
     assert restrained < error()
 
 
 def test_a_layer_too_wide_to_reconstruct_gets_the_original_statistics(monkeypatch):
-    monkeypatch.setattr(refit, "_LARGEST_COVARIANCE", 0)
+    monkeypatch.setattr(refit, "LARGEST_COVARIANCE", 0)
     model, data = Net(), images(16)
     expected, actual = (
         net.blocks[0].first(net.stem(data).relu())
@@ -130,7 +130,7 @@ def test_every_form_of_the_same_data_gives_the_same_model():
 
 
 def test_an_endless_stream_is_read_only_so_far(monkeypatch):
-    monkeypatch.setattr("convswap.compress.data.calibration._MOST_IMAGES", 24)
+    monkeypatch.setattr("convswap.compress.data.calibration.MOST_IMAGES", 24)
     stream = iter(lambda: [images(4)], None)
     assert summarised(Net(), 0.5, calibration=stream)[1].calibration_images == 24
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import convswap
+from convswap.backends.cpu.backend import cpu_backend
 from convswap.compress.calibration.recorded import RecordedModel
 from convswap.compress.data.batches import Batch
 from convswap.compress.prune import pruner, refinement
@@ -22,8 +23,8 @@ def with_and_without(monkeypatch, model, **options):
 
 def reschedule(monkeypatch, steps, **changes):
     changes["steps_by_sparsity"] = {0.7: steps}
-    for dtype, schedule in list(refinement._SCHEDULES.items()):
-        monkeypatch.setitem(refinement._SCHEDULES, dtype, dataclasses.replace(schedule, **changes))
+    for dtype, schedule in list(refinement.SCHEDULES.items()):
+        monkeypatch.setitem(refinement.SCHEDULES, dtype, dataclasses.replace(schedule, **changes))
 
 
 def changed(first, second):
@@ -43,8 +44,8 @@ def test_the_tail_alone_gives_the_models_scores():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_refining_moves_only_the_last_survivors_and_lowers_the_error(monkeypatch, dtype):
-    monkeypatch.setattr(refinement, "_precisions", lambda _: [dtype])
-    monkeypatch.setattr(refinement, "_PUSH", 0)  # random weights hold no detectors to protect
+    monkeypatch.setattr(cpu_backend(), "torch_gains_from_bfloat16", dtype == torch.bfloat16)
+    monkeypatch.setattr(refinement, "PUSH", 0)  # random weights hold no detectors to protect
     reschedule(monkeypatch, steps=150)
     model, unseen = Net(blocks=4), images(256)
     refined, plain = with_and_without(monkeypatch, model)

@@ -129,7 +129,7 @@ def test_lossy_fft_does_not_depend_on_the_batch(options):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("channels", [2, 12])
 def test_fft_gradients_over_many_pieces(monkeypatch, channels, dtype):
-    monkeypatch.setattr(pipeline, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(pipeline, "CACHED_BYTES", 0)
     monkeypatch.setattr(_steps, "fitting_tiles", lambda *_: [8])
     leaves = [torch.randn(3, channels, 20, 17).to(dtype), torch.randn(3, channels, 3, 4).to(dtype)]
     exact = [each.double().requires_grad_() for each in leaves]

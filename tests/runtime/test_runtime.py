@@ -15,13 +15,13 @@ import pytest
 import torch
 
 from convswap.backends.cpu import launch, loading, lowering
-from convswap.backends.cpu.codegen import memory
 from convswap.backends.cpu.codegen.compiler import assembly
 from convswap.backends.cpu.codegen.sequencer import sequencer_source
 from convswap.backends.cpu.codegen.target import host_target, named_target
 from convswap.backends.cpu.program import Program
 from convswap.ir.ops.moves import Rearrange
 from convswap.ir.ops.pool import Pool
+from convswap.ir.ops.products import Attention, Strided
 from convswap.ir.plan import Choice
 from convswap.ir.region import Region
 from convswap.runtime.runner import RegionRunner
@@ -97,9 +97,9 @@ def test_outputs_are_never_reused(block):
     assert torch.equal(first, kept)
 
 
-def test_a_large_output_takes_only_memory_that_nothing_holds(block, monkeypatch):
-    monkeypatch.setattr(memory, "_FRESHLY_MAPPED_BYTES", 1)
-    x = torch.randn(SHAPE)
+def test_a_large_output_takes_only_memory_that_nothing_holds():
+    region, x = Region(1, (conv((0,), 1, 8),), (1,)), torch.randn(1, 1, 1024, 1024)
+    block = RegionRunner(region, [plan_with(region, x.shape, "shift")])
     (first,) = block(x)
     address, view, kept = first.data_ptr(), first[0, 1].numpy(), first[0, 1].clone()
     assert first._base is None
@@ -147,7 +147,7 @@ def test_copies_and_pickles(block):
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_concurrent_callers(block, has_openmp, monkeypatch):
     if not has_openmp:
-        monkeypatch.setattr(launch, "_torch_pool", lambda: None)
+        monkeypatch.setattr(launch, "torch_pool", lambda: None)
     inputs = [torch.randn(1 + i % 3, *SHAPE[1:]) for i in range(48)]
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(lambda x: assert_right(block, x), inputs))) == len(inputs)
@@ -220,13 +220,23 @@ def test_only_long_layers_that_lose_little_by_it_are_cut_into_chunks(
     assert (max(chunks) > 1) == is_cut
 
 
+@pytest.mark.parametrize(("tokens", "is_cut"), [(256, True), (16, False)])
+def test_long_attention_is_cut_into_chunks(tokens, is_cut, chunks, set_threads):
+    set_threads(1)
+    heads, shape = Strided.dense(2, 32, tokens), (1, 64, 1, tokens)
+    attention = Attention((1, 1, 1), (heads,) * 3, heads, shape[1:], scale=0.1)
+    region = Region(1, (conv((0,), 64, 64), attention), (2,))
+    assert_right(RegionRunner(region, [plan_with(region, shape, "shift")]), torch.randn(shape))
+    assert (chunks[-1] > 1) == is_cut
+
+
 @pytest.mark.parametrize("schedule", [{}, {"micro_batch": 1, "per_thread": True}])
 def test_threads_that_are_delayed_at_random_change_no_bit(
     schedule, chunks, monkeypatch, set_threads
 ):
     set_threads(5)
     region, shape, draws = bottleneck(64), (1, 64, 28, 28), random.Random(0)
-    monkeypatch.setattr(lowering, "_CHUNK_VECTORS", 100)
+    monkeypatch.setattr(lowering, "CHUNK_VECTORS", 100)
     runner = RegionRunner(region, [plan_with(region, shape, **schedule)])
     x = torch.randn(7, *shape[1:])
     assert_right(runner, x)

@@ -1,5 +1,6 @@
 """Unplanned sizes: served at once by general layers, and later by kernels of their own."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -139,12 +140,11 @@ def test_kernels_are_bounded_and_only_idle_ones_are_displaced(limits, monkeypatc
     assert len(runner._ready) == 1
 
 
-def test_what_is_remembered_of_passing_sizes_is_bounded(monkeypatch):
-    monkeypatch.setattr(runner_module, "_REMEMBERED_SIZES", 4)
-    runner = runner_for(bottleneck())
-    for side in range(1, 12):
-        pack(runner, image(side))
-    assert len(runner._general) == len(runner._misses) == 4
+def test_what_is_remembered_of_passing_sizes_is_bounded():
+    runner = runner_for(Region(1, (conv((0,), 32, 8),), (1,)))
+    for height, width in itertools.product(range(1, 13), repeat=2):
+        pack(runner, torch.randn(1, 32, height, width))
+    assert len(runner._general) == len(runner._misses) == 128
 
 
 def test_many_sizes_in_rotation_do_not_start_builds():

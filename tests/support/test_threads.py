@@ -18,7 +18,7 @@ def container(tmp_path, monkeypatch):
 
     def enter(membership, root, system, files):
         imitate_container(tmp_path, membership, root, system, files)
-        monkeypatch.setattr(threads, "_PROCESS", tmp_path)
+        monkeypatch.setattr(threads, "PROCESS", tmp_path)
         forget()
 
     yield enter

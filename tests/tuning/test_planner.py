@@ -148,7 +148,7 @@ def test_further_tilings_go_to_the_layers_that_take_the_time(monkeypatch):
         return Timer(lambda: inputs[0][0].numel() * 1e-9, inputs)
 
     monkeypatch.setattr(CpuBackend, "timer", timer)
-    monkeypatch.setattr(search, "_FURTHER_TILINGS", 2)
+    monkeypatch.setattr(search, "FURTHER_TILINGS", 2)
     settings = layer.TuningSettings(load_rules(), "shift")
     op = conv((0,), 16, 16)
     small, large = (

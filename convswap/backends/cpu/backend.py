@@ -5,7 +5,6 @@ import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -17,7 +16,7 @@ from convswap.backends.cpu.arena import images_in_cache, opening, takes_whole_ba
 from convswap.backends.cpu.codegen.dot import picking_span
 from convswap.backends.cpu.codegen.kernel import KernelBuilder, PackedKernel
 from convswap.backends.cpu.codegen.memory import aligned_copies
-from convswap.backends.cpu.codegen.target import Target, host_target
+from convswap.backends.cpu.codegen.target import CPU_INFO, Target, host_target
 from convswap.backends.cpu.codegen.workers import CompilerPool, CompilerThread
 from convswap.backends.cpu.kernels import any_size
 from convswap.backends.cpu.kernels.generated import ForTarget
@@ -190,7 +189,7 @@ class CpuBackend(Backend):
 
     def hardware(self) -> str:
         try:
-            lines = Path("/proc/cpuinfo").read_text().splitlines()
+            lines = CPU_INFO.read_text().splitlines()
         except OSError:
             lines = []
         names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

@@ -30,7 +30,7 @@ def launch(worker: MachineCode, call: int, threads: int) -> None:
     start = time.perf_counter()
     if threads == 1:
         _Worker(worker.address)(call, 0, 1)
-    elif not _forked and (run_on_pool := _torch_pool()):
+    elif not _forked and (run_on_pool := torch_pool()):
         run_on_pool(worker.address, call, threads)
     else:
         _run_on_plain_threads(_Worker(worker.address), call, threads)
@@ -65,7 +65,7 @@ def waiting_functions() -> tuple[int, int]:
 
 
 @cache
-def _torch_pool() -> Callable[[int, int, int], None] | None:
+def torch_pool() -> Callable[[int, int, int], None] | None:
     """Launches on torch's OpenMP threads, if any. A second pool would spin against them."""
     try:
         # Looking through torch's library finds its OpenMP runtime and no other package's.

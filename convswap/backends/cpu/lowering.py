@@ -26,11 +26,12 @@ from convswap.backends.executable import Stage, torch_stage
 from convswap.backends.implementation import Routine
 from convswap.ir.dataflow import Dataflow
 from convswap.ir.ops.conv import Conv
+from convswap.ir.ops.products import Attention
 from convswap.ir.plan import Schedule
 from convswap.ir.types import ValueType
 
 # A chunk has about this many vectors of products or more, which take some 40 microseconds.
-_CHUNK_VECTORS, _MOST_CHUNKS = 150_000, 4
+CHUNK_VECTORS, _MOST_CHUNKS = 150_000, 4
 # Chunks that share pixels each stage them again. So a chunk has this many vectors of pixels to
 # itself, or else enough output channels to make up for the staging.
 _CHUNK_PIXEL_VECTORS, _CHUNK_CHANNELS = 4, 256
@@ -153,10 +154,15 @@ def lower_segment(
 
 
 def _chunks(flow: Dataflow, value: int, target: Target) -> int:
-    """Into how many a thread's share is cut. Only float32 convolutions take long enough to gain."""
-    if not isinstance(conv := flow.operations[value], Conv) or value in flow.quantized:
+    """Into how many a thread's share is cut. Only float32 products take long enough to gain."""
+    operation, chunk_work = flow.operations[value], target.lanes * CHUNK_VECTORS
+    if isinstance(operation, Attention):  # whose chunks share no staging
+        queries, keys, _ = operation.operands
+        count = 2 * math.prod(queries.sizes) * keys.sizes[-1] // chunk_work
+    elif isinstance(operation, Conv) and value not in flow.quantized:
+        pixels, channels = flow.types[value].pixels, operation.weight_shape[0]
+        apart = max(pixels // (target.lanes * _CHUNK_PIXEL_VECTORS), channels // _CHUNK_CHANNELS)
+        count = min(math.prod(operation.weight_shape) * pixels // chunk_work, apart)
+    else:
         return 1
-    pixels, channels = flow.types[value].pixels, conv.weight_shape[0]
-    by_work = math.prod(conv.weight_shape) * pixels // (target.lanes * _CHUNK_VECTORS)
-    by_staging = max(pixels // (target.lanes * _CHUNK_PIXEL_VECTORS), channels // _CHUNK_CHANNELS)
-    return min(max(min(by_work, by_staging) // target.threads, 1), _MOST_CHUNKS)
+    return min(max(count // target.threads, 1), _MOST_CHUNKS)

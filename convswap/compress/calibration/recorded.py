@@ -87,7 +87,7 @@ class RecordedModel:
         return tape, dict(zip(tape.inputs, batch.tensors, strict=True))
 
 
-_LEAST_WORK = 10**8  # multiply-adds in a batch; below this the casts cost what they save
+LEAST_WORK = 10**8  # multiply-adds in a batch; below this the casts cost what they save
 _MATRIX_PRODUCTS = (aten.addmm.default, aten.mm.default, aten.bmm.default)
 # Of each output's variance. Those of pruning half the weights are ten times larger.
 _MOST_ERROR = 0.015
@@ -111,7 +111,7 @@ def rough_playback_suits(tape: Tape, values: dict[Slot, Tensor]) -> bool:
     """Whether it is faster here, and on this batch close to float32 at every convolution."""
     fast = all(backend_for(value.device).torch_gains_from_bfloat16 for value in values.values())
     work = sum(map(tape.multiply_adds, tape.calls))
-    if not (fast and tape.reusable and work >= _LEAST_WORK):
+    if not (fast and tape.reusable and work >= LEAST_WORK):
         return False
     exact, rough = Playback(tape, values, {}), RoughPlayback(tape, values, {})
     try:

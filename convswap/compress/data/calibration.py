@@ -21,7 +21,7 @@ from convswap.support.errors import InputError
 from convswap.support.text import counted, option
 
 T = TypeVar("T")
-_MOST_IMAGES = 1024
+MOST_IMAGES = 1024
 _MOST_HELD_OUT = 16
 
 
@@ -57,7 +57,7 @@ def open_calibration(
 ) -> Calibration:
     """Inputs whose fingerprints are `evaluated` are left out, up to half of them all."""
     if not isinstance(source, str | os.PathLike | None):
-        drawn = sample(source, signature, _MOST_IMAGES, cleanup)
+        drawn = sample(source, signature, MOST_IMAGES, cleanup)
         return _from_sample(drawn, preprocessing, evaluated)
     if source == "none":
         return no_calibration(signature)
@@ -138,7 +138,7 @@ def _builtin(
         "builtin",
         f"collages of {len(pictures)} built-in photographs from scikit-image",
         len(pictures),
-        _batches_of(view, range(_MOST_IMAGES), signature),
+        _batches_of(view, range(MOST_IMAGES), signature),
         _batches_of(view, range(-_MOST_HELD_OUT, 0), signature),
         "further collages of the built-in photographs",
         [f"{complaint} Expect a loss of accuracy."] if misfit else [],
@@ -154,7 +154,7 @@ def _from_folder(
 ) -> Calibration:
     prints: dict[Path, list[bytes]] = {}
     for path in random.Random(seed).sample(folder.paths, len(folder.paths)):
-        if len(prints) < _MOST_IMAGES and (picture := folder.read(path)):
+        if len(prints) < MOST_IMAGES and (picture := folder.read(path)):
             whole = [preprocessing.centre(picture)[None]] if evaluated else []
             prints[path] = [Batch((each,)).fingerprints()[0] for each in whole]
     paths, overlap = _unshared(list(prints), list(prints.values()), evaluated)
@@ -188,7 +188,7 @@ def _from_folder(
         "folder",
         f"{len(folder.paths) - len(folder.unreadable)} images in {folder.root}",
         len(paths),
-        _batches_of(view, range(_MOST_IMAGES), signature),
+        _batches_of(view, range(MOST_IMAGES), signature),
         _batches_of(view, checked, signature),
         "held-out calibration images" if held_out else "calibration images",
         warnings,

@@ -91,7 +91,7 @@ def find_tail(tape: Tape) -> Tail | None:
 
 _MOST_IMAGES = 384
 _IMAGES_FOR_SPREAD = 128
-_PUSH = 0.2  # towards a class, as a share of the feature map's norm
+PUSH = 0.2  # towards a class, as a share of the feature map's norm
 
 
 def _gather_samples(
@@ -103,7 +103,7 @@ def _gather_samples(
     generator: torch.Generator,
 ) -> SyntheticSamples | None:
     """None unless the model takes the schedule's batch size and has some `weights` in a tail."""
-    batch = _SCHEDULES[dtype].batch
+    batch = SCHEDULES[dtype].batch
     originals: list[Tensor] = []
     tail, pruneds, spread = None, [], OutputSpread()
     for images in _image_batches(job.calibration, batch):
@@ -204,7 +204,7 @@ class SyntheticSamples:
             scores = self._standard(self.tail.run(leaf, self._original)[1])
             classes = torch.randint(scores.shape[1], (self._batch, 1), generator=self._generator)
             (slope,) = torch.autograd.grad(scores.gather(1, classes.to(leaf.device)).sum(), leaf)
-        return _PUSH * _norms(entry) / _norms(slope.float()).clamp_min(1e-20) * slope
+        return PUSH * _norms(entry) / _norms(slope.float()).clamp_min(1e-20) * slope
 
 
 def _distance(actual: Tensor, wanted: Tensor) -> Tensor:
@@ -225,7 +225,7 @@ class DescentSchedule:
 
 
 # float32 affords fewer inputs, and gains more from them in smaller steps.
-_SCHEDULES = {
+SCHEDULES = {
     torch.bfloat16: DescentSchedule(16, {0.7: 600}, 0.006),
     torch.float32: DescentSchedule(8, {0.7: 320, 0.8: 500}, 0.002),
 }
@@ -249,7 +249,7 @@ def refine(
             break
         start = {id(w): replaced.get(id(w), w) for w in weights if samples.tail.owns(w)}
         if _differentiable(samples, start):
-            return _descend(samples, start, _SCHEDULES[dtype], sparsity, job.progress)
+            return _descend(samples, start, SCHEDULES[dtype], sparsity, job.progress)
     return {}
 
 

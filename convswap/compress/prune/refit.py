@@ -19,13 +19,13 @@ from convswap.compress.calibration.tape import Slot, Tape, aten
 from convswap.compress.calibration.walk import LayerWalk, PausedBatch
 from convswap.compress.prune.solver import Effort, Quota, reconstruct, survivors
 
-_LARGEST_COVARIANCE = 6144**2
+LARGEST_COVARIANCE = 6144**2
 _SAMPLES_BY_FREQUENCY = 1 / 3  # of those that the exact covariance would take
 _FEW_PIXELS, _FEW_PIXELS_PER_FILTER = 10000, 20
 _LARGEST_RESCALING = 4.0
 # Part of a residual sum's spread is drift that no weights can predict, so matching all of it would
 # amplify noise. Chosen on held-out calibration photographs.
-_RESCALING_POWER_FOR_SUMS = 0.3
+RESCALING_POWER_FOR_SUMS = 0.3
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
 
@@ -64,7 +64,7 @@ class LayerFit:
         taps, channels = weight[0].numel(), weight.shape[1]
         self._by_frequency = self._groups == 1 and taps > max(effort.most_exact_taps, channels)
         entries = taps * (channels if self._by_frequency else self._groups * taps)
-        self._too_wide = entries > _LARGEST_COVARIANCE
+        self._too_wide = entries > LARGEST_COVARIANCE
 
     def observe(self, walk: LayerWalk) -> None:
         """Set `data`, unless the layer is too wide to be fitted or the samples are of no use."""
@@ -105,7 +105,7 @@ class LayerFit:
         squares = (data.inputs.times(rows) * rows).sum(2, keepdim=True)
         scale = (data.target_squares / squares).sqrt().nan_to_num(1.0, 1.0)
         if self._aims_at_sum:
-            scale = scale**_RESCALING_POWER_FOR_SUMS
+            scale = scale**RESCALING_POWER_FOR_SUMS
         scale = scale.clamp(1 / _LARGEST_RESCALING, _LARGEST_RESCALING)
         replaced = {id(self.weight): weight.mul_(scale.view(-1, *[1] * (weight.dim() - 1)))}
         if self._offset is not None:

@@ -119,7 +119,7 @@ def _written_by(step, x, thread, threads):
 
 
 def test_an_arm_hosts_dot_products_are_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("convswap.backends.cpu.codegen.target._CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr("convswap.backends.cpu.codegen.target.CPU_INFO", tmp_path / "cpuinfo")
     for features, found in (("fp asimd asimddp sha512", True), ("fp asimd", False)):
         (tmp_path / "cpuinfo").write_text(f"Features\t: {features}\n")
         assert _host_target.__wrapped__(1).has("dotprod") == found

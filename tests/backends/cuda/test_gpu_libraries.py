@@ -13,7 +13,7 @@ from convswap.backends.cuda import launch, libraries
 from convswap.ir.spec import ConvSpec
 from convswap.runtime.verification import LayerCheck
 from convswap.support.comparing import TF32_EPSILON, scaled_error
-from convswap.tuning.trials import try_implementations
+from convswap.tuning.trials import best_per_implementation, run_trials
 from tests.cases.convs import CASES, RELU, exact, random_layer
 from tests.cases.implementations import accepting, build_routine, find, use_cuda_on_the_host
 
@@ -129,7 +129,7 @@ def test_two_four_takes_only_its_pattern(sparse_tensor_cores, stride):
     assert scaled_error(step(*inputs), exact(spec, weight, bias, inputs)) < 2e-3
     assert len(step(*(each[:0] for each in inputs))) == 0
     weight[5, 2] = 1
-    (candidate,) = try_implementations(spec, weight, bias, ["semi_structured"])
+    (candidate,) = run_trials(spec, weight, bias, {"semi_structured": {}})
     assert "2:4 pattern" in candidate.reason
 
 
@@ -153,7 +153,8 @@ def test_a_candidate_that_cannot_be_built_is_dropped_with_its_reason(monkeypatch
 
     monkeypatch.setattr(type(find("picker", "ops")), "build", fail)
     spec = CASES["groups"]
-    timed, dropped = try_implementations(spec, *random_layer(spec)[:2], ["torch", "picker"])
+    trials = run_trials(spec, *random_layer(spec)[:2], {"torch": {}, "picker": {}})
+    timed, dropped = best_per_implementation(trials)
     assert timed.seconds and dropped.seconds is None and str(error) in dropped.reason
 
 

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from convswap.support.errors import InputError, unknown
 from convswap.support.threads import usable_threads
 
-_CPU_INFO = Path("/proc/cpuinfo")
+CPU_INFO = Path("/proc/cpuinfo")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
@@ -116,7 +116,7 @@ def _host_target(threads: int) -> Target:
 def _has_arm_dot_products() -> bool:
     """LLVM leaves them out of the host's features."""
     try:
-        return "asimddp" in _CPU_INFO.read_text(errors="replace").split()
+        return "asimddp" in CPU_INFO.read_text(errors="replace").split()
     except OSError:
         return (sys.platform, platform.machine()) == ("darwin", "arm64")
 

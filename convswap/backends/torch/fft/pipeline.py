@@ -29,7 +29,7 @@ from convswap.ir.spec import ConvSpec
 from convswap.support.errors import InputError
 from convswap.support.timer import Spread, time_interleaved
 
-_CACHED_BYTES = 8 * 2**20
+CACHED_BYTES = 8 * 2**20
 
 
 class Pipeline:
@@ -53,7 +53,7 @@ class Pipeline:
 
     def pieces(self, batch: int) -> Iterator[Piece]:
         # Every piece reads all the weights, so large weights call for large pieces.
-        cached = max(_CACHED_BYTES, 2 * self.geometry.spectra_bytes)
+        cached = max(CACHED_BYTES, 2 * self.geometry.spectra_bytes)
         budget = min(cached, MEMORY_BOUND) if self.spec.device == "cpu" else MEMORY_BOUND
         bands = budget // self.geometry.band_bytes
         return split_into_pieces(batch, self.geometry.rows.count, bands)
