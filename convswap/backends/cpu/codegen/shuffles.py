@@ -29,6 +29,8 @@ def transpose(rows: list[Vector]) -> list[Vector]:
             j = i + (1 << stage)
             a, b = vectors[i], vectors[j]
             vectors[i], vectors[j] = a.shuffle(low, b), a.shuffle(high, b)
+        if stage == 1:  # which saves a quarter of a kernel's time in the compiler
+            vectors = [vector.settled(by_now=False) for vector in vectors]
     # The first two stages leave the middle two columns of each quad exchanged.
     return [vectors[i] for i in within_quads((0, 2, 1, 3))]
 

@@ -60,6 +60,17 @@ class Lanes(Value):
         type_ = f"<{len(lanes)} {self.type.partition(' ')[2]}"
         return self.builder.emit(type(self), type_, instruction)
 
+    def settled(self, *, by_now: bool = True) -> Self:
+        """The same register, into which LLVM cannot look. Unless `by_now`, it may move or drop it.
+
+        LLVM would regroup unrolled sums and run out of registers, or search long among shuffles.
+        """
+        if self.builder.target.x86_intrinsic("", "", "") is None:  # no register is this wide
+            return self
+        effect, purity = ("sideeffect", "") if by_now else ("", "nounwind willreturn memory(none)")
+        instruction = f'call {self.type} asm {effect} "", "=v,0"({self}) {purity}'
+        return self.builder.emit(type(self), self.type, instruction)
+
 
 class Flag(Lanes):
     """One truth value, or one per lane."""
@@ -281,13 +292,6 @@ class Integers(Lanes):
         """One of LLVM's on two vectors, such as `umax` or `sadd.sat`."""
         name = f"llvm.{name}.v{self.count}i{self.width}"
         return self.builder.call(Integers, self.type, name, self, self.filled(other))
-
-    def settled(self) -> Integers:
-        """The same, computed by now. Else LLVM regroups unrolled sums and runs out of registers."""
-        if self.builder.target.x86_intrinsic("", "", "") is None:  # no register is this wide
-            return self
-        instruction = f'call {self.type} asm sideeffect "", "=v,0"({self})'
-        return self.builder.emit(Integers, self.type, instruction)
 
     def resized(self, width: int, *, signed: bool = False) -> Integers:
         """Each lane extended, or cut to its low bits."""
