@@ -5,15 +5,14 @@ from dataclasses import replace
 import pytest
 
 from convswap.backends.cpu.codegen.target import named_target
-from convswap.backends.cpu.kernels.ellr import SparseStrips
 from convswap.backends.cpu.kernels.narrow.winograd import Bfloat16Winograd, Int8Winograd
 from convswap.backends.cpu.kernels.shift import DenseStrips
 from convswap.backends.cpu.kernels.winograd import Winograd
 from convswap.ir.spec import ConvSpec
 
 
-def target(name="avx512-vnni", **changes):
-    return replace(named_target(name), l2_bytes=2**20, **changes)
+def target(name):
+    return replace(named_target(name), l2_bytes=2**20)
 
 
 def square(channels, side, kernel=3):
@@ -44,11 +43,3 @@ def test_winograd_passes_once_over_large_weights_and_keeps_short_bands_beside_sm
 def test_dense_strips_fill_the_registers(name, side, block):
     first, *_ = DenseStrips(target(name)).tilings(square(512, side, 1), 1.0)
     assert (first["rows"], first["vectors"]) == block
-
-
-@pytest.mark.parametrize(
-    ("cpu", "grouping"), [("znver5", "patterns"), ("icelake-server", "matched")]
-)
-def test_sparse_strips_start_with_the_grouping_that_suits_the_core(cpu, grouping):
-    first, *_ = SparseStrips(target(cpu=cpu)).tilings(square(256, 14, 1), 0.5)
-    assert first["grouping"] == grouping

@@ -109,9 +109,7 @@ class SparseStrips(Strips):
 
     def tilings(self, spec: ConvSpec, density: float) -> list[Tiling]:
         # With 32 registers, even a pattern of one row has enough sums to keep the units busy.
-        # Intel's cores still gain from the fewer instructions of matched rows.
-        roomy = self.target.registers > 16 and not self.target.issue_bound
-        shapes = (_SHAPES[1], *_SHAPES) if roomy else _SHAPES
+        shapes = (_SHAPES[1], *_SHAPES) if self.target.registers > 16 else _SHAPES
         return distinct(
             [
                 self.tiling(spec, grouping, rows, vectors)
