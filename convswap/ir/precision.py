@@ -161,11 +161,12 @@ class Quantization:
 
     def decode(self, whole: Tensor, axis: int = 1) -> Tensor:
         gain, zero = self._along(whole, axis)
-        return (whole - zero) / gain
+        return (whole - zero).div_(gain)
 
     def round(self, x: Tensor, axis: int = 1) -> Tensor:
         """`x` as an int8 layer sees it."""
-        return self.decode(self.encode(x, axis), axis)
+        gain, zero = self._along(x, axis)
+        return self.encode(x, axis).sub_(zero).div_(gain)
 
     def round_unclipped(self, x: Tensor, axis: int = 1) -> Tensor:
         """For float32 arithmetic, which has no need to clamp."""
