@@ -29,7 +29,6 @@ OUT_OF_TIME = "there was no time to try it"
 _MOST_DRIFT = 1.5
 
 
-@torch.no_grad()
 def run_trials(
     spec: ConvSpec,
     weight: Tensor,

@@ -129,7 +129,7 @@ def test_two_four_takes_only_its_pattern(sparse_tensor_cores, stride):
     assert scaled_error(step(*inputs), exact(spec, weight, bias, inputs)) < 2e-3
     assert len(step(*(each[:0] for each in inputs))) == 0
     weight[5, 2] = 1
-    (candidate,) = run_trials(spec, weight, bias, {"semi_structured": {}})
+    (candidate,) = run_trials(spec, weight, bias, {"semi_structured": {}}, in_network=False)
     assert "2:4 pattern" in candidate.reason
 
 
@@ -153,7 +153,9 @@ def test_a_candidate_that_cannot_be_built_is_dropped_with_its_reason(monkeypatch
 
     monkeypatch.setattr(type(find("picker", "ops")), "build", fail)
     spec = CASES["groups"]
-    trials = run_trials(spec, *random_layer(spec)[:2], {"torch": {}, "picker": {}})
+    trials = run_trials(
+        spec, *random_layer(spec)[:2], {"torch": {}, "picker": {}}, in_network=False
+    )
     timed, dropped = best_per_implementation(trials)
     assert timed.seconds and dropped.seconds is None and str(error) in dropped.reason
 

@@ -63,10 +63,15 @@ class Winograd(Transformed):
         shapes = [(2, cache // 4), *((vectors, cache) for vectors in widths)]
         if spec.in_channels < 8:  # a stem's products are so short that storing them is the cost
             shapes = [(1, 0), (2, 0)]
-        options = [({"tile": tile}, *shape) for tile in self._tiles(spec)[:2] for shape in shapes]
+        first: list[Tiling] = []
+        last: list[Tiling] = []
         # A short band stays in cache beside small weights; a long one streams large weights less.
-        options.sort(key=lambda o: o[2] < cache and self.streams(self.weight_bytes(spec, o[0])))
-        return distinct([self.tiling(spec, *option) for option in options])
+        for tile in self._tiles(spec)[:2]:
+            streamed = self.streams(self.weight_bytes(spec, {"tile": tile}))
+            for vectors, band_bytes in shapes:
+                tiling = self.tiling(spec, {"tile": tile}, vectors, band_bytes)
+                (last if streamed and band_bytes < cache else first).append(tiling)
+        return distinct(first + last)
 
     def _tiles(self, spec: ConvSpec) -> list[int]:
         """Tile sizes within the memory bound, the cheapest first, without the hopeless ones."""
